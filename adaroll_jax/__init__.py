@@ -1,0 +1,52 @@
+"""GRPO in JAX, with rollouts allocated by a Bayes-adaptive MDP.
+
+Names load on first use, so that calling the solver imports neither flax nor datasets.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from adaroll_jax.allocation.settings import Allocation as Allocation
+    from adaroll_jax.checks import InputError as InputError
+    from adaroll_jax.grpo.advantage import advantages as advantages
+    from adaroll_jax.grpo.settings import Objective as Objective
+    from adaroll_jax.grpo.settings import Optimizer as Optimizer
+    from adaroll_jax.model.settings import Model as Model
+    from adaroll_jax.sampling.settings import Sampling as Sampling
+    from adaroll_jax.tasks.settings import Data as Data
+    from adaroll_jax.training.config import Config as Config
+    from adaroll_jax.training.loop import train as train
+    from adaroll_jax.training.settings import Mesh as Mesh
+    from adaroll_jax.training.settings import Run as Run
+    from adaroll_jax.training.settings import WarmStart as WarmStart
+    from adaroll_solver import Beta as Beta
+    from adaroll_solver import Policy as Policy
+    from adaroll_solver import Utility as Utility
+    from adaroll_solver import solve_policy as solve_policy
+
+_EXPORTS = {
+    "adaroll_jax.allocation.settings": ["Allocation"],
+    "adaroll_jax.checks": ["InputError"],
+    "adaroll_jax.grpo.advantage": ["advantages"],
+    "adaroll_jax.grpo.settings": ["Objective", "Optimizer"],
+    "adaroll_jax.model.settings": ["Model"],
+    "adaroll_jax.sampling.settings": ["Sampling"],
+    "adaroll_jax.tasks.settings": ["Data"],
+    "adaroll_jax.training.config": ["Config"],
+    "adaroll_jax.training.loop": ["train"],
+    "adaroll_jax.training.settings": ["Mesh", "Run", "WarmStart"],
+    "adaroll_solver": ["Beta", "Policy", "Utility", "solve_policy"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

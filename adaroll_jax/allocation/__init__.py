@@ -1,0 +1,1 @@
+"""Allocators: which question gets the next rollout."""

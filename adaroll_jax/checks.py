@@ -1,0 +1,80 @@
+"""How bad input is refused: the error, and the base class of settings that check themselves."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+import typing
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Something the user gave cannot be used. The message names the cause and the remedy."""
+
+
+def check_name(what: str, name: object, known: Iterable[str]) -> None:
+    """Refuses a name that is not known, suggesting the nearest one."""
+    names = list(known)
+    if name not in names:
+        nearest = difflib.get_close_matches(str(name), names, n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise InputError(f"{what} must be one of {', '.join(names)}, not {name!r}.{hint}")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+_TYPE_NAMES = {
+    int: "a whole number",
+    float: "a finite number",
+    str: "text in quotes",
+    bool: "True or False",
+    type(None): "None",
+}
+
+
+def _plain(value: object, types: tuple[type, ...]) -> object:
+    """NumPy numbers and paths as the Python values that a config file can hold."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        if float in types:
+            return float(value)
+        if isinstance(value, numbers.Integral):
+            return int(value)
+    return value
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Checks each field against its annotation, then calls `check`."""
+
+    def __post_init__(self) -> None:
+        for name, annotation in typing.get_type_hints(type(self)).items():
+            types = typing.get_args(annotation) or (annotation,)
+            value = _plain(getattr(self, name), types)
+            object.__setattr__(self, name, value)
+            fits = type(value) in types and (not isinstance(value, float) or math.isfinite(value))
+            wanted = " or ".join(_TYPE_NAMES.get(kind, f"a {kind.__name__}") for kind in types)
+            self.require(name, fits, wanted)
+        self.check()
+
+    def check(self) -> None:
+        """Refuses values of the right type that cannot work."""
+
+    def require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise InputError(
+                f"{type(self).__name__}.{name} must be {wanted}, not {getattr(self, name)!r}"
+            )
+
+    def require_at_least(self, least: int, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            self.require(name, value is None or value >= least, f"{least} or more")
+
+    def require_one_of(self, name: str, known: Iterable[str]) -> None:
+        check_name(f"{type(self).__name__}.{name}", getattr(self, name), known)

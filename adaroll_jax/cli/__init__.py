@@ -1,0 +1,1 @@
+"""The `adaroll` command, one file a subcommand."""

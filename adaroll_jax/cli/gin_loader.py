@@ -1,0 +1,135 @@
+"""Fills a `Config` from gin text.
+
+Only gin's parser is used. With no global registry, one load cannot leak into the next, and a
+config file cannot import or call anything.
+"""
+
+import dataclasses
+import json
+import tokenize
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from gin import config_parser
+
+from adaroll_jax.checks import InputError, check_name, first_line
+from adaroll_jax.cli.presets import PRESETS, preset_names
+from adaroll_jax.training.config import SECTIONS, Config
+
+_CLASSES = {section.__name__: section for section in SECTIONS.values()}
+
+
+def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
+    """The config of a preset or a .gin file, with `overrides` such as "Run.steps = 10" on top."""
+    reader = _Reader()
+    reader.read_file(_find(source, Path()))
+    for override in overrides:
+        reader.read_text(override, f"--gin_param {override!r}", Path())
+    settings = reader.finish()
+    sections: dict[str, Any] = {
+        name: section(**settings[section.__name__]) for name, section in SECTIONS.items()
+    }
+    return Config(**sections)
+
+
+def _find(source: str, folder: Path) -> Path:
+    """A file relative to `folder`, or else a preset."""
+    path = folder / Path(source).expanduser()
+    if path.is_file():
+        return path
+    name = source.removesuffix(".gin")
+    if name not in preset_names() and (name != source or len(Path(source).parts) > 1):
+        raise InputError(f"there is no config file {str(path)!r}")
+    check_name("a config that is not a file", name, preset_names())
+    return PRESETS / f"{name}.gin"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Macro:
+    name: str
+
+
+class _Reader(config_parser.ParserDelegate):
+    """Collects bindings. A later one replaces an earlier, and macros are resolved at the end."""
+
+    def __init__(self) -> None:
+        self._settings: dict[str, dict[str, Any]] = {name: {} for name in _CLASSES}
+        self._macros: dict[str, Any] = {}
+        self._used_macros: set[str] = set()
+        self._open_files: list[Path] = []
+
+    def macro(self, macro_name: str) -> _Macro:
+        self._used_macros.add(macro_name)
+        return _Macro(macro_name)
+
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> NoReturn:
+        raise SyntaxError(f"@{scoped_configurable_name} is a reference, and settings take literals")
+
+    def read_file(self, path: Path) -> None:
+        if path.resolve() in self._open_files:
+            raise InputError(f"{path} includes itself")
+        try:
+            content = path.read_bytes()
+            text = content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32
+        except (OSError, UnicodeDecodeError) as error:
+            raise InputError(f"{path} cannot be read as UTF-8 text: {first_line(error)}") from None
+        self._open_files.append(path.resolve())
+        self.read_text(text, str(path), path.parent)
+        self._open_files.pop()
+
+    def read_text(self, text: str, origin: str, folder: Path) -> None:
+        def place(line: int | None) -> str:
+            return f"{origin} line {line}" if self._open_files and line else origin
+
+        text = text.replace("\r\n", "\n").replace("\r", "\n") + "\n"
+        try:
+            statements = list(config_parser.ConfigParser(text, self))
+        except (SyntaxError, ValueError, TypeError, tokenize.TokenError) as error:
+            cause = getattr(error, "msg", None) or first_line(error)
+            raise InputError(
+                f"{place(getattr(error, 'lineno', None))}: {cause.splitlines()[0].rstrip('.')}. "
+                'Write Class.setting = value, with text in quotes: Data.source = "train.jsonl"'
+            ) from None
+        for statement in statements:
+            try:
+                self._apply(statement, folder)
+            except InputError as error:
+                raise InputError(f"{place(statement.location.line_num)}: {error}") from None
+
+    def finish(self) -> dict[str, dict[str, Any]]:
+        """The settings of each class."""
+        # To gin, "steps = 10" defines a macro. Unused, it is a setting that lacks its class.
+        if unused := sorted(self._macros.keys() - self._used_macros):
+            meant = [name for name in Config().bindings() if name.endswith(f".{unused[0]}")]
+            raise InputError(
+                f"{unused[0]!r} is not a setting, and nothing uses it as the macro %{unused[0]}. "
+                f"Write {' or '.join(meant) or 'Class.setting'} = value."
+            )
+        return self._resolve(self._settings)
+
+    def _resolve(self, value: Any, within: tuple[str, ...] = ()) -> Any:
+        if isinstance(value, _Macro):
+            if value.name not in self._macros or value.name in within:
+                raise InputError(f"the macro %{value.name} has no value: add {value.name} = ...")
+            return self._resolve(self._macros[value.name], (*within, value.name))
+        if isinstance(value, dict):
+            return {key: self._resolve(item, within) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(self._resolve(item, within) for item in value)
+        return value
+
+    def _apply(self, statement: Any, folder: Path) -> None:
+        if isinstance(statement, config_parser.IncludeStatement):
+            self.read_file(_find(statement.filename, folder))
+        elif isinstance(statement, config_parser.ImportStatement) or statement.scope:
+            raise InputError("imports and scopes are not used here: write Class.setting = value")
+        elif isinstance(statement, config_parser.BindingStatement):
+            section, name = statement.selector, statement.arg_name
+            if not name:
+                self._macros[section] = statement.value
+                return
+            check_name("a setting's class", section, _CLASSES)
+            known = [field.name for field in dataclasses.fields(_CLASSES[section])]
+            check_name(f"a setting of {section}", name, known)
+            self._settings[section][name] = statement.value

@@ -1,0 +1,50 @@
+"""The entry point: runs a subcommand, and turns bad input into a message and exit status 2."""
+
+import argparse
+import importlib.metadata
+import logging
+import sys
+from collections.abc import Sequence
+
+from adaroll_jax.checks import InputError
+from adaroll_jax.cli import train
+
+COMMANDS = [train]
+
+
+class _Warnings(logging.Handler):
+    """Looks standard error up each time, since a progress bar replaces it while it is drawn."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"adaroll: warning: {record.getMessage()}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="adaroll", description="GRPO with rollouts allocated by a Bayes-adaptive MDP."
+    )
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("adaroll-jax")
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in COMMANDS:
+        command.register(commands)
+    arguments = parser.parse_args(argv)
+
+    logger, warnings = logging.getLogger("adaroll_jax"), _Warnings(logging.WARNING)
+    logger.addHandler(warnings)
+    logger.propagate = (
+        False  # a dependency gives the root logger a handler, which would repeat them
+    )
+    try:
+        arguments.run(arguments)
+    except InputError as error:
+        print(f"adaroll: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("adaroll: interrupted", file=sys.stderr)
+        return 130
+    finally:
+        logger.removeHandler(warnings)
+        logger.propagate = True
+    return 0

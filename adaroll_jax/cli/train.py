@@ -1,0 +1,47 @@
+"""`adaroll train`."""
+
+import argparse
+import sys
+from typing import Any
+
+from adaroll_jax.cli.presets import preset_names
+
+
+def register(commands: Any) -> None:
+    summary = "Train a model. The same command again resumes from the latest checkpoint."
+    parser = commands.add_parser("train", help=summary, description=summary)
+    parser.add_argument(
+        "config", metavar="CONFIG", help=f"a .gin file, or a preset: {', '.join(preset_names())}"
+    )
+    parser.add_argument("--workdir", metavar="DIR", required=True, help="the run's folder")
+    parser.add_argument(
+        "--gin_param",
+        metavar="SETTING",
+        action="append",
+        default=[],
+        help="changes a setting, as in 'Run.steps = 10'; may be repeated",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    # Imported here so that --help does not wait for JAX.
+    from adaroll_jax.cli.gin_loader import load_config
+
+    config = load_config(arguments.config, arguments.gin_param)
+
+    from adaroll_jax.training.loop import train
+
+    if config.data.reward:
+        sys.path.append("")  # finds a reward module in the working folder, as `python -m` would
+    result = train(config, arguments.workdir)
+
+    print(f"Trained for {len(result.metrics)} steps in {arguments.workdir}")
+    if result.evaluations:
+        first, last = result.evaluations[0], result.evaluations[-1]
+        print(f"Held-out accuracy on {last['questions']} questions:")
+        for label, row in (("before", first), ("after", last)):
+            print(
+                f"  {label:<6}  pass@1 {row['pass@1']:.3f}  pass@8 {row['pass@8']:.3f}"
+                f"  (step {row['step']})"
+            )

@@ -1,0 +1,65 @@
+"""The jitted GRPO step."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from adaroll_jax.grpo.loss import Batch, Metrics, loss_and_gradient
+from adaroll_jax.grpo.settings import Objective, Optimizer
+from adaroll_jax.model.network import Network, Params
+from adaroll_jax.model.sharding import weight_shardings
+from adaroll_jax.sampling.distribution import TokenDistribution
+
+
+class Learner(NamedTuple):
+    params: Params
+    optimizer: optax.OptState
+    reference: Params | None  # the weights at step 0; kept only for the KL term
+
+
+class Update:
+    """`init(params)` gives a `Learner`, and `step(learner, batch)` the next one and its metrics.
+
+    Both consume their first argument, whose buffers are reused.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        distribution: TokenDistribution,
+        objective: Objective,
+        optimizer: Optimizer,
+    ) -> None:
+        self._transformation = optimizer.transformation()
+        self._keeps_reference = objective.kl > 0
+        self._loss_and_gradient = partial(
+            loss_and_gradient,
+            network=network,
+            distribution=distribution,
+            objective=objective,
+            micro_batch=optimizer.micro_batch,
+        )
+        shapes = jax.eval_shape(self._init, network.param_shapes)
+        layout = weight_shardings(network.mesh, shapes)
+        self.learner_shapes: Any = jax.tree.map(lambda x, s: x.update(sharding=s), shapes, layout)
+        self.init = jax.jit(self._init, out_shardings=layout, donate_argnums=0)
+        self.step = jax.jit(self._step, out_shardings=(layout, None), donate_argnums=0)
+
+    def _init(self, params: Params) -> Learner:
+        reference = jax.tree.map(jnp.copy, params) if self._keeps_reference else None
+        return Learner(params, self._transformation.init(params), reference)
+
+    def _step(self, learner: Learner, batch: Batch) -> tuple[Learner, Metrics]:
+        metrics, gradient = self._loss_and_gradient(learner.params, learner.reference, batch)
+        updates, moments = self._transformation.update(gradient, learner.optimizer, learner.params)
+        metrics["grad_norm"] = optax.tree.norm(gradient)
+        # One gradient that is not finite would ruin the weights and every later checkpoint.
+        params, moments = optax.tree.where(
+            jnp.isfinite(metrics["grad_norm"]),
+            (optax.apply_updates(learner.params, updates), moments),
+            (learner.params, learner.optimizer),
+        )
+        return Learner(params, moments, learner.reference), metrics

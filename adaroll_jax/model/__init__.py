@@ -1,0 +1,1 @@
+"""The Flax NNX transformer, and Hugging Face weights for it."""

@@ -1,0 +1,59 @@
+"""Finds a Hugging Face model's files, in a folder or on the hub."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import huggingface_hub
+
+from adaroll_jax.checks import InputError, first_line
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILES = ["*config.json", "*token*.json", "chat_template.*", "model*.safetensors*"]
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+
+    @classmethod
+    def find(cls, source: str) -> Self:
+        """The folder `source`, or else the hub's model of that name, downloaded if need be."""
+        path = Path(source).expanduser()
+        if path.is_dir():
+            return cls(path)
+        if path.exists():
+            raise InputError("it is a file; give the folder that holds config.json")
+        if not _HUB_NAME.fullmatch(source):
+            raise InputError("there is no such folder")
+        try:
+            return cls(Path(huggingface_hub.snapshot_download(source, allow_patterns=_FILES)))
+        except Exception as error:  # the hub's errors share no base class with its HTTP client's
+            raise InputError(
+                f"it is not a folder, and the hub did not supply it ({first_line(error)}). "
+                "Check the name and the connection; a gated model needs `hf auth login`."
+            ) from None
+
+    def json(self, name: str, *, required: bool = False) -> dict[str, Any]:
+        """A JSON file's contents; empty for an optional file that is not there."""
+        if not (self.path / name).exists():
+            if required:
+                raise InputError(f"it has no {name}")
+            return {}
+        try:
+            contents = json.loads((self.path / name).read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"its {name} cannot be read: {first_line(error)}") from None
+        if not isinstance(contents, dict):
+            raise InputError(f"its {name} is not a JSON object")
+        return contents
+
+    def weight_files(self) -> list[Path]:
+        if (self.path / "model.safetensors").exists():
+            return [self.path / "model.safetensors"]
+        shards = self.json("model.safetensors.index.json").get("weight_map")
+        if not shards:
+            raise InputError("it has no model.safetensors; no other weight format is read")
+        return [self.path / name for name in sorted(set(shards.values()))]

@@ -1,0 +1,18 @@
+"""Which model is trained, and in what precision."""
+
+from dataclasses import dataclass
+
+from adaroll_jax.checks import Settings
+
+TINY = "tiny"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Settings):
+    source: str = TINY  # a hub name, a folder, or "tiny": small, random and built in
+    dtype: str = "auto"  # of the arithmetic; "auto": float32 on a CPU, bfloat16 elsewhere
+    remat: bool = True  # recompute each layer in the backward pass, to save memory
+
+    def check(self) -> None:
+        self.require("source", bool(self.source.strip()), "a hub name, a folder or 'tiny'")
+        self.require_one_of("dtype", ["auto", "float32", "bfloat16"])

@@ -1,0 +1,58 @@
+"""The one table from arrays' axes to the (data, fsdp, tensor) mesh."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+MESH_AXES = ("data", "fsdp", "tensor")
+
+RULES = {
+    "rows": ("data", "fsdp"),  # fsdp divides the batch too; only tensor shares a row's work
+    "hidden": ("fsdp",),  # stored in pieces, and gathered a layer at a time
+    "heads": ("tensor",),  # heads, MLP units and logits are independent of one another
+    "mlp": ("tensor",),
+    "vocab": ("tensor",),
+}
+# A weight's trailing axes, by its module's name. Norms and counters are replicated.
+WEIGHT_AXES = {
+    "embed": ("vocab", "hidden"),
+    "unembed": ("vocab", "hidden"),
+    "query": ("hidden", "heads"),
+    "key": ("hidden", "heads"),
+    "value": ("hidden", "heads"),
+    "output": ("heads", "hidden"),
+    "gate": ("hidden", "mlp"),
+    "up": ("hidden", "mlp"),
+    "down": ("mlp", "hidden"),
+}
+KEY_VALUE_AXES = (None, "rows", "heads")
+
+
+def sharding(mesh: Mesh, shape: Sequence[int], axes: Sequence[str | None]) -> NamedSharding:
+    """For an array whose leading axes have those names. What does not divide is replicated."""
+
+    def spread(size: int, axis: str | None) -> tuple[str, ...] | None:
+        over = tuple(name for name in RULES[axis] if mesh.shape[name] > 1) if axis else ()
+        return over if over and size % math.prod(mesh.shape[name] for name in over) == 0 else None
+
+    return NamedSharding(mesh, PartitionSpec(*map(spread, shape, axes)))
+
+
+def constrain(mesh: Mesh, tree: Any, axes: Sequence[str | None]) -> Any:
+    """Inside a jitted function, lays out every array of `tree` by `axes`."""
+    return jax.tree.map(
+        lambda x: jax.lax.with_sharding_constraint(x, sharding(mesh, x.shape, axes)), tree
+    )
+
+
+def weight_shardings(mesh: Mesh, tree: Any) -> Any:
+    """For weights, and for any tree that holds copies of them, such as an optimiser's state."""
+
+    def of(path: tuple[Any, ...], leaf: jax.Array) -> NamedSharding:
+        axes = WEIGHT_AXES.get(getattr(path[-2], "key", ""), ()) if len(path) > 1 else ()
+        return sharding(mesh, leaf.shape, (None,) * (leaf.ndim - len(axes)) + axes)
+
+    return jax.tree.map_with_path(of, tree)

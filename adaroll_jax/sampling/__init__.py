@@ -1,0 +1,1 @@
+"""The slot pool that turns prompts into graded rollouts."""

@@ -1,0 +1,57 @@
+"""The one distribution over next tokens that the sampler draws from and the update scores."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+
+@dataclass(frozen=True)
+class TokenDistribution:
+    vocab_size: int  # the real ids; logits beyond them are padding
+    temperature: float = 1.0  # 0 is greedy decoding
+    top_p: float = 1.0
+
+    def sample(self, logits: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A token [R] and its log-probability, from logits [R, V] and a key for each row."""
+        if self.temperature == 0:
+            return logits[:, : self.vocab_size].argmax(axis=-1), jnp.zeros(len(logits))
+        scaled = self._scaled(logits)
+        if self.top_p < 1:
+            scaled = jnp.where(self._nucleus(scaled), scaled, -jnp.inf)
+        tokens = jax.vmap(jax.random.categorical)(keys, scaled)
+        return tokens, _log_softmax_at(scaled, tokens)
+
+    def log_prob(self, logits: jax.Array, tokens: jax.Array) -> jax.Array:
+        """Of tokens [...] under logits [..., V]."""
+        scaled = self._scaled(logits)
+        if self.top_p < 1:
+            # A sampled token stays in: rounding, or other weights, may have moved the edge past it.
+            sampled = jnp.arange(scaled.shape[-1]) == tokens[..., None]
+            scaled = jnp.where(self._nucleus(scaled) | sampled, scaled, -jnp.inf)
+        return _log_softmax_at(scaled, tokens)
+
+    def _scaled(self, logits: jax.Array) -> jax.Array:
+        real = jnp.arange(logits.shape[-1]) < self.vocab_size
+        return jnp.where(real, logits / self.temperature, -jnp.inf)
+
+    def _nucleus(self, scaled: jax.Array) -> jax.Array:
+        """The fewest likeliest tokens whose chances reach top_p, with any that tie the last.
+
+        Finds the least chance kept a bit at a time, with no sort of the vocabulary: positive
+        floats order as their bit patterns do.
+        """
+        chances = jax.nn.softmax(jax.lax.stop_gradient(scaled))
+        bits = jax.lax.bitcast_convert_type(chances, jnp.int32)
+
+        def try_bit(done: jax.Array, least: jax.Array) -> jax.Array:
+            higher = least | (1 << (29 - done))  # chances are below 2.0, whose pattern is 1 << 30
+            mass = jnp.where(bits >= higher, chances, 0).sum(axis=-1, keepdims=True)
+            return jnp.where(mass >= self.top_p, higher, least)
+
+        return bits >= jax.lax.fori_loop(0, 30, try_bit, jnp.zeros_like(bits[..., :1]))
+
+
+def _log_softmax_at(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    picked = jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0]
+    return picked - jax.nn.logsumexp(logits, axis=-1)

@@ -1,0 +1,43 @@
+"""A batch of prompts, each computed once however many rollouts continue it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import jax
+import numpy as np
+
+from adaroll_jax.model.attention import KeyValues
+from adaroll_jax.model.network import Network, Params
+from adaroll_jax.model.sharding import KEY_VALUE_AXES, constrain
+
+
+def pad_rows(rows: Sequence[Sequence[int]], height: int, width: int) -> tuple[np.ndarray, ...]:
+    """Rows of ids as one right-padded array [height, width], and their lengths [height]."""
+    ids, lengths = np.zeros((height, width), np.int32), np.zeros(height, np.int32)
+    for number, row in enumerate(rows):
+        ids[number, : len(row)], lengths[number] = row, len(row)
+    return ids, lengths
+
+
+class Prompts(NamedTuple):
+    """A prompt's last token is kept apart, to be each of its rollouts' first input.
+
+    So every logit comes from a rollout's own row, and keys and values are all that is shared.
+    """
+
+    prefix: jax.Array  # [B, P], all but the last token
+    prefix_length: jax.Array  # [B]
+    last_token: jax.Array  # [B]
+
+    @classmethod
+    def pad(cls, prompts: Sequence[Sequence[int]], batch_size: int, longest: int) -> Self:
+        """In the shapes that fit any `batch_size` prompts of up to `longest` tokens."""
+        prefix, lengths = pad_rows([ids[:-1] for ids in prompts], batch_size, max(longest - 1, 1))
+        last, _ = pad_rows([ids[-1:] for ids in prompts], batch_size, 1)
+        return cls(*jax.device_put((prefix, lengths, last[:, 0])))
+
+
+def prefill(network: Network, params: Params, prompts: Prompts) -> KeyValues:
+    """The keys and values [L, B, K, P, D] of the prompts' prefixes."""
+    _, key_values = network.bind(params)(constrain(network.mesh, prompts.prefix, ["rows"]))
+    return constrain(network.mesh, key_values, KEY_VALUE_AXES)

@@ -1,0 +1,27 @@
+"""What the sampler returns."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from adaroll_jax.allocation.protocol import Tally
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """N flat rollouts, ordered by question and then by when they started."""
+
+    group_id: np.ndarray  # [N], the question's place in the batch
+    number: np.ndarray  # [N], the rollout's place in its group
+    tokens: np.ndarray  # [N, T], 0 beyond `length`
+    logprobs: np.ndarray  # [N, T], under the distribution that was sampled; 0 beyond `length`
+    length: np.ndarray  # [N], with the stop token
+    stopped: np.ndarray  # [N]; False where the limit on new tokens cut it off
+    outcome: np.ndarray  # [N], the verifier's 0 or 1; NaN where it gave none
+    tally: Tally
+    slot_steps: int  # slots × decode steps, of which `length.sum()` gave a token
+
+    @property
+    def mask(self) -> np.ndarray:
+        """[N, T]: the tokens that were sampled."""
+        return np.arange(self.tokens.shape[1]) < self.length[:, None]

@@ -1,0 +1,1 @@
+"""Questions, prompts, tokenizers and answer checking."""

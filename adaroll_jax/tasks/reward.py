@@ -1,0 +1,52 @@
+"""The verifier that a run uses: the default grader, or a user's function."""
+
+import importlib
+import logging
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from adaroll_jax.checks import InputError, first_line
+from adaroll_jax.tasks import grading
+from adaroll_jax.tasks.question import Question
+from adaroll_jax.tasks.sources import some_of
+
+logger = logging.getLogger(__name__)
+
+# (response, answer) → 0 or 1, or NaN for a response that could not be graded.
+Verifier = Callable[[str, str], float]
+
+
+def load_verifier(name: str | None, questions: list[Question]) -> Verifier:
+    """The function at "module:function", held to its contract; None is the default grader."""
+    if name is None:
+        if textual := [q.origin for q in questions if not grading.is_number(q.answer)]:
+            logger.warning(
+                "%d answers are not plain numbers, and only the same text will match them: %s",
+                *(len(textual), some_of(textual)),
+            )
+        return grading.grade
+    module, _, attribute = name.partition(":")
+    try:
+        function = getattr(importlib.import_module(module), attribute)
+    except Exception as error:  # importing runs the user's code
+        raise InputError(f"Data.reward {name!r} cannot be imported: {first_line(error)}") from error
+    if not callable(function):
+        raise InputError(f"Data.reward {name!r} is not a function")
+
+    def verify(response: str, answer: str) -> float:
+        try:
+            reward = function(response, answer)
+        except Exception as error:
+            raise InputError(
+                f"Data.reward {name!r} raised {type(error).__name__} ({first_line(error)}) on the "
+                f"response {response[:80]!r}. Return None for one that cannot be graded."
+            ) from error
+        if reward is None:
+            return math.nan
+        if np.ndim(reward) or reward not in (0, 1):
+            raise InputError(f"Data.reward {name!r} must return 0, 1 or None, not {reward!r}")
+        return float(reward)
+
+    return verify

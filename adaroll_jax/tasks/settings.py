@@ -1,0 +1,28 @@
+"""Which questions are asked, and how answers are graded."""
+
+from dataclasses import dataclass
+
+from adaroll_jax.checks import Settings
+
+ARITHMETIC = "arithmetic"
+QUESTION = "{question}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data(Settings):
+    source: str = ARITHMETIC  # a hub name, a file, or "arithmetic": generated
+    eval_source: str | None = None  # None: the source's test split, or else a part of it
+    eval_size: int = 256  # the most held-out questions that are evaluated
+    prompt: str = QUESTION  # the text around a question; other braces are left as they are
+    chat: bool = True  # put the prompt in the model's chat template, if it has one
+    max_prompt_tokens: int = 512  # questions with a longer prompt are left out, with a warning
+    reward: str | None = None  # "module:function"; None: the final-answer grader
+
+    def check(self) -> None:
+        self.require("source", bool(self.source.strip()), "a hub name, a file or 'arithmetic'")
+        self.require("eval_source", self.eval_source != "", "a hub name, a file or None")
+        self.require_at_least(1, "eval_size", "max_prompt_tokens")
+        self.require("prompt", QUESTION in self.prompt, f"text that holds {QUESTION}")
+        if self.reward is not None:
+            parts = self.reward.split(":")
+            self.require("reward", len(parts) == 2 and all(parts), "'module:function' or None")

@@ -1,0 +1,118 @@
+"""Text to tokens and back, with the model's chat template and stop tokens."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import jinja2
+import jinja2.sandbox
+import tokenizers
+
+from adaroll_jax.checks import InputError, first_line
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    backend: tokenizers.Tokenizer
+    stop_ids: tuple[int, ...]  # the tokenizer's own end token comes first
+    chat_template: jinja2.Template | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)  # what templates refer to
+
+    @classmethod
+    def of_bytes(cls) -> Self:
+        """A token for each byte and one to stop: reads any text, with no download."""
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        vocabulary = {character: number for number, character in enumerate(alphabet)}
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = tokenizers.decoders.ByteLevel()
+        backend.add_special_tokens(["<|end|>"])
+        return cls(backend, stop_ids=(len(alphabet),))
+
+    @classmethod
+    def from_folder(
+        cls, folder: Path, config: dict[str, Any], stop_ids: Sequence[int | list[int] | None]
+    ) -> Self:
+        """From tokenizer.json, the tokenizer's `config`, and other files' `eos_token_id`s."""
+        try:
+            backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception as error:  # the library raises no narrower type
+            raise InputError(f"its tokenizer.json cannot be read: {first_line(error)}") from None
+        backend.no_truncation()
+        backend.no_padding()
+
+        special = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        stops = [backend.token_to_id(special["eos_token"])] if "eos_token" in special else []
+        for ids in stop_ids:
+            stops += ids if isinstance(ids, list) else [ids]
+        stops = [stop for stop in dict.fromkeys(stops) if stop is not None]
+        if not stops:
+            raise InputError("it names no end token: set eos_token_id in generation_config.json")
+        return cls(backend, tuple(stops), _chat_template(folder, config), special)
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of real ids. A model may have more logits than this."""
+        return self.backend.get_vocab_size(with_added_tokens=True)
+
+    def encode_prompts(self, texts: Sequence[str], *, chat: bool) -> list[list[int]]:
+        """Each text as a user's turn awaiting a reply, or as the start of a document."""
+        if not chat or self.chat_template is None:
+            return self._encode(texts, add_special_tokens=True)
+        try:
+            turns = [
+                self.chat_template.render(
+                    messages=[{"role": "user", "content": text}],
+                    add_generation_prompt=True,
+                    tools=None,
+                    **self.special_tokens,
+                )
+                for text in texts
+            ]
+        except jinja2.TemplateError as error:
+            raise InputError(
+                f"the model's chat template failed: {error}. Data.chat = False does without it."
+            ) from None
+        return self._encode(turns, add_special_tokens=False)  # the template writes its own BOS
+
+    def encode_replies(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text as a finished completion."""
+        return [[*ids, self.stop_ids[0]] for ids in self._encode(texts, add_special_tokens=False)]
+
+    def decode_reply(self, ids: Sequence[int]) -> str:
+        """A completion's text, without the token that ended it."""
+        return self.backend.decode([i for i in ids if i not in self.stop_ids])
+
+    def _encode(self, texts: Sequence[str], *, add_special_tokens: bool) -> list[list[int]]:
+        encodings = self.backend.encode_batch(list(texts), add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
+
+
+def _chat_template(folder: Path, config: dict[str, Any]) -> jinja2.Template | None:
+    file = folder / "chat_template.jinja"
+    source = file.read_text("utf-8-sig") if file.exists() else config.get("chat_template")
+    if isinstance(source, list):
+        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+    if not source:
+        return None
+
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    # A template comes with a download, so it runs in a sandbox. It is given no clock: Llama 3's
+    # then writes a fixed date, and a run repeats on another day.
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.globals["raise_exception"] = raise_exception
+    sandbox.filters["tojson"] = lambda x, **options: json.dumps(x, ensure_ascii=False, **options)
+    try:
+        return sandbox.from_string(source)
+    except jinja2.TemplateError as error:
+        raise InputError(f"its chat template cannot be read: {error}") from None

@@ -1,0 +1,46 @@
+"""The model that a run starts from: its network, its tokenizer and its weights."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+
+from adaroll_jax.checks import InputError
+from adaroll_jax.model.architecture import TINY_ARCHITECTURE, Architecture
+from adaroll_jax.model.folder import ModelFolder
+from adaroll_jax.model.network import Network, Params
+from adaroll_jax.model.settings import TINY, Model
+from adaroll_jax.model.weights import StoredWeights
+from adaroll_jax.tasks.tokenizer import Tokenizer
+
+
+class BaseModel(NamedTuple):
+    network: Network
+    tokenizer: Tokenizer
+    load_params: Callable[[], Params]  # a resumed run never needs them
+
+
+def open_model(settings: Model, mesh: jax.sharding.Mesh, seed: int = 0) -> BaseModel:
+    """Finds and checks `settings.source`. `seed` draws the weights of "tiny"."""
+    make_network = partial(Network, mesh=mesh, dtype=settings.dtype, remat=settings.remat)
+    if settings.source == TINY:
+        network = make_network(TINY_ARCHITECTURE)
+        return BaseModel(network, Tokenizer.of_bytes(), partial(network.random_params, seed))
+    try:
+        folder = ModelFolder.find(settings.source)
+        config = folder.json("config.json", required=True)
+        network = make_network(Architecture.from_hugging_face(config))
+        tokenizer = Tokenizer.from_folder(
+            folder.path,
+            folder.json("special_tokens_map.json") | folder.json("tokenizer_config.json"),
+            [(folder.json("generation_config.json") or config).get("eos_token_id")],
+        )
+        if tokenizer.vocab_size > network.shape.vocab_size:
+            raise InputError(
+                f"its tokenizer has {tokenizer.vocab_size} tokens, "
+                f"and its weights only {network.shape.vocab_size}"
+            )
+        return BaseModel(network, tokenizer, StoredWeights(folder.weight_files(), network).load)
+    except InputError as error:
+        raise InputError(f"Model.source {settings.source!r} cannot be loaded: {error}") from None

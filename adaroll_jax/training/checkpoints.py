@@ -1,0 +1,64 @@
+"""Orbax checkpoints of a run's whole state."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import orbax.checkpoint as ocp
+
+from adaroll_jax.checks import InputError, first_line
+from adaroll_jax.grpo.update import Learner
+from adaroll_jax.training.trainer import State
+
+FORMAT_VERSION = 1
+
+
+class Checkpoints:
+    """A folder for each saved step. Orbax names one only once it is whole."""
+
+    def __init__(self, folder: Path, keep: int) -> None:
+        self._folder = folder
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=keep, enable_async_checkpointing=False, cleanup_tmp_directories=True
+        )
+        self._manager = ocp.CheckpointManager(folder.absolute(), options=options)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._manager.close()
+
+    def save(self, state: State) -> None:
+        items = ocp.args.Composite(
+            state=ocp.args.StandardSave(_arrays(state)),
+            format=ocp.args.JsonSave({"format_version": FORMAT_VERSION}),
+        )
+        self._manager.save(state.step, args=items, force=True)
+
+    def restore(self, shapes: State) -> State | None:
+        """The latest state, laid out as `shapes` is; None if nothing has been saved."""
+        step = self._manager.latest_step()
+        if step is None:
+            return None
+        version = self._read(step, "format", ocp.args.JsonRestore()).get("format_version")
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"{self._folder / str(step)} has format version {version}, and this release reads "
+                f"version {FORMAT_VERSION}: upgrade adaroll-jax"
+            )
+        arrays = self._read(step, "state", ocp.args.StandardRestore(_arrays(shapes)))
+        allocator = arrays.pop("allocator")
+        return State(step, Learner(**arrays), allocator)
+
+    def _read(self, step: int, item: str, how: Any) -> Any:
+        try:
+            return self._manager.restore(step, args=ocp.args.Composite(**{item: how}))[item]
+        except Exception as error:  # Orbax raises many types, a bare Exception among them
+            raise InputError(
+                f"{self._folder / str(step)} cannot be restored ({first_line(error)[:200]}). "
+                "If it is damaged, move it away to resume from the checkpoint before it."
+            ) from error
+
+
+def _arrays(state: State) -> dict[str, Any]:
+    return {**state.learner._asdict(), "allocator": state.allocator}

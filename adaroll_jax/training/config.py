@@ -1,0 +1,48 @@
+"""Every setting of a run."""
+
+import dataclasses
+import typing
+from dataclasses import dataclass, field
+from typing import Any
+
+from adaroll_jax.allocation.settings import Allocation
+from adaroll_jax.checks import Settings
+from adaroll_jax.grpo.settings import Objective, Optimizer
+from adaroll_jax.model.settings import Model
+from adaroll_jax.sampling.settings import Sampling
+from adaroll_jax.tasks.settings import Data
+from adaroll_jax.training.settings import Mesh, Run, WarmStart
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Settings):
+    run: Run = field(default_factory=Run)
+    model: Model = field(default_factory=Model)
+    data: Data = field(default_factory=Data)
+    allocation: Allocation = field(default_factory=Allocation)
+    sampling: Sampling = field(default_factory=Sampling)
+    objective: Objective = field(default_factory=Objective)
+    optimizer: Optimizer = field(default_factory=Optimizer)
+    warm_start: WarmStart = field(default_factory=WarmStart)
+    mesh: Mesh = field(default_factory=Mesh)
+
+    def bindings(self) -> dict[str, Any]:
+        """Each setting as a plain literal, under its name in a config file: {"Run.steps": 100}."""
+        return {
+            f"{section.__name__}.{setting.name}": value
+            for name, section in SECTIONS.items()
+            for setting, value in zip(
+                dataclasses.fields(section), dataclasses.astuple(getattr(self, name)), strict=True
+            )
+        }
+
+    def to_gin(self) -> str:
+        """A config file that gives this config."""
+        sections: dict[str, str] = {}
+        for name, value in self.bindings().items():
+            section = name.partition(".")[0]
+            sections[section] = sections.get(section, "") + f"{name} = {value!r}\n"
+        return "\n".join(sections.values())
+
+
+SECTIONS: dict[str, type[Settings]] = typing.get_type_hints(Config)  # by their field in Config

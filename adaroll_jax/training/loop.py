@@ -1,0 +1,73 @@
+"""The training loop."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from adaroll_jax.checks import InputError
+from adaroll_jax.training.checkpoints import Checkpoints
+from adaroll_jax.training.config import Config
+from adaroll_jax.training.progress import Progress
+from adaroll_jax.training.run_folder import RunFolder
+from adaroll_jax.training.trainer import State, Trainer
+
+
+@dataclass(frozen=True)
+class Result:
+    """The rows of a run's metrics.jsonl and eval.jsonl."""
+
+    metrics: list[dict[str, Any]]
+    evaluations: list[dict[str, Any]]
+
+    def __repr__(self) -> str:
+        return f"Result({len(self.metrics)} steps, {len(self.evaluations)} evaluations)"
+
+
+def train(config: Config, workdir: str | os.PathLike[str]) -> Result:
+    """Trains up to `config.run.steps` in `workdir`, from its latest checkpoint if it has one.
+
+    Raises:
+        InputError: a `ValueError` for a setting, file or model that cannot be used.
+    """
+    if not isinstance(config, Config):
+        raise InputError(f"config must be a Config, not {config!r}")
+    run, folder = config.run, RunFolder(workdir)
+    folder.check(config)  # before anything slow
+    trainer = Trainer(config)
+    fingerprint = trainer.training.fingerprint() + trainer.held_out.fingerprint()
+
+    with folder.lock(), Progress() as progress:
+        folder.check(config, fingerprint)
+        with Checkpoints(folder.checkpoints, run.keep_checkpoints) as checkpoints:
+
+            def evaluate_and_save(state: State) -> None:
+                last = state.step == run.steps
+                if run.eval_every and (last or state.step % run.eval_every == 0):
+                    evaluation = trainer.evaluate(state, progress)
+                    folder.evaluations.append(evaluation)
+                    progress.show_evaluation(evaluation)
+                if last or (state.step and _is_multiple(state.step, run.checkpoint_every)):
+                    checkpoints.save(state)  # after the logs, so that none of its rows is missing
+
+            state = checkpoints.restore(trainer.state_shapes())
+            if state is None:
+                folder.begin(config, fingerprint, restored_step=None)
+                state = trainer.initial_state(progress)
+                evaluate_and_save(state)
+            elif state.step < run.steps:
+                folder.begin(config, fingerprint, restored_step=state.step)
+                progress.say(f"Resuming after step {state.step}")
+            else:
+                progress.say(f"Already at step {state.step}: raise Run.steps to go on")
+
+            for _ in progress.track("Training", range(state.step, run.steps), done=state.step):
+                state, metrics = trainer.step(state)
+                folder.metrics.append(metrics)
+                progress.show_step(metrics)
+                evaluate_and_save(state)
+
+        return Result(folder.metrics.rows(), folder.evaluations.rows())
+
+
+def _is_multiple(step: int, period: int) -> bool:
+    return period > 0 and step % period == 0

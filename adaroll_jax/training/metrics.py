@@ -1,0 +1,50 @@
+"""The figures that a run logs about its rollouts."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from adaroll_jax.sampling.rollouts import Rollouts
+from adaroll_jax.tasks.question import Question
+
+
+def rollout_metrics(rollouts: Rollouts, min_group: int) -> dict[str, Any]:
+    tally, outcome = rollouts.tally, rollouts.outcome
+    graded = ~np.isnan(outcome)
+    return {
+        "group_sizes": tally.sizes.tolist(),
+        "successes": tally.successes.tolist(),
+        "reward": _mean(outcome[graded]),
+        # Only the first min_group rollouts are drawn whatever the outcomes, so only they are fair.
+        "accuracy": _mean(outcome[graded & (rollouts.number < min_group)]),
+        "mixed_groups": _mean((tally.successes > 0) & (tally.failures > 0)),
+        "tokens": int(rollouts.length.sum()),
+        "cut_off": _mean(~rollouts.stopped),
+        "ungraded": int((~graded).sum()),
+        "occupancy": int(rollouts.length.sum()) / rollouts.slot_steps,
+    }
+
+
+def pass_at_k(successes: int, attempts: int, k: int) -> float:
+    """The unbiased estimate 1 − C(failures, k) / C(attempts, k)."""
+    return 1 - math.comb(attempts - successes, k) / math.comb(attempts, k)
+
+
+def evaluation_metrics(questions: list[Question], outcomes: np.ndarray) -> dict[str, Any]:
+    """From `outcomes` [questions, samples]. A rollout without a grade counts as not passed."""
+    successes, samples = (outcomes == 1).sum(axis=1), outcomes.shape[1]
+    metrics: dict[str, Any] = {
+        f"pass@{k}": _mean(np.array([pass_at_k(s, samples, k) for s in successes])) for k in (1, 8)
+    }
+    metrics |= {"questions": len(questions), "ungraded": int(np.isnan(outcomes).sum())}
+    if levels := sorted({q.level for q in questions if q.level is not None}):
+        metrics["pass@1_by_level"] = {
+            str(level): _mean(successes[[q.level == level for q in questions]] / samples)
+            for level in levels
+        }
+    return metrics
+
+
+def _mean(values: np.ndarray) -> float | None:
+    return float(values.mean()) if values.size else None

@@ -1,0 +1,44 @@
+"""A run's length and schedule, its devices, and its supervised warm start."""
+
+from dataclasses import dataclass
+
+from adaroll_jax.checks import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Settings):
+    steps: int = 100
+    seed: int = 0
+    checkpoint_every: int = 50  # the last step is always saved; 0: only that one
+    keep_checkpoints: int = 2
+    eval_every: int = 50  # besides step 0 and the last step; 0: never
+    eval_samples: int = 8  # rollouts a held-out question
+
+    def check(self) -> None:
+        self.require_at_least(0, "steps", "checkpoint_every", "eval_every")
+        self.require("seed", 0 <= self.seed < 2**32, "from 0 to 2^32 - 1")
+        self.require_at_least(1, "keep_checkpoints")
+        self.require("eval_samples", self.eval_samples >= 8, "8 or more, for pass@8")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mesh(Settings):
+    data: int = 1  # copies of the weights
+    fsdp: int | None = None  # pieces of each copy; None: as many as the devices allow
+    tensor: int = 1  # devices that share each row's arithmetic
+
+    def check(self) -> None:
+        self.require_at_least(1, "data", "fsdp", "tensor")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmStart(Settings):
+    """Supervised steps on the training questions' answers, before step 0."""
+
+    steps: int = 0
+    batch_size: int = 64
+    learning_rate: float = 3e-3
+
+    def check(self) -> None:
+        self.require_at_least(0, "steps", "learning_rate")
+        self.require_at_least(1, "batch_size")
