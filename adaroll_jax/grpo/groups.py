@@ -11,15 +11,15 @@ class Groups(NamedTuple):
 
     group_id: jax.Array  # [N]
     valid: jax.Array  # [N]
-    count: int  # B
+    num_groups: int  # B
 
     def sum(self, values: jax.Array) -> jax.Array:
         kept = jnp.where(self.valid, values, 0)
-        return jax.ops.segment_sum(kept, self.group_id, self.count)[self.group_id]
+        return jax.ops.segment_sum(kept, self.group_id, self.num_groups)[self.group_id]
 
     def max(self, values: jax.Array) -> jax.Array:
         kept = jnp.where(self.valid, values, -jnp.inf)
-        return jax.ops.segment_max(kept, self.group_id, self.count)[self.group_id]
+        return jax.ops.segment_max(kept, self.group_id, self.num_groups)[self.group_id]
 
     def size(self) -> jax.Array:
         return self.sum(jnp.ones(self.group_id.shape))

@@ -57,7 +57,7 @@ def _weighted_rows(batch: Batch, objective: Objective) -> _Rows:
         jnp.where(mask, tokens, 0),
         mask,
         sampled,
-        advantages(rewards, group_id, groups.count, objective.advantage, groups.valid),
+        advantages(rewards, group_id, groups.num_groups, objective.advantage, groups.valid),
         OBJECTIVES[objective.name].average(mask, WEIGHTINGS[objective.weighting](groups)),
     )
 

@@ -14,12 +14,13 @@ _FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _DECORATION = re.compile(r"\\?[$€£%]|\\[!,()\[\]]|\*\*(?!\d)|(?<!\d)\*\*")
 _TEXT = re.compile(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}")
 _OR = r"\s*,?\s*\bor\b(?: (?:maybe|perhaps|possibly))?\s*"
+_FACTOR = r"(?:hundred|thousand|[mb]illion|trillion|dozen|pi|squared|cubed)\b"
 # What makes a number only a part of the answer: an alternative, a power, a root, a product.
 _PARTIAL_BEFORE = re.compile(
     rf"(?:\d{_OR}|(?:[\^±√]|\\pm|\+/|\\sqrt|\d\s*[+*/×]|\d\s*-|\de)[\s{{(]*)$"
 )
 _PARTIAL_AFTER = re.compile(
-    rf"{_OR}-?\d|\s*(?:\^(?!\{{?\\circ)|\\sqrt|\\pi|[√π²³]|[-+*/×]\s*\d)|e-?\d"
+    rf"{_OR}-?\d|\s*(?:\^(?!\{{?\\circ)|\\sqrt|\\pi|[√π²³]|{_FACTOR}|[-+*/×]\s*\d)|e-?\d"
 )
 
 
@@ -74,7 +75,8 @@ def _value(text: str) -> Fraction | None:
 
 def _without_unit(text: str) -> str:
     number, _, unit = text.strip().partition(" ")
-    return number if re.fullmatch(r"\s*[a-zA-Z]{2}[a-zA-Z ]*", unit) else text
+    is_unit = re.fullmatch(rf"\s*(?!{_FACTOR}|or\b)[a-zA-Z]{{2}}[a-zA-Z ]*", unit)
+    return number if is_unit else text
 
 
 def _last_boxed(response: str) -> str:

@@ -51,10 +51,10 @@ class Tokenizer:
         stops = [backend.token_to_id(special["eos_token"])] if "eos_token" in special else []
         for ids in stop_ids:
             stops += ids if isinstance(ids, list) else [ids]
-        stops = [stop for stop in dict.fromkeys(stops) if stop is not None]
-        if not stops:
+        distinct = tuple(stop for stop in dict.fromkeys(stops) if stop is not None)
+        if not distinct:
             raise InputError("it names no end token: set eos_token_id in generation_config.json")
-        return cls(backend, tuple(stops), _chat_template(folder, config), special)
+        return cls(backend, distinct, _chat_template(folder, config), special)
 
     @property
     def vocab_size(self) -> int:

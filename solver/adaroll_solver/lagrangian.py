@@ -25,7 +25,7 @@ MAX_SWEEPS = 8
 
 
 class Relaxation(NamedTuple):
-    index: np.ndarray  # [M + 1, M + 1], by (successes, failures); holds for s + f < M
+    indices: np.ndarray  # [M + 1, M + 1], by (successes, failures); holds for s + f < M
     upper_bound: float  # min over λ of λ·N + B·V(0, 0, M)
 
 

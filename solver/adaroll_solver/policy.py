@@ -98,8 +98,8 @@ class Policy:
             raise ValueError(f"outcomes must have {self.batch_size} rows, not {len(outcomes)}")
         successes, failures = np.zeros((2, self.batch_size), np.int64)
         for _ in range(self.budget):
-            (j,) = self.choose(successes, failures)
-            k = successes[j] + failures[j]
+            j = int(self.choose(successes, failures)[0])
+            k = int(successes[j] + failures[j])
             if k >= len(outcomes[j]) or outcomes[j][k] not in (0, 1):
                 raise ValueError(
                     f"outcomes[{j}][{k}] must be 0 or 1: the policy asks for that rollout, and "

@@ -1,0 +1,44 @@
+# Each target sets up what it needs in $(VENV). To choose the interpreter: make test PYTHON=python3.12
+VENV ?= .venv
+PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
+	&& echo $$python && break; done)
+BIN := $(VENV)/bin
+# On the CPU, and with no call to a cloud metadata address.
+ON_CPU := JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1
+
+.PHONY: quickstart install test test-quick lint format
+
+quickstart: install
+	@mkdir -p runs
+	$(ON_CPU) $(BIN)/adaroll train tiny --workdir "$$(mktemp -d runs/tiny-XXXX)"
+
+install: $(VENV)/.installed
+
+test: $(VENV)/.installed-dev
+	$(ON_CPU) $(BIN)/python -m pytest
+
+test-quick: $(VENV)/.installed-dev
+	$(ON_CPU) $(BIN)/python -m pytest -m "not slow"
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.installed-dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed: set PYTHON to one" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	@touch $@ $(VENV)/.installed

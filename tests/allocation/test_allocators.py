@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from adaroll_jax import Allocation, Beta, InputError
+from adaroll_jax.allocation.protocol import Tally
+
+
+def sizes_for(settings, outcome):
+    """Runs a batch in waves; `outcome(question, number)` is the verifier."""
+    allocator, tally = settings.allocator(), Tally.empty(settings.batch_size)
+    state, questions = allocator.init(100), np.arange(settings.batch_size)
+    while len(wave := allocator.choose(state, questions, tally, allocator.max_in_flight)):
+        for question, number in [(question, tally.start(question)) for question in wave]:
+            tally.finish(question, outcome(question, number))
+    return tally.sizes.tolist()
+
+
+def first_never_solved(question, number):
+    return number % 2 if question else 0
+
+
+def test_uniform_ignores_outcomes():
+    assert sizes_for(Allocation(strategy="uniform", batch_size=4), first_never_solved) == [8] * 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "sizes"),
+    [
+        ({}, [26, 2, 2, 2]),
+        ({"min_group": 4}, [20, 4, 4, 4]),
+        ({"max_group": 11}, [11, 7, 7, 7]),
+        ({"waves": 1}, [8, 8, 8, 8]),
+        ({"utility": "sum_advantage", "max_group": 10}, [2, 10, 10, 10]),
+    ],
+)
+def test_adaroll_follows_outcomes_within_its_limits(settings, sizes):
+    assert sizes_for(Allocation(batch_size=4, **settings), first_never_solved) == sizes
+
+
+def test_prior_decides_between_an_all_right_and_an_all_wrong_group():
+    def sizes(prior):
+        return sizes_for(Allocation(batch_size=2, prior=prior), lambda question, _: question)
+
+    assert sizes((5, 0.5))[0] > 8 > sizes(Beta(0.5, 5))[0]
+
+
+def test_ungraded_rollouts_spend_the_budget_and_say_nothing():
+    assert sizes_for(Allocation(batch_size=4), lambda *_: np.nan) == [8] * 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"min_group": 9}, "min_group = 9"),
+        ({"max_group": 7}, "max_group = 7"),
+        ({"group_size": 200}, "max_group must be at most 512"),
+        ({"batch_size": 10**9}, "past the limit"),
+        ({"prior": (0, 1)}, "Allocation.prior"),
+        ({"strategy": "unifrom"}, "Did you mean 'uniform'"),
+    ],
+)
+def test_impossible_settings_are_refused(settings, cause):
+    with pytest.raises(InputError, match=cause):
+        Allocation(**settings).allocator()

@@ -1,0 +1,34 @@
+import os
+
+# Before JAX loads: stay on the CPU, and call nothing but the model hub.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def gsm8k():
+    folder = Path(__file__).parents[2] / "shared" / "data" / "gsm8k"
+    if not folder.is_dir():
+        pytest.skip("GSM8K's files are not at ../shared/data/gsm8k")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    from tests.models import write_llama
+
+    return write_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def llama(llama_folder):
+    """A small random Llama that transformers wrote, and its weights."""
+    from tests.models import load
+
+    return load(llama_folder)

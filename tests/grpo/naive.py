@@ -1,0 +1,66 @@
+"""GRPO as a loop over whole sequences, in torch and transformers."""
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from adaroll_jax.grpo.loss import Batch
+from adaroll_jax.model.weights import StoredWeights
+from adaroll_jax.sampling.prompts import Prompts
+from tests.models import WORDS
+
+PROMPTS = [[0, 7, 8, 9, 10, 11], [5], [0, 2, 1, 12], [0, 7, 8, 9, 10, 11]]  # two have one text
+TEMPERATURE = 0.8
+
+
+def random_batch(sizes, seed=0, width=7):
+    """Shuffled rows of uneven length. Sampled log-probabilities are far enough off to be clipped."""
+    rng, rows = np.random.default_rng(seed), sum(sizes)
+    mask = np.arange(width) < rng.integers(1, width + 1, size=(rows, 1))
+    return Batch(
+        Prompts.pad(PROMPTS, len(PROMPTS), 8),
+        group_id=rng.permutation(np.repeat(np.arange(len(sizes)), sizes)),
+        tokens=rng.integers(len(WORDS), size=(rows, width)),
+        mask=mask,
+        logprobs=np.where(mask, rng.normal(-3.3, 0.5, size=mask.shape), np.nan),
+        rewards=rng.integers(2, size=rows).astype(float),
+        valid=np.ones(rows, bool),
+    )
+
+
+def logprobs(model, batch, row):
+    prompt = PROMPTS[batch.group_id[row]]
+    tokens = batch.tokens[row][batch.mask[row]].tolist()
+    logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1, : len(WORDS)]
+    return (logits / TEMPERATURE).log_softmax(-1)[range(len(tokens)), tokens]
+
+
+def token_losses(model, reference, batch, row, advantage, *, above=0.2, kl=0.0):
+    new = logprobs(model, batch, row)
+    ratio = (new - torch.tensor(batch.logprobs[row][batch.mask[row]])).exp()
+    losses = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1 + above) * advantage)
+    log_ratio = logprobs(reference, batch, row).detach() - new
+    return losses + kl * (log_ratio.exp() - log_ratio - 1)
+
+
+def loss(model, reference, batch, objective):
+    total = weight_sum = 0
+    for row in np.flatnonzero(batch.valid):
+        group = batch.rewards[batch.valid & (batch.group_id == batch.group_id[row])]
+        advantage = batch.rewards[row] - group.mean()
+        if objective.advantage == "grpo" and len(group) > 1:
+            advantage /= group.std(ddof=1) + 1e-6
+        above = 0.28 if objective.name == "dapo" else 0.2
+        losses = token_losses(model, reference, batch, row, advantage, above=above, kl=objective.kl)
+        weight = 1 / len(group) if objective.weighting == "question" else 1
+        if objective.name == "grpo":
+            weight /= len(losses)
+        total, weight_sum = total + weight * losses.sum(), weight_sum + weight * len(losses)
+    return total / weight_sum
+
+
+def as_params(named_tensors, network, folder):
+    """Torch's weights or gradients, in our layout."""
+    file = folder / "tensors.safetensors"
+    safetensors.torch.save_file({name: x.detach().clone() for name, x in named_tensors}, file)
+    return StoredWeights([file], network).load()

@@ -1,0 +1,125 @@
+import dataclasses
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import chex
+import jax
+import numpy as np
+import pytest
+import torch
+
+from adaroll_jax import Objective
+from adaroll_jax.grpo.loss import Batch, loss_and_gradient
+from adaroll_jax.model.network import Network
+from adaroll_jax.sampling.distribution import TokenDistribution
+from adaroll_jax.sampling.prompts import Prompts
+from tests.grpo import naive
+from tests.models import WORDS, load_reference
+
+
+def jitted(network, objective, micro_batch, vocab_size=None):
+    distribution = TokenDistribution(vocab_size or len(WORDS), naive.TEMPERATURE)
+    options = {"distribution": distribution, "objective": objective, "micro_batch": micro_batch}
+    return jax.jit(partial(loss_and_gradient, network=network, **options))
+
+
+@pytest.fixture
+def compare(llama, llama_folder, tmp_path):
+    """Checks our loss and gradient against `expected(policy, reference)` in torch."""
+    network, params = llama[0].network, llama[1]
+    policy, reference = load_reference(llama_folder), load_reference(llama_folder)
+    torch.manual_seed(1)
+    for weight in reference.parameters():
+        weight.data += 0.03 * torch.randn_like(weight)
+    reference_params = naive.as_params(reference.named_parameters(), network, tmp_path)
+
+    def check(batch, objective, micro_batch, expected):
+        loss = expected(policy, reference)
+        loss.backward()
+        gradients = [(name, weight.grad) for name, weight in policy.named_parameters()]
+        assert min(gradient.abs().max() for _, gradient in gradients) > 1e-3
+        metrics, gradient = jitted(network, objective, micro_batch)(params, reference_params, batch)
+        assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
+        wanted = naive.as_params(gradients, network, tmp_path)
+        chex.assert_trees_all_close(gradient, wanted, atol=1e-5, rtol=1e-4)
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("objective", "micro_batch"),
+    [
+        (Objective(), 1),
+        (Objective(), 5),
+        (Objective(), 100),
+        (Objective(weighting="rollout", kl=0.3), 4),
+        (Objective(name="dapo", weighting="rollout"), 1),
+        (Objective(name="dapo", weighting="rollout"), 7),
+        (Objective(name="dapo", advantage="centered", kl=0.3), 3),
+    ],
+)
+def test_unequal_groups_equal_a_loop_over_whole_sequences(compare, objective, micro_batch):
+    batch = naive.random_batch([7, 1, 2, 6])
+    batch.valid[3], batch.rewards[3] = False, np.nan
+    compare(batch, objective, micro_batch, partial(naive.loss, batch=batch, objective=objective))
+
+
+def test_chunked_logits_change_nothing(compare, monkeypatch):
+    monkeypatch.setattr(
+        "adaroll_jax.grpo.logprobs.CHUNK_LOGITS", 4 * 3 * 24
+    )  # 7 tokens in 3 chunks
+    batch = naive.random_batch([7, 1, 2, 6])
+    compare(batch, Objective(), 4, partial(naive.loss, batch=batch, objective=Objective()))
+
+
+@pytest.mark.parametrize("weighting", ["question", "rollout"])
+def test_equal_groups_give_plain_grpo(compare, weighting):
+    batch = naive.random_batch([4] * 4)._replace(group_id=np.repeat(np.arange(4), 4))
+
+    def plain_grpo(policy, reference):
+        rewards = torch.tensor(batch.rewards).view(4, 4)
+        advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-6)
+        losses = [
+            naive.token_losses(policy, reference, batch, row, advantage, kl=0.04).mean()
+            for row, advantage in enumerate(advantages.flatten())
+        ]
+        return torch.stack(losses).mean()
+
+    compare(batch, Objective(weighting=weighting, kl=0.04), 3, plain_grpo)
+
+
+def test_a_batch_with_nothing_valid_gives_zero_and_zero(llama):
+    model, params = llama
+    batch = naive.random_batch([3, 1, 2, 2])._replace(valid=np.zeros(8, bool))
+    metrics, gradient = jitted(model.network, Objective(kl=0.1), 3)(params, params, batch)
+    assert metrics["loss"] == 0
+    assert not any(x.any() for x in jax.tree.leaves(gradient))
+
+
+def test_a_wrong_shape_is_caught(llama):
+    model, params = llama
+    batch = naive.random_batch([3, 1, 2, 2])
+    with pytest.raises(AssertionError, match="assert_equal_shape"):
+        jitted(model.network, Objective(), 3)(params, None, batch._replace(mask=batch.mask[:, :1]))
+
+
+def test_temporaries_stay_far_below_the_full_logits(llama):
+    rows, length, vocab = 8, 1024, 151_936
+    small = llama[0].network
+    network = Network(dataclasses.replace(small.shape, vocab_size=vocab), small.mesh)
+    tokens, each = np.zeros((rows, length), np.int32), np.zeros(rows, np.int32)
+    batch = Batch(
+        Prompts.pad([[1]], 2, 8), each, tokens, tokens == 0, tokens * 1.0, each, each == 0
+    )
+    lowered = jitted(network, Objective(), rows, vocab).lower(network.param_shapes, None, batch)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 0.2 * 4 * rows * length * vocab
+
+
+@pytest.mark.slow
+def test_every_device_count_gives_the_same_rollouts_and_gradient(llama_folder):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
+    command = [sys.executable, "-m", "tests.grpo.on_eight_devices", llama_folder]
+    assert subprocess.run(command, env=environment, cwd=Path(__file__).parents[2]).returncode == 0

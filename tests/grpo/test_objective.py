@@ -1,0 +1,63 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from adaroll_jax.grpo.objective import OBJECTIVES, k3_divergence
+
+every_objective = pytest.mark.parametrize("name", OBJECTIVES)
+
+
+def loss_and_gradient(name, logprobs, mask, *, sampled=None, reference=None, advantage=1.0):
+    """For one rollout, with a KL term."""
+    logprobs, mask = jnp.array([logprobs], float), jnp.array([mask], bool)
+    sampled, reference = (logprobs if x is None else jnp.array([x]) for x in (sampled, reference))
+
+    def loss(logprobs):
+        losses = OBJECTIVES[name].token_losses(logprobs, sampled, jnp.array([advantage]), mask)
+        losses += k3_divergence(logprobs, reference, mask)
+        return (OBJECTIVES[name].average(mask, jnp.ones(1)) * losses).sum()
+
+    value, gradient = jax.value_and_grad(loss)(logprobs)
+    return float(value), gradient[0].tolist()
+
+
+@pytest.mark.parametrize(("name", "mean"), [("dapo", 0.25), ("grpo", 0.5)])
+def test_rows_of_one_and_three_tokens_as_two_micro_batches(name, mean):
+    mask, losses = jnp.array([[1, 0, 0], [1, 1, 1]], bool), np.array([[1.0] * 3, [0.0] * 3])
+    weights = OBJECTIVES[name].average(mask, jnp.ones(2))
+    assert sum((weights[row] * losses[row]).sum() for row in range(2)) == mean
+
+
+@every_objective
+@pytest.mark.parametrize("junk", [np.nan, -np.inf])
+def test_masked_positions_do_not_reach_the_loss_or_the_gradient(name, junk):
+    assert loss_and_gradient(name, [-1], [1]) == (-1, [-1])
+    assert loss_and_gradient(name, [-1, junk], [1, 0]) == (-1, [-1, 0])
+    assert loss_and_gradient(name, [-1, junk], [0, 0]) == (0, [0, 0])
+
+
+@every_objective
+def test_far_apart_log_probabilities_stay_finite(name):
+    for loss, gradient in [
+        loss_and_gradient(name, [-100], [1], reference=[0.0]),
+        loss_and_gradient(name, [0], [1], sampled=[-100.0], advantage=-1.0),
+    ]:
+        assert 1e6 < loss < np.inf
+        assert np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "ratio", "advantage", "loss", "gradient"),
+    [
+        ("grpo", 1.25, 1, -1.2, 0),
+        ("dapo", 1.25, 1, -1.25, -1.25),
+        ("dapo", 1.5, 1, -1.28, 0),
+        ("grpo", 1.5, -1, 1.5, 1.5),
+        ("grpo", 0.5, -1, 0.8, 0),
+        ("grpo", 0.5, 1, -0.5, -0.5),
+    ],
+)
+def test_clipping(name, ratio, advantage, loss, gradient):
+    result = loss_and_gradient(name, [np.log(ratio) - 1], [1], sampled=[-1.0], advantage=advantage)
+    assert result == (pytest.approx(loss), [pytest.approx(gradient)])

@@ -1,0 +1,95 @@
+"""The real model, beside transformers."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from adaroll_jax import InputError
+from adaroll_jax.grpo.logprobs import completion_logprobs
+from adaroll_jax.model.folder import ModelFolder
+from adaroll_jax.sampling.distribution import TokenDistribution
+from adaroll_jax.sampling.prompts import prefill
+from tests.models import load, load_reference, logits_of, make_sampler, sample
+
+pytestmark = pytest.mark.slow
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTIONS = [
+    "What is 12 + 7?",
+    "A baker sells 14 loaves a day at $3 each. How much does she earn in 6 days?",
+    "Say hi.",
+]
+
+
+@pytest.fixture(scope="module")
+def folder():
+    try:
+        return ModelFolder.find(NAME).path
+    except InputError as error:
+        pytest.skip(f"{NAME}: {error}")
+
+
+@pytest.fixture(scope="module")
+def smollm2(folder):
+    return load(NAME)
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return load_reference(folder)
+
+
+@pytest.fixture(scope="module")
+def prompts(smollm2):
+    return smollm2[0].tokenizer.encode_prompts(QUESTIONS, chat=True)
+
+
+def test_chat_template(folder, prompts):
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    assert prompts == tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+
+
+def test_logits(smollm2, reference, prompts):
+    model, params = smollm2
+    tokens = np.concatenate(prompts * 3)[None]
+    with torch.no_grad():
+        expected = reference(torch.tensor(tokens)).logits
+    logits = logits_of(model.network, params, tokens)
+    np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
+
+
+def test_greedy_decoding(smollm2, reference, prompts):
+    model, params = smollm2
+    greedy = TokenDistribution(model.tokenizer.vocab_size, temperature=0)
+    sampler = make_sampler(model, greedy, slots=2, max_new_tokens=32)  # the third is a refill
+    _, rollouts = sample(sampler, params, prompts, 1)
+    for prompt, tokens, length in zip(prompts, rollouts.tokens, rollouts.length, strict=True):
+        expected = reference.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=32)
+        assert tokens[:length].tolist() == expected[0, len(prompt) :].tolist()
+    assert rollouts.stopped.any()
+
+
+def test_sampler_and_trainer_give_the_same_log_probabilities(smollm2, prompts):
+    model, params = smollm2
+    distribution = TokenDistribution(model.tokenizer.vocab_size, temperature=0.7)
+    sampler = make_sampler(model, distribution, max_new_tokens=24)
+    padded, rollouts = sample(sampler, params, prompts, np.array([1, 3, 2]))
+
+    @jax.jit
+    def score(params):
+        prefixes = prefill(model.network, params, padded)
+        return completion_logprobs(
+            model.network,
+            distribution,
+            params,
+            padded,
+            prefixes,
+            rollouts.group_id,
+            rollouts.tokens,
+        )
+
+    mask = rollouts.mask
+    np.testing.assert_allclose(score(params)[mask], rollouts.logprobs[mask], atol=1e-3, rtol=0)

@@ -1,0 +1,103 @@
+"""Small models for tests."""
+
+from functools import partial
+
+import jax
+import tokenizers
+import torch
+import transformers
+
+from adaroll_jax import Mesh, Model
+from adaroll_jax.allocation.uniform import fill_evenly
+from adaroll_jax.sampling.prompts import Prompts
+from adaroll_jax.sampling.sampler import Sampler
+from adaroll_jax.training.base_model import open_model
+from adaroll_jax.training.mesh import make_mesh
+
+WORDS = ["<s>", "</s>", "<turn>", "<unk>", "hi", "user", "assistant", *"0123456789+-*="]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }} {{ m.content }}<turn>{% endfor %}"
+    "{% if add_generation_prompt %}assistant {% endif %}"
+)
+
+
+def write_tokenizer(folder, *, bos=True):
+    """With `bos`, it starts plain text and chats with <s>, as Llama's does; without, as Qwen's."""
+    vocabulary = {word: number for number, word in enumerate(WORDS)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
+        [tokenizers.pre_tokenizers.Whitespace(), tokenizers.pre_tokenizers.Digits(True)]
+    )
+    backend.decoder = tokenizers.decoders.Fuse()
+    backend.add_special_tokens(WORDS[:4])
+    if bos:
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single="<s> $A", special_tokens=[("<s>", 0)]
+        )
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", **({"bos_token": "<s>"} if bos else {})
+    )
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def write_llama(folder, *, dtype=torch.float32, shard_size="1GB", **changes):
+    """Has more logits than its tokenizer has ids, and norm weights that are not 1."""
+    torch.manual_seed(0)
+    sizes = {
+        "vocab_size": 24,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "initializer_range": 0.15,
+        "tie_word_embeddings": True,
+        "bos_token_id": 0,
+        "eos_token_id": 2,
+    }
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | changes))
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            torch.nn.init.uniform_(weight, 0.5, 1.5)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    write_tokenizer(folder)
+    return folder
+
+
+def load(source, mesh=None, **settings):
+    model = open_model(Model(source=str(source), **settings), make_mesh(mesh or Mesh()))
+    return model, model.load_params()
+
+
+def load_reference(source):
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+
+def logits_of(network, params, tokens):
+    @jax.jit
+    def forward(params, tokens):
+        model = network.bind(params)
+        return model.logits(model(tokens)[0])
+
+    return forward(params, tokens)
+
+
+def make_sampler(model, distribution, *, slots=4, max_new_tokens=8, decode_steps=3):
+    return Sampler(
+        model.network,
+        distribution,
+        model.tokenizer.stop_ids,
+        slots=slots,
+        max_new_tokens=max_new_tokens,
+        decode_steps=decode_steps,
+    )
+
+
+def sample(sampler, params, prompts, group_size, *, key=None, pads=0):
+    """The padded prompts, and ungraded groups of the given size or sizes."""
+    padded = Prompts.pad(prompts, len(prompts), max(map(len, prompts)) + pads)
+    choose = partial(fill_evenly, group_size=group_size)
+    key = jax.random.key(0) if key is None else key
+    return padded, sampler.sample(params, padded, key, choose, lambda *_: 0)

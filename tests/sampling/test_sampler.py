@@ -1,0 +1,140 @@
+import itertools
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from adaroll_jax import Allocation, Objective
+from adaroll_jax.grpo.loss import Batch, loss_and_gradient
+from adaroll_jax.sampling.distribution import TokenDistribution
+from adaroll_jax.sampling.prompts import Prompts
+from adaroll_jax.training.randomness import Stream, sampling_key
+from tests.models import WORDS, load_reference, make_sampler, sample
+
+PROMPTS = [[0, 7, 8, 9, 10, 11], [5], [0, 2, 1, 12]]  # stop tokens inside one, and no prefix in one
+PLAIN = TokenDistribution(len(WORDS))
+
+
+def bigram(model, table, stop_ids):
+    """`model` with its logits replaced by `table[previous token]`."""
+
+    class Bigram:
+        def __init__(self, params):
+            self.transformer = model.network.bind(params)
+
+        def __call__(self, tokens, contexts=()):
+            return tokens, self.transformer(tokens, contexts)[1]
+
+        def logits(self, tokens):
+            return jnp.asarray(table)[tokens]
+
+    network = SimpleNamespace(**vars(model.network), bind=Bigram)
+    return SimpleNamespace(network=network, tokenizer=SimpleNamespace(stop_ids=stop_ids))
+
+
+@pytest.mark.parametrize(
+    ("script", "stop_ids", "mask"),
+    [
+        ([5, 3, 7, 2], (2, 3), [1, 1, 0, 0]),
+        ([5, 2, 2], (2,), [1, 1, 0]),
+        ([5, 0, 6], (2,), [1, 1, 1]),
+    ],
+)
+def test_the_mask_ends_with_the_first_stop_token(llama, script, stop_ids, mask):
+    model, params = llama
+    table = np.full((24, 24), -100.0)
+    for previous, token in itertools.pairwise([9, *script]):
+        table[previous, token] = 0
+    sampler = make_sampler(bigram(model, table, stop_ids), PLAIN, max_new_tokens=len(script))
+    _, rollouts = sample(sampler, params, [[2, 9]], 1)
+    assert rollouts.mask.tolist() == [mask]
+    assert rollouts.tokens.tolist() == [(np.array(script) * mask).tolist()]
+    assert rollouts.stopped == [not all(mask)]
+
+
+def test_samples_differ_across_rollouts_refills_steps_and_seeds_and_repeat_by_seed(llama):
+    model, params = llama
+    sampler = make_sampler(bigram(model, np.zeros((24, 24)), (23,)), PLAIN, max_new_tokens=12)
+
+    def tokens(*address):
+        return sample(sampler, params, [[5], [5]], 5, key=sampling_key(*address))[1].tokens
+
+    addresses = itertools.product([0, 1], [Stream.TRAINING, Stream.EVALUATION], [0, 1])
+    rows = np.concatenate([tokens(*address) for address in addresses])
+    assert len(np.unique(rows, axis=0)) == len(rows) == 80
+    assert (rows[:, 1:] == rows[:, :-1]).mean() < 0.1  # and across positions
+    np.testing.assert_array_equal(rows[:10], tokens(0, Stream.TRAINING, 0))
+
+
+@pytest.mark.parametrize(("slots", "decode_steps", "pads"), [(1, 1, 0), (16, 8, 0), (4, 3, 3)])
+def test_a_rollout_does_not_depend_on_its_slot_or_on_padding(llama, slots, decode_steps, pads):
+    # A host is a set of slots, so hosts cannot repeat one another's samples either.
+    model, params = llama
+    _, expected = sample(make_sampler(model, PLAIN), params, PROMPTS, 4)
+    sampler = make_sampler(model, PLAIN, slots=slots, decode_steps=decode_steps)
+    _, rollouts = sample(sampler, params, PROMPTS, 4, pads=pads)
+    np.testing.assert_array_equal(rollouts.tokens, expected.tokens)
+    np.testing.assert_allclose(rollouts.logprobs, expected.logprobs, atol=1e-5)
+    if slots == 1:
+        assert rollouts.slot_steps == rollouts.length.sum()
+
+
+def test_log_probabilities_equal_those_of_whole_unpadded_sequences(llama, llama_folder):
+    model, params = llama
+    reference = load_reference(llama_folder)
+    _, rollouts = sample(make_sampler(model, PLAIN), params, PROMPTS, 5, pads=3)
+    assert len(set(rollouts.length)) > 2
+    for i, length in enumerate(rollouts.length):
+        prompt, tokens = PROMPTS[rollouts.group_id[i]], rollouts.tokens[i, :length].tolist()
+        logits = reference(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        expected = logits[:, : len(WORDS)].log_softmax(-1)[range(length), tokens]
+        np.testing.assert_allclose(rollouts.logprobs[i, :length], expected.detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize(("temperature", "top_p", "pads"), [(0.5, 1, 0), (1, 0.8, 0), (1, 1, 3)])
+def test_the_ratio_is_one_before_any_update(llama, temperature, top_p, pads):
+    model, params = llama
+    distribution = TokenDistribution(len(WORDS), temperature, top_p)
+    _, rollouts = sample(make_sampler(model, distribution), params, PROMPTS, np.array([2, 5, 3]))
+    batch = Batch(
+        Prompts.pad(PROMPTS, 3, 6 + pads),
+        *(rollouts.group_id, rollouts.tokens, rollouts.mask, rollouts.logprobs),
+        rewards=np.arange(10.0),
+        valid=np.ones(10, bool),
+    )
+
+    def gap(distribution):
+        options = {"distribution": distribution, "objective": Objective(), "micro_batch": 4}
+        metrics, _ = loss_and_gradient(params, None, batch, network=model.network, **options)
+        return metrics["logprob_gap"]
+
+    assert gap(distribution) < 2e-6
+    assert gap(TokenDistribution(len(WORDS), 0.9)) > 1e-2
+
+
+def test_slots_are_refilled_as_outcomes_arrive_and_no_rollout_is_dropped(llama):
+    model, params = llama
+    allocator, graded, in_flight = Allocation(batch_size=3, group_size=6).allocator(), [], []
+
+    def choose(tally, count):
+        in_flight.append(tally.pending.sum())
+        assert count == 4 - in_flight[-1]
+        return allocator.choose({}, np.arange(3), tally, count)
+
+    def grade(question, completion):
+        graded.append((question, completion))
+        return 0 if question == 1 else sum(q == question for q, _ in graded) % 2
+
+    sampler, prompts = make_sampler(model, PLAIN, decode_steps=1), Prompts.pad(PROMPTS, 3, 6)
+    rollouts = sampler.sample(params, prompts, jax.random.key(0), choose, grade)
+
+    sizes = np.bincount(rollouts.group_id)
+    assert sizes.tolist() == rollouts.tally.sizes.tolist()
+    assert sizes.sum() == 18
+    assert sizes[1] >= 10
+    assert {1, 2, 3} & set(in_flight)  # some were chosen while others ran
+    returned = zip(rollouts.group_id, rollouts.tokens, rollouts.length, strict=True)
+    assert sorted(graded) == sorted((q, tokens[:n].tolist()) for q, tokens, n in returned)

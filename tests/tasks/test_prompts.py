@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+from adaroll_jax import Data, InputError
+from adaroll_jax.tasks.question import Question
+from adaroll_jax.tasks.task import Task
+from adaroll_jax.tasks.tokenizer import Tokenizer
+from tests.models import WORDS, write_tokenizer
+
+
+def read(folder):
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    return Tokenizer.from_folder(folder, config, [])
+
+
+@pytest.mark.parametrize("bos", [True, False], ids=["llama", "qwen"])
+def test_a_prompt_has_one_bos_or_none_as_chat_and_as_plain_text(tmp_path, bos):
+    reference = write_tokenizer(tmp_path, bos=bos)
+    chat, plain = (read(tmp_path).encode_prompts(["hi"], chat=chat)[0] for chat in (True, False))
+    assert chat.count(WORDS.index("<s>")) == plain.count(WORDS.index("<s>")) == bos
+    assert plain == reference("hi")["input_ids"]
+    messages = [{"role": "user", "content": "hi"}]
+    assert chat == reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+def test_stop_ids_come_from_the_tokenizer_and_the_generation_config(llama):
+    model, _ = llama
+    assert model.tokenizer.stop_ids == (WORDS.index("</s>"), WORDS.index("<turn>"))
+
+
+def test_a_template_cannot_reach_python(tmp_path):
+    write_tokenizer(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
+    with pytest.raises(InputError, match="unsafe"):
+        read(tmp_path).encode_prompts(["hi"], chat=True)
+
+
+def test_a_question_stays_text_in_its_prompt():
+    tokenizer = Tokenizer.of_bytes()
+    question = Question("{0} {{ 1 + 1 }} é", "1", "line 1")
+    task = Task.encode([question], tokenizer, Data(prompt=r"{question} \boxed{}"))
+    assert tokenizer.decode_reply(task.prompts[0]) == r"{0} {{ 1 + 1 }} é \boxed{}"
+
+
+def test_a_prompt_one_token_over_the_limit_is_named_and_counted(caplog):
+    questions = [Question("x" * length, "1", f"line {length}") for length in (4, 5, 6)]
+    task = Task.encode(questions, Tokenizer.of_bytes(), Data(max_prompt_tokens=5))
+    assert list(map(len, task.prompts)) == [4, 5]
+    assert "1 questions with prompts over Data.max_prompt_tokens = 5: line 6 (6 tok" in caplog.text
+    with pytest.raises(InputError, match="raise it to 6"):
+        Task.encode(questions, Tokenizer.of_bytes(), Data(max_prompt_tokens=3))
