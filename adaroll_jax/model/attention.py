@@ -14,8 +14,10 @@ PRECISION = jax.lax.Precision.HIGHEST
 
 
 class KeyValues(NamedTuple):
-    keys: jax.Array  # [L, R, K, S, D]; inside a layer, [R, K, S, D]
-    values: jax.Array
+    """Each is laid out as it is multiplied, so that decoding never transposes the cache."""
+
+    keys: jax.Array  # [L, R, K, D, S]; inside a layer, without L
+    values: jax.Array  # [L, R, K, S, D]
 
 
 class Context(NamedTuple):
@@ -34,7 +36,7 @@ def attend(queries: jax.Array, own: KeyValues, contexts: Sequence[Context]) -> j
     spans, masks = [own], [jnp.tri(length, dtype=bool)]
     for stored, lengths, source in contexts:
         spans.append(stored if source is None else KeyValues(*(x[source] for x in stored)))
-        masks.append(jnp.arange(stored.keys.shape[2]) < lengths[:, None, None, None, None])
+        masks.append(jnp.arange(stored.keys.shape[-1]) < lengths[:, None, None, None, None])
 
     def contract(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
         return jnp.einsum(
@@ -43,7 +45,7 @@ def attend(queries: jax.Array, own: KeyValues, contexts: Sequence[Context]) -> j
 
     # The spans are never joined, which would copy the cache; only their normaliser is shared.
     scores = [
-        jnp.where(mask, contract("rkgtd,rksd->rkgts", grouped, span.keys) * head_size**-0.5, -1e30)
+        jnp.where(mask, contract("rkgtd,rkds->rkgts", grouped, span.keys) * head_size**-0.5, -1e30)
         for span, mask in zip(spans, masks, strict=True)
     ]
     peak = jnp.stack([x.max(axis=-1, keepdims=True) for x in scores]).max(axis=0)

@@ -42,7 +42,7 @@ class Layer(nnx.Module):
             project(normed).reshape(*positions.shape, -1, self.shape.head_size).swapaxes(1, 2)
             for project in (self.query, self.key, self.value)
         )
-        own = KeyValues(self.shape.rope.rotate(keys, positions), values)
+        own = KeyValues(self.shape.rope.rotate(keys, positions).swapaxes(2, 3), values)
         attended = attend(self.shape.rope.rotate(queries, positions), own, contexts)
         x = x + self.output(attended.swapaxes(1, 2).reshape(*positions.shape, -1))
         normed = self.mlp_norm(x)

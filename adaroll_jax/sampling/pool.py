@@ -16,7 +16,7 @@ from adaroll_jax.sampling.prompts import Prompts
 
 
 class Pool(NamedTuple):
-    cache: KeyValues  # [L, S, K, T, D], of each slot's own tokens; its prompt's are shared
+    cache: KeyValues  # a row for each slot, of its own T tokens; its prompt's are shared
     tokens: jax.Array  # [S, T]; stale beyond `length`, as `cache` and `logprobs` are
     logprobs: jax.Array  # [S, T]
     length: jax.Array  # [S]
@@ -33,7 +33,7 @@ def empty_pool(network: Network, slots: int, max_new_tokens: int) -> Pool:
     )
     zeros = jnp.zeros(slots, jnp.int32)
     return Pool(
-        cache=KeyValues(cache, cache),
+        cache=KeyValues(cache.swapaxes(3, 4), cache),
         tokens=jnp.zeros((slots, max_new_tokens), jnp.int32),
         logprobs=jnp.zeros((slots, max_new_tokens), jnp.float32),
         length=zeros,
@@ -91,10 +91,9 @@ def decode(
         token, logprob = distribution.sample(model.logits(hidden[:, 0]), keys)
 
         at = jnp.where(pool.running, pool.length, max_new_tokens)  # an idle slot's write is dropped
-        cache = jax.tree.map(
-            lambda old, x: old.at[:, slot, :, at].set(x[:, :, :, 0].swapaxes(0, 1), mode="drop"),
-            pool.cache,
-            new,
+        cache = KeyValues(
+            pool.cache.keys.at[:, slot, :, :, at].set(new.keys[:, slot, :, :, 0], mode="drop"),
+            pool.cache.values.at[:, slot, :, at].set(new.values[:, slot, :, 0], mode="drop"),
         )
         length = pool.length + pool.running
         return done + 1, pool._replace(

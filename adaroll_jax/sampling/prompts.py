@@ -38,6 +38,6 @@ class Prompts(NamedTuple):
 
 
 def prefill(network: Network, params: Params, prompts: Prompts) -> KeyValues:
-    """The keys and values [L, B, K, P, D] of the prompts' prefixes."""
+    """The keys and values of the prompts' prefixes, a row for each prompt."""
     _, key_values = network.bind(params)(constrain(network.mesh, prompts.prefix, ["rows"]))
     return constrain(network.mesh, key_values, KEY_VALUE_AXES)
