@@ -56,8 +56,8 @@ class Architecture:
 TINY_ARCHITECTURE = Architecture(
     vocab_size=257,  # the bytes and a stop token
     hidden_size=64,
-    mlp_size=192,
-    layers=3,
+    mlp_size=128,
+    layers=2,
     heads=4,
     kv_heads=4,
     head_size=16,

@@ -10,11 +10,11 @@ QUESTIONS_A_LEVEL = 1000
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 # From easy to hard: the left operands, the operation and the right operands.
 LEVELS = {
-    1: (range(10, 400), "+", range(3)),
-    2: (range(10, 100), "+", range(3, 10)),
-    3: (range(10, 100), "+", range(10, 100)),
-    4: (range(10, 100), "*", range(2, 10)),
-    5: (range(10, 100), "*", range(10, 100)),
+    1: (range(10, 210), "+", range(2)),
+    2: (range(10, 200), "+", range(2, 8)),
+    3: (range(10, 200), "-", range(1, 7)),
+    4: (range(10, 50), "+", range(10, 50)),
+    5: (range(10, 40), "*", range(10, 40)),
 }
 
 

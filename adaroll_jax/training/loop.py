@@ -32,12 +32,12 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> Result:
     if not isinstance(config, Config):
         raise InputError(f"config must be a Config, not {config!r}")
     run, folder = config.run, RunFolder(workdir)
-    folder.check(config)  # before anything slow
     trainer = Trainer(config)
     fingerprint = trainer.training.fingerprint() + trainer.held_out.fingerprint()
+    folder.check(config, fingerprint)  # before the lock, whose file would be a change
 
     with folder.lock(), Progress() as progress:
-        folder.check(config, fingerprint)
+        folder.check(config, fingerprint)  # another run may have come and gone since
         with Checkpoints(folder.checkpoints, run.keep_checkpoints) as checkpoints:
 
             def evaluate_and_save(state: State) -> None:

@@ -46,14 +46,16 @@ class Progress:
         total = done + len(items)
         bar = self._bars.add_task(name, total=total, completed=done, status="")
         last_line = time.monotonic()
-        for count, item in enumerate(items, start=done + 1):
-            yield item
-            status = self._statuses.get(name, "")
-            self._bars.update(bar, completed=count, status=status)
-            if not self._has_bars and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-                self.say(f"{name} {count}/{total} {status}".rstrip())
-                last_line = time.monotonic()
-        self._bars.remove_task(bar)
+        try:
+            for count, item in enumerate(items, start=done + 1):
+                yield item
+                status = self._statuses.get(name, "")
+                self._bars.update(bar, completed=count, status=status)
+                if not self._has_bars and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+                    self.say(f"{name} {count}/{total} {status}".rstrip())
+                    last_line = time.monotonic()
+        finally:
+            self._bars.remove_task(bar)
 
     def say(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)

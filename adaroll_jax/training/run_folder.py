@@ -72,7 +72,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self._config, self._record = self.path / "config.gin", self.path / "run.json"
 
-    def check(self, config: Config, data_fingerprint: str | None = None) -> None:
+    def check(self, config: Config, data_fingerprint: str) -> None:
         """Refuses a folder that holds anything but this run. Writes nothing."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"the run folder {self.path} is a file: choose another")
@@ -100,7 +100,7 @@ class RunFolder:
                 f"{self.path} holds a run with {', '.join(changed)}. "
                 "Resume it with its own config.gin, or choose another folder."
             )
-        if data_fingerprint not in (None, fingerprint):
+        if data_fingerprint != fingerprint:
             raise InputError(
                 f"{self.path} holds a run whose questions or tokenizer have since changed. "
                 "Put back the ones it used, or choose another folder."

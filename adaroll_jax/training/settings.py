@@ -35,10 +35,12 @@ class Mesh(Settings):
 class WarmStart(Settings):
     """Supervised steps on the training questions' answers, before step 0."""
 
-    steps: int = 0
+    steps: int = 0  # at most
+    until_accuracy: float = 1.0  # stops at this training accuracy, so that seeds start level
     batch_size: int = 64
     learning_rate: float = 3e-3
 
     def check(self) -> None:
         self.require_at_least(0, "steps", "learning_rate")
         self.require_at_least(1, "batch_size")
+        self.require("until_accuracy", 0 < self.until_accuracy <= 1, "above 0 and at most 1")

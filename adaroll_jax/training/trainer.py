@@ -71,9 +71,8 @@ class Trainer:
     def initial_state(self, progress: Progress) -> State:
         params, settings = self.model.load_params(), self.config.warm_start
         if settings.steps:
-            steps = progress.track("Warm start", range(1, settings.steps + 1))
             seed = self.config.run.seed
-            params = warm_start(self.model, params, self.training, settings, seed, steps)
+            params = warm_start(self.model, params, self.training, settings, seed, progress)
         return State(0, self.update.init(params), self.allocator.init(len(self.training)))
 
     def state_shapes(self) -> State:

@@ -1,7 +1,8 @@
 """Supervised steps that give a random model some successes to learn from."""
 
-from collections.abc import Iterable
+from collections import deque
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,45 +15,56 @@ from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import Prompts, pad_rows, prefill
 from adaroll_jax.tasks.task import Task
 from adaroll_jax.training.base_model import BaseModel
+from adaroll_jax.training.progress import Progress
 from adaroll_jax.training.randomness import Stream, batch_at
 from adaroll_jax.training.settings import WarmStart
 
+RAMP_STEPS = 40
+ACCURACY_WINDOW = 10  # steps
+
 
 def warm_start(
-    model: BaseModel,
-    params: Params,
-    task: Task,
-    settings: WarmStart,
-    seed: int,
-    steps: Iterable[int],
+    model: BaseModel, params: Params, task: Task, settings: WarmStart, seed: int, progress: Progress
 ) -> Params:
-    """Minimises the cross-entropy of `task`'s answers over `steps`, which count from 1."""
+    """Minimises the cross-entropy of `task`'s answers."""
     network, size = model.network, settings.batch_size
     distribution = TokenDistribution(model.tokenizer.vocab_size)
     replies = model.tokenizer.encode_replies([question.answer for question in task.questions])
     longest_prompt, longest_reply = max(map(len, task.prompts)), max(map(len, replies))
-    ramp = optax.linear_schedule(0, settings.learning_rate, max(settings.steps // 10, 1))
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(ramp, b2=0.98))
+    rate = optax.linear_schedule(
+        settings.learning_rate / RAMP_STEPS, settings.learning_rate, RAMP_STEPS
+    )
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate, b2=0.98))
     layout = weight_shardings(network.mesh, (params, jax.eval_shape(optimizer.init, params)))
 
-    def loss(params: Params, prompts: Prompts, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
+    def loss(
+        params: Params, prompts: Prompts, tokens: jax.Array, lengths: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Also the mean chance of sampling a whole answer."""
         prefixes = prefill(network, params, prompts)
         logprobs = completion_logprobs(
             network, distribution, params, prompts, prefixes, jnp.arange(size), tokens
         )
-        return -logprobs.mean(where=jnp.arange(longest_reply) < lengths[:, None])
+        mask = jnp.arange(longest_reply) < lengths[:, None]
+        return -logprobs.mean(where=mask), jnp.exp(logprobs.sum(axis=1, where=mask)).mean()
 
-    @partial(jax.jit, out_shardings=layout, donate_argnums=(0, 1))
+    @partial(jax.jit, out_shardings=(*layout, None), donate_argnums=(0, 1))
     def learn(
-        params: Params, moments: optax.OptState, *batch: object
-    ) -> tuple[Params, optax.OptState]:
-        updates, moments = optimizer.update(jax.grad(loss)(params, *batch), moments, params)
-        return optax.apply_updates(params, updates), moments
+        params: Params, moments: optax.OptState, *batch: Any
+    ) -> tuple[Params, optax.OptState, jax.Array]:
+        gradient, accuracy = jax.grad(loss, has_aux=True)(params, *batch)
+        updates, moments = optimizer.update(gradient, moments, params)
+        return optax.apply_updates(params, updates), moments, accuracy
 
     moments = jax.jit(optimizer.init, out_shardings=layout[1])(params)
-    for step in steps:
+    recent: deque[float] = deque(maxlen=ACCURACY_WINDOW)
+    for step in progress.track("Warm start", range(1, settings.steps + 1)):
         places = batch_at(seed, Stream.WARM_START, step, size, len(task))
         prompts = Prompts.pad(task.select(places).prompts, size, longest_prompt)
         targets = pad_rows([replies[i] for i in places], size, longest_reply)
-        params, moments = jax.block_until_ready(learn(params, moments, prompts, *targets))
+        params, moments, accuracy = learn(params, moments, prompts, *targets)
+        recent.append(float(accuracy))
+        if sum(recent) / ACCURACY_WINDOW >= settings.until_accuracy:
+            break
+    progress.say(f"Warm start: {step} steps, training accuracy {sum(recent) / len(recent):.2f}")
     return params
