@@ -14,7 +14,7 @@ TEMPERATURE = 0.8
 
 
 def random_batch(sizes, seed=0, width=7):
-    """Shuffled rows of uneven length. Sampled log-probabilities are far enough off to be clipped."""
+    """Shuffled rows of uneven length. Some ratios are far enough from 1 to be clipped."""
     rng, rows = np.random.default_rng(seed), sum(sizes)
     mask = np.arange(width) < rng.integers(1, width + 1, size=(rows, 1))
     return Batch(

@@ -1,0 +1,148 @@
+import json
+import shutil
+from pathlib import Path
+
+import chex
+import numpy as np
+import pytest
+
+from adaroll_jax import InputError, train
+from adaroll_jax.allocation.settings import STRATEGIES
+from adaroll_jax.allocation.uniform import Uniform, fill_evenly
+from adaroll_jax.cli.gin_loader import load_config
+from adaroll_jax.training.checkpoints import Checkpoints
+from adaroll_jax.training.run_folder import RunFolder
+from adaroll_jax.training.trainer import Trainer
+from tests.runs import contents, quick_config
+
+
+class Rotating(Uniform):
+    """An allocator with a memory: the larger group moves on by one place a step."""
+
+    def init(self, num_questions):
+        return {"sizes": np.array([11, 7, 7, 7])}
+
+    def choose(self, state, questions, tally, count):
+        return fill_evenly(tally, count, group_size=state["sizes"])
+
+    def update(self, state, questions, tally):
+        return {"sizes": np.roll(tally.sizes, 1)}
+
+
+def untimed(result):
+    rows = result.metrics + result.evaluations
+    return [{name: x for name, x in row.items() if "seconds" not in name} for row in rows]
+
+
+def saved_state(config, folder):
+    with Checkpoints(folder / "checkpoints", keep=9) as checkpoints:
+        return checkpoints.restore(Trainer(config).state_shapes())
+
+
+@pytest.fixture(scope="module")
+def finished(llama_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    return folder, train(quick_config(llama_folder, "Objective.kl = 0.1"), folder)
+
+
+@pytest.fixture
+def folder(finished, tmp_path):
+    return shutil.copytree(finished[0], tmp_path / "run")
+
+
+@pytest.fixture
+def config(llama_folder):
+    return lambda *changes: quick_config(llama_folder, "Objective.kl = 0.1", *changes)
+
+
+def test_the_folder_holds_what_was_run(finished, config):
+    folder, result = finished
+    assert load_config(str(folder / "config.gin")) == config()
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    assert list(map(json.loads, lines)) == result.metrics
+    assert [row["step"] for row in result.metrics] == [1, 2, 3, 4]
+    promised = {"group_sizes", "successes", "reward", "loss", "grad_norm", "tokens", "seconds"}
+    assert promised <= result.metrics[0].keys()
+    assert [row["step"] for row in result.evaluations] == [0, 2, 4]
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["2", "4"]
+
+
+def test_a_broken_run_resumes_exactly_and_keeps_its_reference(finished, folder, config, llama):
+    shutil.rmtree(folder / "checkpoints" / "4")
+    with (folder / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 5, "gro')
+    assert untimed(train(config(), folder)) == untimed(finished[1])
+    state = saved_state(config(), folder)
+    chex.assert_trees_all_equal(state, saved_state(config(), finished[0]))
+    chex.assert_trees_all_equal(state.learner.reference, llama[1])
+    assert finished[1].metrics[0]["kl"] == 0 < finished[1].metrics[-1]["kl"]
+
+
+def test_raising_the_steps_goes_on_with_the_allocators_state(llama_folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(STRATEGIES, "rotating", Rotating)
+    for steps in (1, 3):
+        changes = "Allocation.strategy = 'rotating'", f"Run.steps = {steps}", "Run.eval_every = 0"
+        result = train(quick_config(llama_folder, *changes), tmp_path)
+    assert [row["group_sizes"].index(11) for row in result.metrics] == [0, 1, 2]
+    assert not (tmp_path / "eval.jsonl").exists()
+
+
+def test_a_finished_run_is_left_as_it_is(finished, folder, config):
+    before = contents(folder)
+    assert train(config("Run.steps = 3"), folder) == finished[1]
+    assert contents(folder) == before
+
+
+def rewrite(path, old, new):
+    path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda f: rewrite(f / "run.json", 'version": 1', 'version": 2'), "format version 2"),
+        (lambda f: rewrite(f / "checkpoints/4/format/metadata", "1", "2"), "format version 2"),
+        (lambda f: rewrite(f / "run.json", 'print": "', 'print": "0'), "have since changed"),
+        (lambda f: rewrite(f / "run.json", 'seed": 0', 'seed": 1'), r"Run.seed = 1 \(now 0\)"),
+        (lambda f: rewrite(f / "metrics.jsonl", '{"step": 2', "?"), "line 2 is damaged"),
+        (lambda f: shutil.rmtree(f / "checkpoints/4/state/d"), "cannot be restored"),
+        (lambda f: (f / "run.json").unlink(), "would overwrite"),
+    ],
+)
+def test_a_folder_that_cannot_be_resumed_is_left_as_it_is(folder, config, damage, cause):
+    damage(folder)
+    before = contents(folder)
+    with pytest.raises(InputError, match=cause):
+        train(config("Run.steps = 5"), folder)
+    assert contents(folder) == before
+
+
+def test_a_second_run_in_the_same_folder_is_refused(folder, config):
+    with RunFolder(folder).lock(), pytest.raises(InputError, match="another run is using"):
+        train(config(), folder)
+
+
+def test_a_stored_run_of_format_1_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "stored"))
+    stored = RunFolder("run").metrics.rows()
+    shutil.rmtree("run/checkpoints/2")
+    metrics = train(load_config("run/config.gin", ["Run.steps = 3"]), "run").metrics
+    assert metrics[0] == stored[0]
+    assert metrics[1]["successes"] == stored[1]["successes"]
+    for name in ("kl", "grad_norm"):
+        assert metrics[1][name] == pytest.approx(stored[1][name], rel=1e-3)
+    assert len(metrics) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_tiny_learns(tmp_path, seed):
+    result = train(load_config("tiny", [f"Run.seed = {seed}"]), tmp_path)
+    before, after = result.evaluations[0], result.evaluations[-1]
+    assert after["pass@1"] >= before["pass@1"] + 0.15
+    by_level = before["pass@1_by_level"].values()
+    assert min(by_level) < 0.1
+    assert max(by_level) > 0.45
+    sizes = np.array([row["group_sizes"] for row in result.metrics])
+    assert (sizes.sum(axis=1) == 256).all()
+    assert 2 == sizes.min() < 16 < sizes.max() <= 32

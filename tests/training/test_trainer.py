@@ -1,0 +1,145 @@
+import itertools
+import json
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from adaroll_jax.sampling.prompts import Prompts
+from adaroll_jax.training.metrics import pass_at_k
+from adaroll_jax.training.progress import Progress
+from adaroll_jax.training.randomness import Stream, batch_at
+from adaroll_jax.training.trainer import Trainer
+from tests.runs import quick_config
+
+
+@pytest.fixture
+def compilations():
+    """Grows by one for each program that is traced or compiled."""
+    events = []
+
+    def listen(event, duration, **_):
+        if event.endswith(("jaxpr_trace_duration", "backend_compile_duration")):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def start(model, *changes):
+    trainer = Trainer(quick_config(model, *changes))
+    return trainer, trainer.initial_state(Progress())
+
+
+def test_groups_fill_the_budget_follow_the_rewards_and_compile_nothing(llama_folder, compilations):
+    trainer, state = start(llama_folder, "Allocation.min_group = 3", "Allocation.max_group = 13")
+    compilations.clear()
+    state, _ = trainer.step(state)
+    assert sum("backend_compile" in event for event in compilations) >= 4
+
+    compilations.clear()
+    sizes, unsolvable = [], []
+    for step in range(2, 22):
+        state, metrics = trainer.step(state)
+        sizes.append(metrics["group_sizes"])
+        questions = trainer.training.select(
+            batch_at(0, Stream.TRAINING, step, 4, len(trainer.training))
+        ).questions
+        unsolvable.append([int(question.answer) % 2 == 1 for question in questions])
+        assert not np.array(metrics["successes"])[unsolvable[-1]].any()
+        assert metrics["reward"] == sum(metrics["successes"]) / 32
+        assert metrics["logprob_gap"] < 1e-5
+    trainer.evaluate(state, Progress())
+
+    sizes, unsolvable = np.array(sizes), np.array(unsolvable)
+    assert compilations == []
+    assert len(np.unique(sizes, axis=0)) > 10
+    assert (sizes.sum(axis=1) == 32).all()
+    assert (sizes.min(), sizes.max()) == (3, 13)
+    assert sizes[unsolvable].mean() > sizes[~unsolvable].mean() + 2
+
+
+def test_uniform_gives_equal_groups(llama_folder):
+    trainer, state = start(llama_folder, "Allocation.strategy = 'uniform'", "Sampling.slots = 5")
+    assert trainer.step(state)[1]["group_sizes"] == [8] * 4
+
+
+def test_accuracy_counts_only_the_rollouts_that_every_question_gets(llama_folder):
+    trainer, state = start(llama_folder)
+    calls = itertools.count()
+    trainer.verifier = lambda *_: next(calls) < 8  # the first wave, which pays min_group
+    _, metrics = trainer.step(state)
+    assert (metrics["accuracy"], metrics["reward"]) == (1, 0.25)
+
+
+def test_a_missing_reward_is_masked_and_counted(llama_folder):
+    trainer, state = start(llama_folder)
+    outcomes = itertools.cycle([1, 1, 1, math.nan])
+    trainer.verifier = lambda *_: next(outcomes)
+    _, metrics = trainer.step(state)
+    assert (metrics["ungraded"], metrics["reward"], metrics["grad_norm"]) == (8, 1, 0)
+    assert sum(metrics["group_sizes"]) == 32
+
+
+def test_two_questions_with_one_text_are_two_groups(llama_folder, tmp_path):
+    rows = [json.dumps({"question": "1+1", "answer": answer}) for answer in "01"]
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    source = f"Data.source = '{tmp_path}/rows.jsonl'"
+    trainer, state = start(llama_folder, source, "Run.eval_every = 0", "Allocation.batch_size = 2")
+    trainer.verifier = lambda response, answer: int(answer)
+    _, metrics = trainer.step(state)
+    assert 0 < metrics["reward"] < 1
+    assert metrics["grad_norm"] == 0
+
+
+def test_a_limit_shorter_than_any_answer_warns_with_the_share_cut_off(caplog):
+    trainer, state = start("tiny", "Sampling.max_new_tokens = 1")
+    _, metrics = trainer.step(state)
+    Progress().show_step(metrics)
+    assert metrics["cut_off"] > 0.9
+    assert f"max_new_tokens cut off {metrics['cut_off']:.0%}" in caplog.text
+
+
+def test_every_held_out_question_counts_and_padding_does_not(llama_folder):
+    trainer, state = start(llama_folder)  # 5 questions in batches of 4
+    answers, asked = [question.answer for question in trainer.held_out.questions], []
+    trainer.verifier = lambda _, answer: asked.append(answer) or answer == answers[-1]
+    evaluation = trainer.evaluate(state, Progress())
+    assert sorted(asked) == sorted(answers * 8)
+    assert evaluation["pass@1"] == evaluation["pass@8"] == answers.count(answers[-1]) / 5
+
+
+def test_no_held_out_prompt_reaches_the_warm_start_or_a_step(llama_folder, tmp_path, monkeypatch):
+    rows = [json.dumps({"question": f"{n}+1", "answer": n + 1}) for n in range(25)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    seen, pad = set(), Prompts.pad
+
+    def watch(prompts, *shape):
+        seen.update(map(tuple, prompts))
+        return pad(prompts, *shape)
+
+    monkeypatch.setattr(Prompts, "pad", watch)
+    source = f"Data.source = '{tmp_path}/rows.jsonl'"
+    trainer, state = start(llama_folder, source, "WarmStart.steps = 2")
+    in_warm_start = seen.copy()
+    seen.clear()
+    for _ in range(10):
+        state, _ = trainer.step(state)
+
+    held_out = set(map(tuple, trainer.held_out.prompts))
+    assert (len(held_out), len(in_warm_start), len(seen)) == (5, 20, 20)
+    assert not held_out & (in_warm_start | seen)
+
+
+def test_each_epoch_is_a_new_shuffle_of_every_question():
+    order = np.concatenate([batch_at(0, Stream.TRAINING, step, 4, 10) for step in range(1, 6)])
+    assert sorted(order[:10]) == sorted(order[10:]) == list(range(10))
+    assert order[:10].tolist() != order[10:].tolist()
+
+
+@pytest.mark.parametrize("successes", [0, 1, 3, 10])
+def test_pass_at_k_is_the_mean_over_subsets(successes):
+    subsets = itertools.combinations([1] * successes + [0] * (10 - successes), 8)
+    assert pass_at_k(successes, 10, 8) == pytest.approx(np.mean(list(map(any, subsets))))
