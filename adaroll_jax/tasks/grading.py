@@ -1,60 +1,44 @@
-"""The default grader: finds a response's final answer and compares it with the right one.
-
-Numbers are compared exactly, as fractions. Nothing is evaluated, so no answer can hang it.
-"""
+"""The default grader: finds a response's final answer and compares it with the right one."""
 
 import re
-from fractions import Fraction
 
-_LONGEST_NUMBER = 200  # characters; anything longer is compared as text
-_NUMBER = r"-?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:/\d+)?"
-_NUMBER_IN_PROSE = re.compile(rf"(?<![\w.)]){_NUMBER}|(?<=[a-z)]){_NUMBER.removeprefix('-?')}")
-_MARKER = re.compile(r"####|^A:|\banswer(?: is\b:?|\s*:)", re.IGNORECASE | re.MULTILINE)
-_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
-_DECORATION = re.compile(r"\\?[$€£%]|\\[!,()\[\]]|\*\*(?!\d)|(?<!\d)\*\*")
-_TEXT = re.compile(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}")
-_OR = r"\s*,?\s*\bor\b(?: (?:maybe|perhaps|possibly))?\s*"
-_FACTOR = r"(?:hundred|thousand|[mb]illion|trillion|dozen|pi|squared|cubed)\b"
-# What makes a number only a part of the answer: an alternative, a power, a root, a product.
-_PARTIAL_BEFORE = re.compile(
-    rf"(?:\d{_OR}|(?:[\^±√]|\\pm|\+/|\\sqrt|\d\s*[+*/×]|\d\s*-|\de)[\s{{(]*)$"
-)
-_PARTIAL_AFTER = re.compile(
-    rf"{_OR}-?\d|\s*(?:\^(?!\{{?\\circ)|\\sqrt|\\pi|[√π²³]|{_FACTOR}|[-+*/×]\s*\d)|e-?\d"
-)
+from adaroll_jax.tasks.numbers import FACTOR, NUMBER, normalise, number_in, value_of
+
+_MARKER = re.compile(r"####|(?i:\banswer(?: is\b:?| ?:))|(?m:^)A:(?=[^\n]*\s*\Z)")
+_SIDE = re.compile(r" *[a-zA-Z]\w* *|[-+*/().,\d ]+")  # of an equation: a name, or arithmetic
+_LIST_ITEM = re.compile(r"\d+[.)] +\w")
+_UNIT = re.compile(rf"(?<=\d) +(?!{FACTOR}|or\b)[a-zA-Z]{{2}}[a-zA-Z ]*\Z")
 
 
 def grade(response: str, answer: str) -> int:
     """1 if the final answer of `response` is `answer`, else 0.
 
-    The final answer is the last `\\boxed{}`; or else what follows the last "####", "Answer:" or
-    "the answer is"; or else the last number.
+    The final answer is the last `\\boxed{}`; or else the number straight after the last "####",
+    "Answer:", "the answer is" or a closing line's "A:"; or else the last number.
     """
-    response, answer = _normalise(response), _normalise(answer)
-    value = _value(answer)
+    response, answer = normalise(response), normalise(answer)
+    value = value_of(answer)
     if "\\boxed{" in response:
-        boxed = _last_boxed(response)
+        boxed = _last_boxed(response).strip()
         if value is None:
             return int(_same_text(boxed, answer))
-        return int(_value(_without_unit(boxed.rpartition("=")[2])) == value)
+        return int(value_of(_UNIT.sub("", _after_working(boxed))) == value)
 
     markers = list(_MARKER.finditer(response))
-    stated = response[markers[-1].end() :].strip().partition("\n")[0] if markers else response
+    rest = response[markers[-1].end() :].strip() if markers else response
+    line = rest.partition("\n")[0] if markers else response
     if value is None:
-        return int(_same_text(stated, answer))
-    if markers and re.search(r"\d", stated):
-        return int(_number_in(stated.rpartition("=")[2], 0) == value)
-    return int(_number_in(response[markers[-1].end() :] if markers else response, -1) == value)
+        return int(_same_text(line, answer))
+    stated = _after_working(line)
+    # A marker may only open a heading, a list or more reasoning.
+    if markers and re.match(NUMBER, stated) and (line == rest or not _LIST_ITEM.match(stated)):
+        return int(number_in(stated, 0) == value)
+    return int(number_in(rest, -1) == value)
 
 
 def is_number(answer: str) -> bool:
     """Whether `grade` compares this answer by value, and not as text."""
-    return _value(_normalise(answer)) is not None
-
-
-def _normalise(text: str) -> str:
-    text = text.replace("−", "-").replace("{,}", ",")
-    return _DECORATION.sub("", _FRACTION.sub(r"\1/\2", _TEXT.sub(r"\1", text)))
+    return value_of(normalise(answer)) is not None
 
 
 def _same_text(given: str, answer: str) -> bool:
@@ -62,21 +46,12 @@ def _same_text(given: str, answer: str) -> bool:
     return bool(given) and given == answer
 
 
-def _value(text: str) -> Fraction | None:
-    """The number that the whole of `text` spells."""
-    text = text.strip().removesuffix(".")
-    if len(text) > _LONGEST_NUMBER or not re.fullmatch(_NUMBER, text):
-        return None
-    numerator, slash, denominator = text.replace(",", "").partition("/")
-    if slash and not int(denominator):
-        return None
-    return Fraction(numerator) / int(denominator or 1)
-
-
-def _without_unit(text: str) -> str:
-    number, _, unit = text.strip().partition(" ")
-    is_unit = re.fullmatch(rf"\s*(?!{_FACTOR}|or\b)[a-zA-Z]{{2}}[a-zA-Z ]*", unit)
-    return number if is_unit else text
+def _after_working(text: str) -> str:
+    """What "x = 3 + 4 = 7 eggs" comes to: "7 eggs"."""
+    *sides, last = text.split("=")
+    while sides and _SIDE.fullmatch(sides[0]):
+        sides.pop(0)
+    return "=".join([*sides, last]).lstrip()
 
 
 def _last_boxed(response: str) -> str:
@@ -88,15 +63,3 @@ def _last_boxed(response: str) -> str:
         if depth == 0:
             return inside[:end]
     return ""
-
-
-def _number_in(text: str, which: int) -> Fraction | None:
-    """The first (0) or last (−1) number of some prose, if it stands alone."""
-    numbers = list(_NUMBER_IN_PROSE.finditer(text))
-    if not numbers:
-        return None
-    start, end = numbers[which].span()
-    before, after = text[max(start - 40, 0) : start], text[end : end + 40]
-    if _PARTIAL_BEFORE.search(before) or _PARTIAL_AFTER.match(after):
-        return None
-    return _value(text[start:end])
