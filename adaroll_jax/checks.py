@@ -7,6 +7,7 @@ import numbers
 import os
 import typing
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -20,6 +21,11 @@ def check_name(what: str, name: object, known: Iterable[str]) -> None:
         nearest = difflib.get_close_matches(str(name), names, n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
         raise InputError(f"{what} must be one of {', '.join(names)}, not {name!r}.{hint}")
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """With ~ expanded where it names a home folder, and otherwise left for a "not found"."""
+    return Path(os.path.expanduser(text))
 
 
 def first_line(error: BaseException) -> str:

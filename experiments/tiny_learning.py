@@ -32,6 +32,7 @@ def table_row(strategy: str, results: list[Result]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Trains tiny on several seeds.")
     parser.add_argument("--workdir", type=Path, required=True)
+    # The preset's own seed, and four that its settings were not tuned on (0 to 6 were).
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 7, 8, 9, 10])
     arguments = parser.parse_args()
     if len(arguments.seeds) < 2:

@@ -17,7 +17,7 @@ from adaroll_jax.training.mesh import make_mesh
 WORDS = ["<s>", "</s>", "<turn>", "<unk>", "hi", "user", "assistant", *"0123456789+-*="]
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }} {{ m.content }}<turn>{% endfor %}"
-    "{% if add_generation_prompt %}assistant {% endif %}"
+    "{% if add_generation_prompt %}{% generation %}assistant {% endgeneration %}{% endif %}"
 )
 
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from gin import config_parser
 
-from adaroll_jax.checks import InputError, check_name, first_line
+from adaroll_jax.checks import InputError, check_name, first_line, user_path
 from adaroll_jax.cli.presets import PRESETS, preset_names
 from adaroll_jax.training.config import SECTIONS, Config
 
@@ -35,7 +35,7 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
 
 def _find(source: str, folder: Path) -> Path:
     """A file relative to `folder`, or else a preset."""
-    path = folder / Path(source).expanduser()
+    path = folder / user_path(source)
     if path.is_file():
         return path
     name = source.removesuffix(".gin")
@@ -43,6 +43,10 @@ def _find(source: str, folder: Path) -> Path:
         raise InputError(f"there is no config file {str(path)!r}")
     check_name("a config that is not a file", name, preset_names())
     return PRESETS / f"{name}.gin"
+
+
+def _full_names(setting: str) -> str:
+    return " or ".join(name for name in Config().bindings() if name.endswith(f".{setting}"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +91,8 @@ class _Reader(config_parser.ParserDelegate):
             statements = list(config_parser.ConfigParser(text, self))
         except (SyntaxError, ValueError, TypeError, tokenize.TokenError) as error:
             cause = getattr(error, "msg", None) or first_line(error)
+            if cause.startswith("malformed node"):  # Python's words for a bare name
+                cause = "the value is not a number, quoted text, True, False or None"
             raise InputError(
                 f"{place(getattr(error, 'lineno', None))}: {cause.splitlines()[0].rstrip('.')}. "
                 'Write Class.setting = value, with text in quotes: Data.source = "train.jsonl"'
@@ -101,10 +107,9 @@ class _Reader(config_parser.ParserDelegate):
         """The settings of each class."""
         # To gin, "steps = 10" defines a macro. Unused, it is a setting that lacks its class.
         if unused := sorted(self._macros.keys() - self._used_macros):
-            meant = [name for name in Config().bindings() if name.endswith(f".{unused[0]}")]
             raise InputError(
                 f"{unused[0]!r} is not a setting, and nothing uses it as the macro %{unused[0]}. "
-                f"Write {' or '.join(meant) or 'Class.setting'} = value."
+                f"Write {_full_names(unused[0]) or 'Class.setting'} = value."
             )
         return self._resolve(self._settings)
 
@@ -131,5 +136,7 @@ class _Reader(config_parser.ParserDelegate):
                 return
             check_name("a setting's class", section, _CLASSES)
             known = [field.name for field in dataclasses.fields(_CLASSES[section])]
+            if name not in known and _full_names(name):
+                raise InputError(f"{section} has no {name!r}. Did you mean {_full_names(name)}?")
             check_name(f"a setting of {section}", name, known)
             self._settings[section][name] = statement.value

@@ -41,6 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"adaroll: error: {error}", file=sys.stderr)
         return 2
+    except OSError as error:  # a full disk, a lost connection: no fault in the code to trace
+        print(f"adaroll: error: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("adaroll: interrupted", file=sys.stderr)
         return 130

@@ -40,7 +40,8 @@ def run(arguments: argparse.Namespace) -> None:
     if result.evaluations:
         first, last = result.evaluations[0], result.evaluations[-1]
         print(f"Held-out accuracy on {last['questions']} questions:")
-        for label, row in (("before", first), ("after", last)):
+        # A run that began without evaluation has no "before".
+        for label, row in (("before", first), ("after", last))[first["step"] > 0 :]:
             print(
                 f"  {label:<6}  pass@1 {row['pass@1']:.3f}  pass@8 {row['pass@8']:.3f}"
                 f"  (step {row['step']})"

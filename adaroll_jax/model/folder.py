@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import huggingface_hub
 
-from adaroll_jax.checks import InputError, first_line
+from adaroll_jax.checks import InputError, first_line, user_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILES = ["*config.json", "*token*.json", "chat_template.*", "model*.safetensors*"]
@@ -21,7 +21,7 @@ class ModelFolder:
     @classmethod
     def find(cls, source: str) -> Self:
         """The folder `source`, or else the hub's model of that name, downloaded if need be."""
-        path = Path(source).expanduser()
+        path = user_path(source)
         if path.is_dir():
             return cls(path)
         if path.exists():

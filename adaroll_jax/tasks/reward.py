@@ -1,6 +1,7 @@
 """The verifier that a run uses: the default grader, or a user's function."""
 
 import importlib
+import inspect
 import logging
 import math
 from collections.abc import Callable
@@ -32,8 +33,12 @@ def load_verifier(name: str | None, questions: list[Question]) -> Verifier:
         function = getattr(importlib.import_module(module), attribute)
     except Exception as error:  # importing runs the user's code
         raise InputError(f"Data.reward {name!r} cannot be imported: {first_line(error)}") from error
-    if not callable(function):
-        raise InputError(f"Data.reward {name!r} is not a function")
+    try:
+        first = next(iter(inspect.signature(function).bind("response", "answer").arguments))
+    except (TypeError, ValueError):
+        first = None
+    if first in (None, "answer"):
+        raise InputError(f"Data.reward {name!r} must be a function of (response, answer)")
 
     def verify(response: str, answer: str) -> float:
         try:

@@ -1,5 +1,6 @@
 """Which questions are asked, and how answers are graded."""
 
+import re
 from dataclasses import dataclass
 
 from adaroll_jax.checks import Settings
@@ -23,6 +24,12 @@ class Data(Settings):
         self.require("eval_source", self.eval_source != "", "a hub name, a file or None")
         self.require_at_least(1, "eval_size", "max_prompt_tokens")
         self.require("prompt", QUESTION in self.prompt, f"text that holds {QUESTION}")
+        # In quotes, \boxed and \frac start with a backspace and a form feed, and \text with a tab.
+        self.require(
+            "prompt",
+            not re.search("[\a\b\f\v]|\t(ext|imes)|\right", self.prompt),
+            "free of control characters (double each backslash, as in \\\\boxed{})",
+        )
         if self.reward is not None:
             parts = self.reward.split(":")
             self.require("reward", len(parts) == 2 and all(parts), "'module:function' or None")

@@ -4,10 +4,13 @@ import logging
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
-from adaroll_jax.checks import InputError, first_line
+import numpy as np
+
+from adaroll_jax.checks import InputError, first_line, user_path
 from adaroll_jax.tasks.arithmetic import arithmetic_questions
 from adaroll_jax.tasks.json_rows import json_rows
 from adaroll_jax.tasks.question import Question
@@ -25,14 +28,14 @@ def read_source(source: str) -> dict[str, list[Question]]:
     """The questions of each split. A file's one split is named "train"."""
     if source == ARITHMETIC:
         return {"train": arithmetic_questions()}
-    path = Path(source).expanduser()
+    path = user_path(source)
     if path.is_file():
         try:
             return {"train": _questions(_file_rows(path), source)}
         except OSError as error:
             raise InputError(f"{source} cannot be read: {error.strerror}") from None
     name, _, subset = source.partition(":")
-    if (folder := Path(name).expanduser()).is_dir():
+    if (folder := user_path(name)).is_dir():
         name = str(folder.resolve())
     elif path.suffix.lower() in _DATA_SUFFIXES or not _HUB_NAME.fullmatch(source):
         raise InputError(f"there is no file {source!r} (looked for {path.absolute()})")
@@ -76,8 +79,16 @@ def _hub_splits(name: str, subset: str | None) -> dict[str, Iterable[Any]]:
         ) from None
 
 
-def _numbered(rows: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
-    return ((f"{name} row {number}", row) for number, row in enumerate(rows, start=1))
+def _numbered(dataset: Any, name: str) -> Iterator[tuple[str, Any]]:
+    # Widened to Python's float, a float32's 0.1 would read 0.10000000149011612.
+    narrow = [k for k, kind in dataset.features.items() if getattr(kind, "dtype", "") == "float32"]
+    for number, row in enumerate(dataset, start=1):
+        as_stored = {key: str(np.float32(row[key])) for key in narrow if _is_given(row[key])}
+        yield f"{name} row {number}", row | as_stored
+
+
+def _is_given(value: Any) -> bool:
+    return value is not None and value == value  # a missing number is NaN
 
 
 def _questions(rows: Rows, name: str) -> list[Question]:
@@ -107,10 +118,14 @@ def _field(row: Any, name: str, origin: str) -> str:
             f"{origin} must have one {name!r} field; it has {', '.join(row) or 'none'}"
         )
     (value,) = values
-    if value is None or value != value:  # a missing number is NaN
+    if not _is_given(value):
         return ""
-    if isinstance(value, dict | list | bytes):
-        raise InputError(f"{origin}: {name!r} must be text or a number, not {type(value).__name__}")
+    if not isinstance(value, str | Number) or (isinstance(value, float) and abs(value) >= 2**53):
+        raise InputError(
+            f"{origin}: {name!r} must be text or an exact number, but was read as the "
+            f"{type(value).__name__} {str(value)[:40]}. Store it as text in a .jsonl file, and "
+            "give that file as the source."
+        )
     text = str(value).strip()
     if re.search("[\ud800-\udfff]", text):
         raise InputError(f"{origin}: {name!r} holds half of a Unicode surrogate pair")

@@ -1,6 +1,7 @@
 """Text to tokens and back, with the model's chat template and stop tokens."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +18,7 @@ from adaroll_jax.checks import InputError, first_line
 class Tokenizer:
     backend: tokenizers.Tokenizer
     stop_ids: tuple[int, ...]  # the tokenizer's own end token comes first
-    chat_template: jinja2.Template | None = None
+    chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)  # what templates refer to
 
     @classmethod
@@ -66,8 +67,9 @@ class Tokenizer:
         if not chat or self.chat_template is None:
             return self._encode(texts, add_special_tokens=True)
         try:
+            template = _compile(self.chat_template)
             turns = [
-                self.chat_template.render(
+                template.render(
                     messages=[{"role": "user", "content": text}],
                     add_generation_prompt=True,
                     tools=None,
@@ -75,9 +77,10 @@ class Tokenizer:
                 )
                 for text in texts
             ]
-        except jinja2.TemplateError as error:
+        except Exception as error:  # a template can raise whatever its expressions can
             raise InputError(
-                f"the model's chat template failed: {error}. Data.chat = False does without it."
+                f"the model's chat template failed: {first_line(error)}. "
+                "Data.chat = False does without it."
             ) from None
         return self._encode(turns, add_special_tokens=False)  # the template writes its own BOS
 
@@ -94,14 +97,15 @@ class Tokenizer:
         return [encoding.ids for encoding in encodings]
 
 
-def _chat_template(folder: Path, config: dict[str, Any]) -> jinja2.Template | None:
+def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
     file = folder / "chat_template.jinja"
     source = file.read_text("utf-8-sig") if file.exists() else config.get("chat_template")
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}.get("default")
-    if not source:
-        return None
+    return source or None
 
+
+def _compile(source: str) -> jinja2.Template:
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
@@ -112,7 +116,6 @@ def _chat_template(folder: Path, config: dict[str, Any]) -> jinja2.Template | No
     )
     sandbox.globals["raise_exception"] = raise_exception
     sandbox.filters["tojson"] = lambda x, **options: json.dumps(x, ensure_ascii=False, **options)
-    try:
-        return sandbox.from_string(source)
-    except jinja2.TemplateError as error:
-        raise InputError(f"its chat template cannot be read: {error}") from None
+    # transformers' {% generation %} only marks the assistant's text, and renders it as it is.
+    source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)
+    return sandbox.from_string(re.sub(r"(\{%-?\s*)endgeneration\b", r"\1endif", source))

@@ -51,6 +51,8 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> Result:
 
             state = checkpoints.restore(trainer.state_shapes())
             if state is None:
+                if folder.metrics.rows():
+                    progress.say("There is no checkpoint to resume from: starting again")
                 folder.begin(config, fingerprint, restored_step=None)
                 state = trainer.initial_state(progress)
                 evaluate_and_save(state)
@@ -66,7 +68,7 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> Result:
                 progress.show_step(metrics)
                 evaluate_and_save(state)
 
-        return Result(folder.metrics.rows(), folder.evaluations.rows())
+        return Result(folder.metrics.rows(state.step), folder.evaluations.rows(state.step))
 
 
 def _is_multiple(step: int, period: int) -> bool:

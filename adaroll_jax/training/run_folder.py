@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import filelock
 
-from adaroll_jax.checks import InputError, first_line
+from adaroll_jax.checks import InputError, first_line, user_path
 from adaroll_jax.training.config import Config
 
 FORMAT_VERSION = 1
@@ -47,7 +48,7 @@ class Log:
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row, allow_nan=False) + "\n")
 
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self, last_step: float = math.inf) -> list[dict[str, Any]]:
         lines = self.path.read_bytes().split(b"\n") if self.path.exists() else []
         rows = []
         for number, line in enumerate(lines, start=1):
@@ -59,14 +60,14 @@ class Log:
                     raise InputError(
                         f"{self.path} line {number} is damaged: mend it or remove it"
                     ) from None
-        return rows
+        return [row for row in rows if row["step"] <= last_step]
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if "://" in os.fspath(path) or not os.fspath(path):
             raise InputError(f"the run folder must be a local path, not {os.fspath(path)!r}")
-        self.path = Path(path).expanduser()
+        self.path = user_path(path)
         self.metrics = Log(self.path / "metrics.jsonl")
         self.evaluations = Log(self.path / "eval.jsonl")
         self.checkpoints = self.path / "checkpoints"
@@ -74,19 +75,22 @@ class RunFolder:
 
     def check(self, config: Config, data_fingerprint: str) -> None:
         """Refuses a folder that holds anything but this run. Writes nothing."""
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"the run folder {self.path} is a file: choose another")
-        results = [self.metrics.path, self.evaluations.path, *self.checkpoints.glob("*")]
+        for folder in (self.path, self.checkpoints):
+            if folder.exists() and not folder.is_dir():
+                raise InputError(f"{folder} is a file: choose another run folder")
+        saved = list(self.checkpoints.glob("*"))
         if not self._record.exists():
-            if found := [path for path in (self._config, *results) if path.exists()]:
+            ours = (self._config, self.metrics.path, self.evaluations.path, *saved)
+            if found := [path for path in ours if path.exists()]:
                 raise InputError(
                     f"{self.path} has no run.json, so it is not a run to resume, and a new run "
                     f"would overwrite its {found[0].name}: choose another folder"
                 )
             return
         settings, fingerprint = self._read_record()
-        if not any(path.exists() for path in results):
-            return  # it failed before its first result, so there is nothing to protect
+        logged = len(self.metrics.rows())
+        if not saved and not logged:
+            return  # it failed before its first step, perhaps for a setting that must now change
 
         # Settings that the record's release lacked ran at their defaults.
         before = _as_json(Config().bindings()) | settings
@@ -104,6 +108,13 @@ class RunFolder:
             raise InputError(
                 f"{self.path} holds a run whose questions or tokenizer have since changed. "
                 "Put back the ones it used, or choose another folder."
+            )
+        # A run that stopped before its first checkpoint starts again, and repeats what it logged.
+        first_save = before["Run.checkpoint_every"] or before["Run.steps"]
+        if not saved and logged > min(first_save, config.run.steps):
+            raise InputError(
+                f"{self.path} has logged {logged} steps but has no checkpoint, and starting again "
+                "would erase them. Put its checkpoints back, or choose another folder."
             )
 
     @contextlib.contextmanager
@@ -125,7 +136,7 @@ class RunFolder:
         """Records the settings, and drops what was logged after the state that is resumed."""
         last = -1 if restored_step is None else restored_step
         logs = [log for log in (self.metrics, self.evaluations) if log.path.exists()]
-        kept = [[row for row in log.rows() if row["step"] <= last] for log in logs]
+        kept = [log.rows(last) for log in logs]
         record = {
             "format_version": FORMAT_VERSION,
             "settings": config.bindings(),

@@ -24,8 +24,13 @@ class Utility:
     def table(self, max_group: int) -> np.ndarray:
         """The scores u[s, f] for s + f <= max_group, and 0 beyond."""
         successes, failures = np.indices((max_group + 1, max_group + 1))
-        with np.errstate(divide="ignore", invalid="ignore"):
-            scores = np.asarray(self.score(successes, failures), np.float64)
+        try:
+            with np.errstate(divide="ignore", invalid="ignore"):
+                scores = np.asarray(self.score(successes, failures), np.float64)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"utility is called on arrays (successes, failures), and failed on them: {error}"
+            ) from error
         if scores.shape not in ((), successes.shape):
             raise ValueError(
                 f"utility must give one score for each pair of counts: shape {successes.shape}, "

@@ -47,6 +47,7 @@ def test_a_run_accepts_its_own_config_file(finished):
         ("tiny", "Allocation.max_group = 7", "budget of 32 rollouts"),
         ("tiny", "Data.source = 'data/absent.jsonl'", "there is no file 'data/absent.jsonl'"),
         ("tiny", "Data.eval_source = 'absent.jsonl'", "there is no file 'absent.jsonl'"),
+        ("tiny", "Data.source = '~data/absent.jsonl'", "there is no file '~data/absent.jsonl'"),
         ("tiny", "Model.source = './absent'", "'./absent' cannot be loaded"),
         ("tiny", "Model.source = 'HuggingFaceTB/no-such-model'", "hub did not supply it"),
         ("tiny", "Sampling.max_new_tokens = 5000", "2048 positions"),

@@ -91,6 +91,22 @@ def test_equal_groups_give_plain_grpo(compare, weighting):
     compare(batch, Objective(weighting=weighting, kl=0.04), 3, plain_grpo)
 
 
+@pytest.mark.parametrize(("name", "mean"), [("dapo", 0.25), ("grpo", 0.5)])
+def test_rows_of_one_and_three_tokens_as_two_micro_batches(llama, llama_folder, name, mean):
+    # Advantages of −1 and 0 give token losses of 1 and 0. The third row only sets a group's mean.
+    model, params = llama
+    batch = naive.random_batch([2, 1], width=3)._replace(
+        group_id=np.array([0, 1, 0]),
+        rewards=np.array([0.0, 1.0, 2.0]),
+        mask=np.array([[1, 0, 0], [1, 1, 1], [0, 0, 0]], bool),
+        logprobs=np.zeros((3, 3)),
+    )
+    batch.logprobs[0, 0] = naive.logprobs(load_reference(llama_folder), batch, 0).item()
+    objective = Objective(name=name, advantage="centered", weighting="rollout")
+    metrics, _ = jitted(model.network, objective, micro_batch=1)(params, None, batch)
+    assert metrics["loss"] == pytest.approx(mean, abs=1e-5)
+
+
 def test_a_batch_with_nothing_valid_gives_zero_and_zero(llama):
     model, params = llama
     batch = naive.random_batch([3, 1, 2, 2])._replace(valid=np.zeros(8, bool))

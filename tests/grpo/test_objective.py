@@ -22,13 +22,6 @@ def loss_and_gradient(name, logprobs, mask, *, sampled=None, reference=None, adv
     return float(value), gradient[0].tolist()
 
 
-@pytest.mark.parametrize(("name", "mean"), [("dapo", 0.25), ("grpo", 0.5)])
-def test_rows_of_one_and_three_tokens_as_two_micro_batches(name, mean):
-    mask, losses = jnp.array([[1, 0, 0], [1, 1, 1]], bool), np.array([[1.0] * 3, [0.0] * 3])
-    weights = OBJECTIVES[name].average(mask, jnp.ones(2))
-    assert sum((weights[row] * losses[row]).sum() for row in range(2)) == mean
-
-
 @every_objective
 @pytest.mark.parametrize("junk", [np.nan, -np.inf])
 def test_masked_positions_do_not_reach_the_loss_or_the_gradient(name, junk):

@@ -1,12 +1,12 @@
 """The real model, beside transformers."""
 
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from adaroll_jax import InputError
 from adaroll_jax.grpo.logprobs import completion_logprobs
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.sampling.distribution import TokenDistribution
@@ -26,9 +26,10 @@ QUESTIONS = [
 @pytest.fixture(scope="module")
 def folder():
     try:
-        return ModelFolder.find(NAME).path
-    except InputError as error:
-        pytest.skip(f"{NAME}: {error}")
+        huggingface_hub.hf_hub_download(NAME, "config.json")
+    except OSError as error:
+        pytest.skip(f"the hub did not supply {NAME}: {error}")
+    return ModelFolder.find(NAME).path
 
 
 @pytest.fixture(scope="module")

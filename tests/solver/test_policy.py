@@ -95,6 +95,7 @@ def test_paper_names_and_a_users_utility_solve_as_the_named_one():
             "utility must be finite",
         ),
         (lambda: solve_policy(4, 32, prior=(1, 1)), "prior"),
+        (lambda: solve_policy(4, 32, utility=Utility(lambda s, f: min(s, f))), "on arrays"),
         (lambda: Beta(0, 1), "alpha"),
         (lambda: Beta(1, float("nan")), "beta"),
         (lambda: solve_policy(2, 16).choose([0], [0, 0]), "successes"),

@@ -27,6 +27,27 @@ from adaroll_jax.tasks.reward import load_verifier
         ("27", "27.0"),
         (r"\boxed{\frac{1}{2}}", "0.5"),
         ("That is 60%.", "60"),
+        ("Answer: In 3 days she earns $54.", "54"),
+        ("Answer:\n1. First, add 3 and 4.\n2. The total is 7.", "7"),
+        ("The answer is 7. It took 2 steps.", "7"),
+        ("#### Step 1\nAdd.\n#### Step 2\nSo she has 18 dollars.", "18"),
+        ("To find the answer: first add 3 and 4.\nThen double it: 14.", "14"),
+        ("A: 5 apples\nB: 7\nTotal 12", "12"),
+        ("The answer is 18 dollars (a day = 24 hours)", "18"),
+        ("Eggs left: 9\n* 18 dollars", "18"),
+        ("She pays $20\n- $18", "18"),
+        ("120 minutes or 2 hours", "2"),
+        (r"\boxed{2\frac{1}{2}}", "2.5"),
+        ("-2 1/2", "-2.5"),
+        ("It is –3", "-3"),
+        (r"\boxed{18\text{dollars}}", "18"),
+        (r"\boxed{18 \text{ m}}", "18"),
+        (r"\boxed{18\,\text{km}}", "18"),
+        (r"\boxed{90^\circ}", "90"),
+        ("18 m^2", "18"),
+        ("Rs.18", "18"),
+        ("so...18", "18"),
+        ("0.00001", "1e-05"),
         (r"\boxed{x^{2} + 1}", "x^{2}+1"),
     ],
 )
@@ -54,6 +75,19 @@ def test_right(response, answer):
         (r"\boxed{4} no, \boxed{5}", "4"),
         (r"\boxed{4 million}", "4"),
         (r"\boxed{4 pi}", "4"),
+        (r"\boxed{4 x}", "4"),
+        ("Answer: In 3 days she earns $54.", "3"),
+        (r"\boxed{2\frac{1}{2}}", "10.5"),
+        ("2 1/2", "0.5"),
+        (r"The answer is 9 \times 2", "9"),
+        ("The answer is 9 x 2", "9"),
+        (r"18 \div 2", "2"),
+        ("The answer is 3, 4, or 5", "3"),
+        ("3 apples or 4 apples", "4"),
+        (r"\boxed{x=3 or x=4}", "4"),
+        (r"\boxed{x >= 4}", "4"),
+        ("1 000", "0"),
+        ("3:30", "30"),
         ("±2021", "2021"),
         ("2^-99", "2^-98"),
         ("The answer is 2^10", "2"),
@@ -85,6 +119,16 @@ def test_answers_that_only_text_can_match_are_named(caplog):
 
 def by_response(response, answer):
     return {"right": True, "wrong": 0.0, "unknown": None, "partial": 0.5}[response]
+
+
+def swapped(answer, response):
+    return 0
+
+
+@pytest.mark.parametrize("name", [f"{__name__}:swapped", "math:sqrt", "math:pi"])
+def test_a_reward_that_takes_other_arguments_is_refused_at_once(name):
+    with pytest.raises(InputError, match=r"function of \(response, answer\)"):
+        load_verifier(name, [])
 
 
 def test_a_users_reward_is_held_to_zero_one_or_none():

@@ -1,8 +1,10 @@
+import datetime
 import json
 import operator
 import re
 from collections import Counter
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -75,6 +77,16 @@ def test_empty_answers_are_left_out_and_counted(tmp_path, caplog):
 def test_parquet(tmp_path):
     write_parquet(tmp_path / "rows [1].parquet", PAIRS)
     assert pairs(read_source(str(tmp_path / "rows [1].parquet"))["train"]) == PAIRS
+
+
+def test_typed_columns_keep_their_value_or_are_refused(tmp_path):
+    file = tmp_path / "rows.parquet"
+    write_parquet(file, [("a", np.float32(0.1))])
+    assert pairs(read_source(str(file))["train"]) == [("a", "0.1")]
+    for rewritten in (datetime.datetime(2020, 1, 1), 12345678901234567890.0):
+        write_parquet(file, [("a", rewritten)])
+        with pytest.raises(InputError, match="row 1: 'answer' must be text or an exact number"):
+            read_source(str(file))
 
 
 def test_a_data_set_laid_out_as_gsm8k_is_on_the_hub(tmp_path, monkeypatch):

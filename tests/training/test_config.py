@@ -43,6 +43,7 @@ def test_a_notebooks_values_become_plain_ones():
         (lambda: Sampling(temperature=0), "Sampling.temperature must be above 0"),
         (lambda: Sampling(top_p=1.5), "Sampling.top_p"),
         (lambda: Data(prompt="Solve this."), "holds {question}"),
+        (lambda: Data(prompt="{question} \boxed{}"), "double each backslash"),
         (lambda: Data(reward="grade"), "module:function"),
         (lambda: Config(run=Data()), "Config.run must be a Run"),
     ],

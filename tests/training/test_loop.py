@@ -106,6 +106,7 @@ def rewrite(path, old, new):
         (lambda f: rewrite(f / "run.json", 'seed": 0', 'seed": 1'), r"Run.seed = 1 \(now 0\)"),
         (lambda f: rewrite(f / "metrics.jsonl", '{"step": 2', "?"), "line 2 is damaged"),
         (lambda f: shutil.rmtree(f / "checkpoints/4/state/d"), "cannot be restored"),
+        (lambda f: shutil.rmtree(f / "checkpoints"), "logged 4 steps but has no checkpoint"),
         (lambda f: (f / "run.json").unlink(), "would overwrite"),
     ],
 )
@@ -115,6 +116,12 @@ def test_a_folder_that_cannot_be_resumed_is_left_as_it_is(folder, config, damage
     with pytest.raises(InputError, match=cause):
         train(config("Run.steps = 5"), folder)
     assert contents(folder) == before
+
+
+def test_a_run_that_stopped_before_its_first_checkpoint_starts_again(finished, folder, config):
+    shutil.rmtree(folder / "checkpoints")
+    (folder / "metrics.jsonl").write_text(json.dumps(finished[1].metrics[0]) + "\n")
+    assert untimed(train(config(), folder)) == untimed(finished[1])
 
 
 def test_a_second_run_in_the_same_folder_is_refused(folder, config):
