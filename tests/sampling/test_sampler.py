@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -108,8 +109,8 @@ def test_the_ratio_is_one_before_any_update(llama, temperature, top_p, pads):
 
     def gap(distribution):
         options = {"distribution": distribution, "objective": Objective(), "micro_batch": 4}
-        metrics, _ = loss_and_gradient(params, None, batch, network=model.network, **options)
-        return metrics["logprob_gap"]
+        loss = partial(loss_and_gradient, network=model.network, **options)
+        return jax.jit(lambda: loss(params, None, batch)[0]["logprob_gap"])()
 
     assert gap(distribution) < 2e-6
     assert gap(TokenDistribution(len(WORDS), 0.9)) > 1e-2
