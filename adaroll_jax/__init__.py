@@ -21,8 +21,12 @@ if TYPE_CHECKING:
     from adaroll_jax.training.settings import Run as Run
     from adaroll_jax.training.settings import WarmStart as WarmStart
     from adaroll_solver import Beta as Beta
+    from adaroll_solver import Mixture as Mixture
     from adaroll_solver import Policy as Policy
+    from adaroll_solver import Simulation as Simulation
     from adaroll_solver import Utility as Utility
+    from adaroll_solver import fit_prior as fit_prior
+    from adaroll_solver import load_policy as load_policy
     from adaroll_solver import solve_policy as solve_policy
 
 _EXPORTS = {
@@ -36,7 +40,16 @@ _EXPORTS = {
     "adaroll_jax.training.config": ["Config"],
     "adaroll_jax.training.loop": ["train"],
     "adaroll_jax.training.settings": ["Mesh", "Run", "WarmStart"],
-    "adaroll_solver": ["Beta", "Policy", "Utility", "solve_policy"],
+    "adaroll_solver": [
+        "Beta",
+        "Mixture",
+        "Policy",
+        "Simulation",
+        "Utility",
+        "fit_prior",
+        "load_policy",
+        "solve_policy",
+    ],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -1,54 +1,66 @@
-"""Expected utilities under the prior: plain GRPO's, and an index policy's."""
+"""Expected utilities under the prior, computed and not simulated."""
+
+import bisect
 
 import numpy as np
 
+from adaroll_solver import convolution, lattice
+from adaroll_solver.priorities import NEVER, Priorities
 from adaroll_solver.problem import Problem
-
-SIMULATED_ROLLOUTS = 4_000_000
-MIN_BATCHES = 16
 
 
 def uniform_value(problem: Problem) -> float:
-    """The exact expected utility when the budget is spread as evenly as it divides."""
-    size, larger_groups = divmod(problem.budget, problem.batch_size)
-    value = (problem.batch_size - larger_groups) * _group_value(problem, size)
-    return value + (larger_groups * _group_value(problem, size + 1) if larger_groups else 0.0)
+    """When the budget is spread as evenly as it divides."""
+    sizes, counts = np.unique(problem.even_sizes(), return_counts=True)
+    groups = [
+        (count, *lattice.group_outcomes(problem, size))
+        for size, count in zip(sizes, counts, strict=True)
+    ]
+    if problem.combine == "sum":
+        return float(sum(count * (chances @ scores) for count, scores, chances in groups))
+    # E[min] = the lowest score + Σ over the gaps between scores of gap · P(every group is above).
+    levels = np.unique(np.concatenate([scores for _, scores, _ in groups]))
+    above = [((scores > levels[:-1, None]) @ chances) ** n for n, scores, chances in groups]
+    return float(levels[0] + np.diff(levels) @ np.prod(above, axis=0))
 
 
-def _group_value(problem: Problem, size: int) -> float:
-    value, p = problem.score, problem.chance
-    for _ in range(size):
-        p = p[:-1, :-1]
-        value = p * value[1:, :-1] + (1 - p) * value[:-1, 1:]
-    return float(value[0, 0])
+def index_value(problem: Problem, priorities: Priorities) -> float | None:
+    """Of a sum, following `priorities` a rollout at a time; None if that is too much work.
 
-
-def simulated_value(problem: Problem, priority: np.ndarray) -> tuple[float, float]:
-    """The mean utility of following `priority[s, f]` a rollout at a time; its standard error."""
-    rng = np.random.default_rng(0)
-    batches = max(MIN_BATCHES, SIMULATED_ROLLOUTS // (problem.batch_size * problem.max_group))
-    successes = np.zeros((batches, problem.batch_size, problem.max_group + 1), np.int16)
-    for n in range(problem.max_group):
-        s = successes[..., n]
-        successes[..., n + 1] = s + (rng.random(s.shape) < problem.chance[s, n - s])
-    sizes = group_sizes(priority, successes[..., :-1], problem.budget)
-    final = np.take_along_axis(successes, sizes[..., None], axis=-1)[..., 0]
-    values = problem.score[final, sizes - final].sum(axis=1)
-    return float(values.mean()), float(values.std(ddof=1) / np.sqrt(batches))
-
-
-def group_sizes(priority: np.ndarray, successes: np.ndarray, budget: int) -> np.ndarray:
-    """The sizes [batches, B] that `Policy.choose` reaches, found without stepping through it.
-
-    `successes[batch, question, n]` counts those among the first n rollouts. A rollout waits for
-    the worst-ranked state on the path to it, so the ones taken are the `budget` that wait least.
+    The policy lets a threshold on the wait rise, and at each value takes the questions in turn and
+    samples each until its wait is above it. So question j's (n + 1)-th rollout is made if the
+    earlier questions' sizes at its threshold, and the later ones' at the threshold before, leave
+    room for n + 1. Those sizes are independent of each other and of j's outcomes.
     """
-    batches, batch_size, max_group = successes.shape
-    size = np.indices(priority.shape).sum(axis=0)
-    # States by falling priority and then rising size, as `choose` orders them.
-    level = np.unique(-priority, return_inverse=True)[1].reshape(priority.shape)
-    rank = (level * 2 * max_group + size)[successes, np.arange(max_group) - successes]
-    wait = np.maximum.accumulate(rank, axis=-1).reshape(batches, -1)
-    place = wait * wait.shape[1] + np.arange(wait.shape[1])  # ties go to the earlier question
-    last = np.partition(place, budget - 1, axis=1)[:, budget - 1, None]
-    return (place <= last).reshape(batches, batch_size, max_group).sum(axis=-1)
+    batch_size, budget = problem.batch_size, problem.budget
+    waits = priorities.wait(*np.indices(problem.score.shape))
+    thresholds = np.append(-NEVER, _records(waits))
+
+    def totals(threshold: int) -> tuple[int, int]:
+        (sizes,) = lattice.walk(problem, waits, np.array([threshold])).stops
+        return convolution.likely_totals(sizes, batch_size)
+
+    # Below these thresholds the budget is sure to last, and above them it is sure to be spent.
+    first = max(bisect.bisect_right(thresholds, budget, key=lambda t: totals(t)[1]) - 1, 0)
+    last = bisect.bisect_left(thresholds, budget, key=lambda t: totals(t)[0])
+    thresholds = thresholds[min(first, last) : last + 1]
+    if len(thresholds) > lattice.affordable_thresholds(problem):
+        return None
+
+    stops, gains = lattice.walk(problem, waits, thresholds)
+    value = batch_size * (problem.score[0, 0] + gains[0].sum())
+    room = budget - 1 - np.arange(problem.max_group + 1)
+    for before, after, gain in zip(stops[:-1], stops[1:], np.diff(gains, axis=0), strict=True):
+        if gain.any():
+            value += gain @ convolution.places_with_room(before, after, batch_size, room)
+    return float(value)
+
+
+def _records(waits: np.ndarray) -> np.ndarray:
+    """The waits that some path meets as its worst so far. No other threshold changes anything."""
+    worst, found = waits[:1, 0], [waits[:1, 0]]  # by successes, along the mildest path
+    for n in range(1, len(waits) - 1):
+        mildest = np.minimum(np.append(worst, NEVER), np.append(NEVER, worst))
+        worst = np.maximum(mildest, waits[np.arange(n + 1), n - np.arange(n + 1)])
+        found.append(worst)
+    return np.unique(np.concatenate(found))

@@ -10,23 +10,24 @@ score, and the expected number of further rollouts. A state's index, the highest
 going on pays, is then the largest gain/cost that any price's stopping rule reaches.
 """
 
-import contextlib
+import itertools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adaroll_solver import lattice
+from adaroll_solver.precision import in_float64
 from adaroll_solver.problem import Problem
 
 PRICES = 1024
 # A sweep at the current indices is a Newton step towards the true ones, so a few are enough.
 MAX_SWEEPS = 8
-
-
-class Relaxation(NamedTuple):
-    indices: np.ndarray  # [M + 1, M + 1], by (successes, failures); holds for s + f < M
-    upper_bound: float  # min over λ of λ·N + B·V(0, 0, M)
+# The bound looks at this many rollouts of each question, and so at B²/2 tallies of them. In a
+# larger batch the tally hardly varies, and there is little to gain.
+OPENING = 2
+LARGEST_OPENED_BATCH = 256
 
 
 class _Layer(NamedTuple):
@@ -55,56 +56,77 @@ def _backup(price: jax.Array, after: _Outlook, layer: _Layer) -> tuple[_Outlook,
 
 @jax.jit
 def _sweep(prices: jax.Array, layers: _Layer) -> tuple[jax.Array, jax.Array]:
-    """Each state's best gain/cost [M, M + 1], and V − u at the empty state for each price."""
+    """Each state's best gain/cost [M, M + 1], and V − u [M, prices, successes up to OPENING]."""
 
-    def step(after: _Outlook, layer: _Layer) -> tuple[_Outlook, jax.Array]:
+    def step(after: _Outlook, layer: _Layer) -> tuple[_Outlook, tuple[jax.Array, jax.Array]]:
         outlook, rates = jax.vmap(_backup, in_axes=(0, 0, None))(prices, after, layer)
-        return outlook, rates.max(axis=0)
+        gain, cost = (x[:, : OPENING + 1] for x in outlook)
+        return outlook, (rates.max(axis=0), gain - prices[:, None] * cost)
 
     spent = jnp.zeros((prices.size, layers.drift.shape[1]))
-    start, rates = jax.lax.scan(step, _Outlook(spent, spent), layers, reverse=True)
-    return rates, start.gain[:, 0] - prices * start.cost[:, 0]
+    return jax.lax.scan(step, _Outlook(spent, spent), layers, reverse=True)[1]
 
 
-def _on_host() -> contextlib.AbstractContextManager[object]:
-    """Prefers the CPU: the recursion is small, and TPUs only emulate float64."""
-    try:
-        return jax.default_device(jax.local_devices(backend="cpu")[0])
-    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out
-        return contextlib.nullcontext()
-
-
-def relax(problem: Problem) -> Relaxation:
-    """Solves the priced problem at every price that matters."""
-    size, u = problem.max_group, problem.score
-    n, s = np.tril_indices(size)  # every state that may take another rollout
-    f = n - s
+def _solve_at(problem: Problem, prices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    size = problem.max_group
+    n, s = np.tril_indices(size)
     drift, chance = np.zeros((2, size, size + 1))
-    chance[n, s] = p = problem.chance[s, f]
-    drift[n, s] = p * (u[s + 1, f] - u[s, f]) + (1 - p) * (u[s, f + 1] - u[s, f])
-
-    with jax.enable_x64(True), _on_host():
+    drift[n, s], chance[n, s] = problem.drift[s, n - s], problem.chance[s, n - s]
+    with in_float64():
         layers = _Layer(*map(jnp.asarray, (drift, chance, np.arange(size) < problem.min_group)))
+        return jax.device_get(_sweep(prices, layers))
 
-        def sweep(prices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            rates, surplus = jax.device_get(_sweep(prices, layers))
-            return rates[n, s], prices * problem.budget + problem.batch_size * (u[0, 0] + surplus)
 
-        rates = drift[n, s]  # from stopping after one rollout: a lower bound on each index
-        for _ in range(MAX_SWEEPS):
-            prices = np.quantile(rates, np.linspace(0, 1, PRICES), method="nearest")
-            better, bounds = sweep(prices)
-            settled = (better <= rates).all()
-            rates = np.maximum(rates, better)
-            if settled:
-                break
+def _spread(indices: np.ndarray) -> np.ndarray:
+    return np.quantile(indices, np.linspace(0, 1, PRICES), method="nearest")
 
-        # The bound is convex in the price, so its minimum lies beside the best price tried.
-        prices, first = np.unique(prices, return_index=True)
-        best = int(bounds[first].argmin())
-        beside = prices[max(best - 1, 0) : best + 2]
-        _, finer = sweep(np.linspace(beside[0], beside[-1], PRICES))
 
-    index = np.zeros_like(u)
-    index[s, f] = rates
-    return Relaxation(index, float(min(bounds.min(), finer.min())))
+def index(problem: Problem) -> np.ndarray:
+    """[M + 1, M + 1], by (successes, failures); holds for s + f < M."""
+    n, s = np.tril_indices(problem.max_group)
+    rates = problem.drift[s, n - s]  # from stopping after one rollout: a lower bound on each index
+    for _ in range(MAX_SWEEPS):
+        better = _solve_at(problem, _spread(rates))[0][n, s]
+        if (better <= rates).all():
+            break
+        rates = np.maximum(rates, better)
+    indices = np.zeros_like(problem.score)
+    indices[s, n - s] = rates
+    return indices
+
+
+def bound(problem: Problem, indices: np.ndarray, opening: int = OPENING) -> float:
+    """E[min over λ of λ·(N − k·B) + Σ V], given each question's first k ≤ `opening` outcomes.
+
+    With k = 0 this is the plain λ·N + B·V(0, 0, M). But every policy draws the first min_group
+    rollouts of every question, and loses nothing by drawing them first. So the price may be chosen
+    after seeing them, which tightens the bound.
+    """
+    batch_size = problem.batch_size
+    k = min(opening, problem.min_group) if batch_size <= LARGEST_OPENED_BATCH else 0
+    scores, chances = lattice.group_outcomes(problem, k)
+    counts, weights = _tallies(batch_size, chances)
+
+    def bounds(prices: np.ndarray) -> np.ndarray:  # [tallies, prices]
+        values = scores + _solve_at(problem, prices)[1][k, :, : k + 1]
+        return counts @ (values + prices[:, None] * (problem.budget / batch_size - k)).T
+
+    # Each bound is convex in the price and bends only at an index.
+    prices = _spread(indices[problem.size < problem.max_group])
+    coarse = bounds(prices)
+    distinct, first = np.unique(prices, return_index=True)
+    best = int((weights @ coarse)[first].argmin())
+    beside = distinct[max(best - 1, 0) : best + 2]
+    lowest = coarse.min(axis=1)
+    finer = bounds(np.linspace(beside[0], beside[-1], PRICES))
+    return float(weights @ np.minimum(lowest, finer.min(axis=1)))
+
+
+def _tallies(questions: int, chances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Every way to share the questions among the outcomes [ways, outcomes], and its chance."""
+    if len(chances) == 1:
+        return np.array([[questions]]), np.ones(1)
+    places = range(questions + 1)
+    cuts = np.array(list(itertools.combinations_with_replacement(places, len(chances) - 1)))
+    counts = np.diff(cuts, prepend=0, append=questions)
+    return counts, lattice.multinomial(counts, chances)

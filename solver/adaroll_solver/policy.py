@@ -1,59 +1,76 @@
 """A solved allocation policy."""
 
-import heapq
+import os
 from collections.abc import Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from adaroll_solver import expectation
-from adaroll_solver.priorities import Priorities
-from adaroll_solver.problem import Problem, whole_number
+from adaroll_solver import expectation, lagrangian, lowest_first, simulation, storage
+from adaroll_solver.arguments import numbers, whole_number
+from adaroll_solver.blocks import Blocks
+from adaroll_solver.history import Histories
+from adaroll_solver.priorities import in_order
+from adaroll_solver.problem import Problem
+from adaroll_solver.rule import Rule, running_successes
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+INDEX_OF = {"sum": lagrangian.index, "min": lowest_first.index}
+SIMULATED_OUTCOMES = 4_000_000
+MIN_BATCHES = 16
 
 
 class Policy:
-    """Says which question gets the next rollout. `solve_policy` makes one.
+    """Says which question gets the next rollout. `solve_policy` and `load_policy` make one.
 
     Attributes:
-        batch_size, budget, min_group, max_group: the limits in force.
-        upper_bound: no policy within those limits has a higher expected utility.
+        batch_size, budget, min_group, max_group, block_size, utility, prior: what was solved.
+        method: "exact", "blocks", "index", "lowest_first", or "uniform" for equal groups.
+        value: the expected utility under the prior, deciding one rollout at a time.
+        value_error: its standard error; 0.0 where it is computed and not simulated.
+        upper_bound: no policy within the same limits has a higher expected utility.
         uniform_value: the expected utility of plain GRPO's equal groups.
         exact: whether the policy is proven optimal.
     """
 
-    def __init__(self, problem: Problem, index: np.ndarray, upper_bound: float) -> None:
-        self._problem = problem
-        self._priority = Priorities(problem, index)
+    def __init__(
+        self,
+        problem: Problem,
+        index: np.ndarray,
+        upper_bound: float,
+        *,
+        method: str = "index",
+        exact: bool = False,
+        value: float | None = None,
+        value_error: float = 0.0,
+        blocks: Blocks | None = None,
+    ) -> None:
+        """Without a `value`, finds it."""
+        self._problem, self._rule = problem, Rule(problem, index, blocks)
         self.batch_size, self.budget = problem.batch_size, problem.budget
         self.min_group, self.max_group = problem.min_group, problem.max_group
+        self.block_size = blocks.block_size if blocks else None
+        self.utility, self.prior = problem.utility, problem.prior
+        self.method, self.exact, self.upper_bound = method, exact, upper_bound
         self.uniform_value = expectation.uniform_value(problem)
-        self.exact = problem.leaves_no_choice
-        self.upper_bound = self.uniform_value if self.exact else upper_bound
+        self.value, self.value_error = self._evaluate() if value is None else (value, value_error)
 
     def __repr__(self) -> str:
+        method = f"blocks of {self.block_size}" if self.method == "blocks" else self.method
+        error = f" ± {self.value_error:.2g} (simulated)" if self.value_error else ""
         return (
-            f"Policy({self.budget} rollouts for {self.batch_size} questions, groups of "
-            f"{self.min_group} to {self.max_group}: value {self.value:.4g} ± "
-            f"{self.value_error:.2g}, uniform {self.uniform_value:.4g}, "
-            f"upper bound {self.upper_bound:.4g})"
+            f"Policy for {self.utility}: {self.budget} rollouts on {self.batch_size} questions, "
+            f"groups of {self.min_group} to {self.max_group}\n"
+            f"  prior        {self.prior}\n"
+            f"  method       {method}{', proven optimal' if self.exact else ''}\n"
+            f"  value        {self.value:.6g}{error}\n"
+            f"  upper bound  {self.upper_bound:.6g}\n"
+            f"  uniform      {self.uniform_value:.6g}"
         )
-
-    @property
-    def value(self) -> float:
-        """The expected utility under the prior, deciding one rollout at a time."""
-        return self._estimate[0]
-
-    @property
-    def value_error(self) -> float:
-        """The standard error of `value`; 0.0 where that is computed and not simulated."""
-        return self._estimate[1]
-
-    @cached_property
-    def _estimate(self) -> tuple[float, float]:
-        if self._problem.leaves_no_choice:
-            return self.uniform_value, 0.0
-        return expectation.simulated_value(self._problem, self._priority.settled)
 
     def choose(
         self,
@@ -61,60 +78,115 @@ class Policy:
         failures: ArrayLike,
         pending: ArrayLike | None = None,
         count: int = 1,
+        *,
+        history: ArrayLike | None = None,
     ) -> np.ndarray:
         """The questions that get the next `count` rollouts; fewer only if the budget runs out.
 
-        The arguments are integer arrays [B], and `pending` counts rollouts in flight. What is
-        owed of `min_group` comes first. Ties go to the smaller group, then the earlier question.
+        What is owed of `min_group` comes first. Ties go to the smaller group, then to the earlier
+        question.
+
+        Args:
+            successes, failures, pending: integer arrays [B]. `pending` counts rollouts in flight.
+            history: (successes, failures) [2, B] from earlier batches, which may be fractions.
+                They inform each question's pass rate, and score nothing. With them, decisions
+                come from the index or from lowest-first, also where the method is exact.
         """
         count = whole_number("count", count, 0)
-        wins, losses = self._counts("successes", successes), self._counts("failures", failures)
-        graded = wins + losses
-        sizes = graded if pending is None else graded + self._counts("pending", pending)
+        s, f = self._counts("successes", successes), self._counts("failures", failures)
+        k = np.zeros_like(s) if pending is None else self._counts("pending", pending)
+        sizes = s + f + k
         if sizes.max() > self.max_group or sizes.sum() > self.budget:
             raise ValueError(
                 f"successes + failures + pending must be at most max_group = {self.max_group} a "
                 f"question and budget = {self.budget} in all, not {sizes.max()} and {sizes.sum()}"
             )
-        s, f = wins.tolist(), losses.tolist()
+        count = min(count, self.budget - int(sizes.sum()))
+        if not count:
+            return np.zeros(0, np.int64)
+        depth = min(count, self.max_group)
+        if history is None:
+            return in_order(self._rule.queue(s, f, k, depth), count)
+        earlier = numbers("history", history, shape=(2, self.batch_size))
+        return in_order(self._histories.queue(earlier, s, f, k, depth), count)
 
-        def claim(question: int, size: int) -> tuple[float, int, int]:
-            in_flight = size - s[question] - f[question]
-            return -self._priority(s[question], f[question], in_flight), size, question
-
-        claims = [claim(j, size) for j, size in enumerate(sizes.tolist()) if size < self.max_group]
-        heapq.heapify(claims)
-        chosen = []
-        for _ in range(min(count, self.budget - sizes.sum())):
-            _, size, question = heapq.heappop(claims)
-            chosen.append(question)
-            if size + 1 < self.max_group:
-                heapq.heappush(claims, claim(question, size + 1))
-        return np.array(chosen, dtype=np.int64)
+    def solve_histories(self) -> None:
+        """Solves now the tables that `choose` would solve on first meeting each `history`."""
+        self._histories.solve_all()
 
     def replay(self, outcomes: Sequence[Sequence[float]] | np.ndarray) -> np.ndarray:
         """The group sizes [B] reached if question j's k-th rollout earns `outcomes[j][k]`."""
+        if not np.iterable(outcomes) or not all(map(np.iterable, outcomes)):
+            raise ValueError("outcomes must hold a list of rewards for each question")
         if len(outcomes) != self.batch_size:
             raise ValueError(f"outcomes must have {self.batch_size} rows, not {len(outcomes)}")
-        successes, failures = np.zeros((2, self.batch_size), np.int64)
-        for _ in range(self.budget):
-            j = int(self.choose(successes, failures)[0])
-            k = int(successes[j] + failures[j])
-            if k >= len(outcomes[j]) or outcomes[j][k] not in (0, 1):
-                raise ValueError(
-                    f"outcomes[{j}][{k}] must be 0 or 1: the policy asks for that rollout, and "
-                    f"may ask for up to {self.max_group} a question"
-                )
-            (successes if outcomes[j][k] else failures)[j] += 1
-        return successes + failures
+        rewards = np.full((self.batch_size, self.max_group), None)
+        for row, given in zip(rewards, outcomes, strict=True):
+            row[: len(given)] = np.asarray(given, object)[: self.max_group]
+        (sizes,) = self._rule.play(running_successes(rewards == 1)[None])
+        unusable = (rewards != 0) & (rewards != 1) & (np.arange(self.max_group) < sizes[:, None])
+        if gaps := [f"outcomes[{j}][{row.argmax()}]" for j, row in enumerate(unusable) if any(row)]:
+            raise ValueError(
+                f"outcomes must hold a 0 or 1 for each rollout that the policy asks for, up to "
+                f"{self.max_group} a question. There is none at {', '.join(gaps[:5])}."
+            )
+        return sizes
+
+    def simulate(
+        self,
+        pass_rates: ArrayLike | None = None,
+        batches: int = 1000,
+        waves: int | None = None,
+        seed: int = 0,
+    ) -> simulation.Simulation:
+        """Runs the policy, and plain GRPO on the same outcomes.
+
+        Args:
+            pass_rates: exactly B are the batch's own, in order; any other number are a pool that
+                each batch is drawn from. By default they are drawn from the prior.
+            waves: spends the budget in this many equal parts, each chosen before any of its
+                outcomes is known. By default it decides one rollout at a time.
+        """
+        return simulation.simulate(self._rule, pass_rates, batches, waves, seed)
+
+    def plot(self, pass_rates: ArrayLike | None = None) -> "Figure":
+        """Where a question goes on and where it stops, and group sizes against pass rate."""
+        from adaroll_solver.plotting import plot  # matplotlib is slow to import
+
+        return plot(self._rule, pass_rates)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file at exactly `path`, whole or not at all. `load_policy` reads it."""
+        figures = {name: getattr(self, name) for name in storage.FIGURES}
+        storage.write(
+            path, storage.Stored(self._problem, self._rule.index, self._rule.blocks, figures)
+        )
+
+    @cached_property
+    def _histories(self) -> Histories:
+        return Histories(self._problem, INDEX_OF[self._problem.combine])
 
     def _counts(self, name: str, values: ArrayLike) -> np.ndarray:
-        counts = np.asarray(values)
-        if counts.shape != (self.batch_size,):
-            raise ValueError(f"{name} must have shape ({self.batch_size},), not {counts.shape}")
-        if counts.dtype.kind not in "biuf" or not np.isin(counts, range(self.max_group + 1)).all():
-            raise ValueError(
-                f"{name} must hold whole numbers from 0 to max_group = {self.max_group}, "
-                f"not {np.array2string(counts, threshold=16)}"
-            )
-        return counts.astype(np.int64)
+        return numbers(name, values, shape=(self.batch_size,), at_most=self.max_group, whole=True)
+
+    def _evaluate(self) -> tuple[float, float]:
+        if self._problem.combine == "sum" and self._rule.blocks is None:
+            value = expectation.index_value(self._problem, self._rule.priorities)
+            if value is not None:
+                return min(value, self.upper_bound), 0.0  # they can cross by rounding
+        batches = max(SIMULATED_OUTCOMES // (self.batch_size * self.max_group), MIN_BATCHES)
+        batches = min(batches, simulation.MOST_GROUPS // self.batch_size)
+        result = self.simulate(batches=batches)
+        # A large batch's minimum is nearly always 0. If every simulated one is, the error is not.
+        unseen = min(abs(self.upper_bound - result.value), np.ptp(self._problem.score) / batches)
+        return min(result.value, self.upper_bound), result.value_error or float(unseen)
+
+
+def load_policy(path: str | os.PathLike[str]) -> Policy:
+    """The policy that `Policy.save` wrote. Loading runs no code from the file.
+
+    Raises:
+        ValueError: if the file is damaged, is not a policy, or is from a newer release.
+    """
+    problem, index, blocks, figures = storage.read(path)
+    return Policy(problem, index, blocks=blocks, **figures)

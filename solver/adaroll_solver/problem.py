@@ -1,14 +1,16 @@
 """An allocation problem, checked and reduced to the two tables that a solver reads."""
 
 from dataclasses import dataclass
-from numbers import Integral
+from functools import cached_property
 
 import numpy as np
 
-from adaroll_solver.priors import Beta
-from adaroll_solver.utilities import Utility, find_utility
+from adaroll_solver.arguments import whole_number
+from adaroll_solver.priors import Prior
+from adaroll_solver.utilities import COMBINATIONS, PAPER_NAMES, Utility, find_utility
 
-# The table of priorities has max_group³/3 entries: 180 MB at this size.
+LARGEST_BATCH = 2**24
+# The table of priorities has max_group³/6 entries: 90 MB at this size.
 LARGEST_GROUP = 512
 
 
@@ -19,21 +21,48 @@ class Problem:
     batch_size: int
     budget: int
     min_group: int
-    max_group: int
-    score: np.ndarray  # [M + 1, M + 1], by (successes, failures); M = max_group
-    chance: np.ndarray  # [M + 1, M + 1], that the next rollout succeeds
+    max_group: int  # M
+    utility: str  # its name, or "custom"
+    combine: str
+    score: np.ndarray  # [M + 1, M + 1], by (successes, failures)
+    prior: Prior
+    history: tuple[float, float] = (0, 0)  # outcomes that inform the chances and score nothing
+
+    @cached_property
+    def chance(self) -> np.ndarray:
+        """[M + 1, M + 1]: that the next rollout succeeds."""
+        seen = np.indices(self.score.shape) + np.reshape(self.history, (2, 1, 1))
+        return self.prior.success_chance(*seen)
+
+    @cached_property
+    def size(self) -> np.ndarray:
+        """[M + 1, M + 1]: s + f."""
+        return np.indices(self.score.shape).sum(axis=0)
+
+    @cached_property
+    def drift(self) -> np.ndarray:
+        """[M + 1, M + 1]: the expected change in score from one more rollout, for s + f < M."""
+        u, p = self.score[:-1, :-1], self.chance[:-1, :-1]
+        return np.pad(p * (self.score[1:, :-1] - u) + (1 - p) * (self.score[:-1, 1:] - u), (0, 1))
+
+    @property
+    def spare(self) -> int:
+        """The rollouts that are left once `min_group` is paid."""
+        return self.budget - self.batch_size * self.min_group
 
     @property
     def leaves_no_choice(self) -> bool:
         """Whether the limits alone fix every group's size."""
         return self.budget in (self.batch_size * self.min_group, self.batch_size * self.max_group)
 
+    def even_sizes(self) -> np.ndarray:
+        """[B]: plain GRPO's groups, as equal as the budget divides."""
+        size, larger_groups = divmod(self.budget, self.batch_size)
+        return size + (np.arange(self.batch_size) < larger_groups)
 
-def whole_number(name: str, value: object, at_least: int) -> int:
-    """`value` as an int, or a ValueError that names the argument."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:
-        raise ValueError(f"{name} must be a whole number, {at_least} or more, not {value!r}")
-    return int(value)
+    def worth(self, successes: np.ndarray, failures: np.ndarray) -> np.ndarray:
+        """The utility of batches that end in these counts [..., B]."""
+        return COMBINATIONS[self.combine].reduce(self.score[successes, failures], axis=-1)
 
 
 def make_problem(
@@ -41,7 +70,7 @@ def make_problem(
     budget: int,
     *,
     utility: str | Utility,
-    prior: Beta,
+    prior: Prior,
     min_group: int,
     max_group: int | None,
 ) -> Problem:
@@ -49,6 +78,8 @@ def make_problem(
     batch_size = whole_number("batch_size", batch_size, 1)
     budget = whole_number("budget", budget, 1)
     min_group = whole_number("min_group", min_group, 0)
+    if batch_size > LARGEST_BATCH:
+        raise ValueError(f"batch_size must be at most {LARGEST_BATCH:,}, not {batch_size:,}")
     if max_group is None:
         max_group = 4 * -(-budget // batch_size)
     max_group = whole_number("max_group", max_group, 1)
@@ -68,8 +99,9 @@ def make_problem(
             f"max_group must be at most {LARGEST_GROUP}, not {max_group} "
             "(its default is 4 times the mean group size)"
         )
-    if not isinstance(prior, Beta):
-        raise ValueError(f"prior must be a Beta(alpha, beta), not {prior!r}")
-    score = find_utility(utility).table(max_group)
-    chance = prior.success_chance(*np.indices(score.shape))
-    return Problem(batch_size, budget, min_group, max_group, score, chance)
+    if not isinstance(prior, Prior):
+        raise ValueError(f"prior must be a Beta(alpha, beta) or a Mixture, not {prior!r}")
+    found = find_utility(utility)
+    name = PAPER_NAMES.get(utility, utility) if isinstance(utility, str) else "custom"
+    score = found.table(max_group)
+    return Problem(batch_size, budget, min_group, max_group, name, found.combine, score, prior)

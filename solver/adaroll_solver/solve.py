@@ -1,12 +1,18 @@
-"""The solver's entry point."""
+"""The solver's entry point, and its choice of method."""
 
-from adaroll_solver.lagrangian import relax
-from adaroll_solver.policy import Policy
-from adaroll_solver.priors import Beta
-from adaroll_solver.problem import make_problem
+import numpy as np
+
+from adaroll_solver import exact, expectation, lagrangian, lowest_first
+from adaroll_solver.arguments import one_of, whole_number
+from adaroll_solver.blocks import Blocks, cut
+from adaroll_solver.policy import INDEX_OF, Policy
+from adaroll_solver.priors import Beta, Prior
+from adaroll_solver.problem import Problem, make_problem
 from adaroll_solver.utilities import Utility
 
 DEFAULT_PRIOR = Beta(0.5, 0.5)
+QUICK_WORK = exact.MOST_WORK // 10  # what is solved exactly unasked: a few seconds
+METHOD_AT_ANY_SIZE = {"sum": "index", "min": "lowest_first"}
 
 
 def solve_policy(
@@ -14,25 +20,93 @@ def solve_policy(
     budget: int,
     *,
     utility: str | Utility = "mixed",
-    prior: Beta = DEFAULT_PRIOR,
+    prior: Prior = DEFAULT_PRIOR,
     min_group: int = 2,
     max_group: int | None = None,
+    block_size: int | None = None,
+    method: str = "auto",
 ) -> Policy:
     """Solves how to spend `budget` rollouts on `batch_size` questions as their rewards arrive.
 
     Args:
         batch_size: the number of questions, B.
         budget: the number of rollouts, N. All of them are spent.
-        utility: what to maximise: "mixed", "solved", "sum_variance", "sum_advantage",
-            "sum_advantage_std", the paper's "U3", "U5" or "U6", or a `Utility`.
-        prior: the belief about a question's pass rate before its first rollout.
+        utility: what to maximise. A sum: "mixed", "solved", "sum_variance", "sum_advantage" or
+            "sum_advantage_std". A minimum: "all_solved", "min_variance", "min_advantage" or
+            "min_advantage_std". Or the paper's "U1" to "U6", or a `Utility`.
+        prior: the belief about a question's pass rate: a `Beta`, a `Mixture`, or `fit_prior`'s.
         min_group: the fewest rollouts that a question gets.
         max_group: the most; by default 4·ceil(N/B), and never more than the budget allows.
+        block_size: solves blocks of this many questions exactly, each with its even share of the
+            budget. B asks for the exact solution of the whole batch.
+        method: "auto" picks by cost. "exact", "index" (for sums) or "lowest_first" (for minima)
+            asks for that one. `policy.method` says what was used.
 
     Raises:
-        ValueError: naming the argument that is wrong, and what would be accepted.
+        ValueError: naming the argument that is wrong, and what would be accepted. An exact
+            solution that is too large is refused at once, with its size.
     """
     problem = make_problem(
         batch_size, budget, utility=utility, prior=prior, min_group=min_group, max_group=max_group
     )
-    return Policy(problem, *relax(problem))
+    at_any_size = METHOD_AT_ANY_SIZE[problem.combine]
+    one_of(f"method for a {problem.combine} utility", method, ["auto", "exact", at_any_size])
+    if block_size is not None:
+        block_size = whole_number("block_size", block_size, 1)
+        if block_size > problem.batch_size:
+            raise ValueError(
+                f"block_size must be at most batch_size = {batch_size}, not {block_size}"
+            )
+        if method == at_any_size:
+            raise ValueError(f"block_size asks for exact blocks, so method cannot be {method!r}")
+
+    if problem.leaves_no_choice:
+        return _uniform(problem, upper_bound=None)
+    if block_size is None and (method == "exact" or (method == "auto" and _exact_pays(problem))):
+        block_size = problem.batch_size
+    policy = _by_priority(problem) if block_size is None else _in_blocks(problem, block_size)
+    # A rule that is not proven optimal can lose to equal groups, on a small or unusual problem.
+    loss = policy.uniform_value - policy.value - 3 * policy.value_error
+    if not policy.exact and loss > 0:
+        return _uniform(problem, policy.upper_bound)
+    return policy
+
+
+def _exact_pays(problem: Problem) -> bool:
+    if problem.combine == "min" and lowest_first.never_falls(problem):
+        return False  # lowest-first is optimal too, and costs nothing
+    return exact.work(problem) <= QUICK_WORK
+
+
+def _uniform(problem: Problem, upper_bound: float | None) -> Policy:
+    """With equal priorities, the smallest group is always next. No bound means no other policy."""
+    value, index = expectation.uniform_value(problem), np.zeros_like(problem.score)
+    bound = value if upper_bound is None else max(upper_bound, value)
+    return Policy(problem, index, bound, method="uniform", exact=upper_bound is None, value=value)
+
+
+def _by_priority(problem: Problem) -> Policy:
+    index = INDEX_OF[problem.combine](problem)
+    if problem.combine == "sum":
+        return Policy(problem, index, lagrangian.bound(problem, index), method="index")
+    bound, optimal = lowest_first.bound(problem), lowest_first.never_falls(problem)
+    value = bound.value if bound.reached else None
+    return Policy(problem, index, bound.value, method="lowest_first", exact=optimal, value=value)
+
+
+def _in_blocks(problem: Problem, block_size: int) -> Policy:
+    runs = cut(problem, block_size)
+    for run in runs:
+        exact.check_size(run.block)
+    solutions = [exact.solve(run.block) for run in runs]
+    blocks = Blocks(problem, block_size, [solution.best for solution in solutions])
+    index = INDEX_OF[problem.combine](problem)
+    if block_size == problem.batch_size:
+        best = solutions[0].value
+        return Policy(problem, index, best, method="exact", exact=True, value=best, blocks=blocks)
+    if problem.combine == "min":  # the least of the blocks' minima has to be simulated
+        bound = lowest_first.bound(problem).value
+        return Policy(problem, index, bound, method="blocks", blocks=blocks)
+    value = sum(run.repeats * x.value for run, x in zip(runs, solutions, strict=True))
+    bound = lagrangian.bound(problem, index)
+    return Policy(problem, index, bound, method="blocks", value=value, blocks=blocks)

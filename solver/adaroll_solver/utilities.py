@@ -1,16 +1,19 @@
 """What a batch's outcomes are worth: a score for each question, combined over the batch."""
 
-import difflib
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from adaroll_solver.arguments import one_of
+
+COMBINATIONS = {"sum": np.add, "min": np.minimum}
+
 
 @dataclass(frozen=True)
 class Utility:
-    """`score(successes, failures)`, called on arrays, and how a batch's scores combine."""
+    """`score(successes, failures)`, called on arrays, and whether the "sum" or "min" counts."""
 
     score: Callable[[np.ndarray, np.ndarray], ArrayLike]
     combine: str = "sum"
@@ -18,8 +21,7 @@ class Utility:
     def __post_init__(self) -> None:
         if not callable(self.score):
             raise ValueError(f"score must be a function (successes, failures), not {self.score!r}")
-        if self.combine != "sum":
-            raise ValueError(f"combine must be 'sum', not {self.combine!r}")
+        one_of("combine", self.combine, COMBINATIONS)
 
     def table(self, max_group: int) -> np.ndarray:
         """The scores u[s, f] for s + f <= max_group, and 0 beyond."""
@@ -47,23 +49,55 @@ class Utility:
         return scores
 
 
+def _mixed(s: np.ndarray, f: np.ndarray) -> np.ndarray:
+    """Whether the group has a gradient."""
+    return (s > 0) & (f > 0)
+
+
+def _solved(s: np.ndarray, f: np.ndarray) -> np.ndarray:
+    return s > 0
+
+
+def _variance(s: np.ndarray, f: np.ndarray) -> np.ndarray:
+    return s * f / (s + f) ** 2
+
+
+def _advantage(s: np.ndarray, f: np.ndarray) -> np.ndarray:
+    """Σ(r − mean)²."""
+    return s * f / (s + f)
+
+
+def _standardised_advantage(s: np.ndarray, f: np.ndarray) -> np.ndarray:
+    """Σ(r − mean)² / variance."""
+    return (s + f) * _mixed(s, f)
+
+
 UTILITIES = {
-    "mixed": Utility(lambda s, f: (s > 0) & (f > 0)),  # the group has a gradient
-    "solved": Utility(lambda s, f: s > 0),
-    "sum_variance": Utility(lambda s, f: s * f / (s + f) ** 2),
-    "sum_advantage": Utility(lambda s, f: s * f / (s + f)),  # Σ(r − mean)²
-    "sum_advantage_std": Utility(lambda s, f: (s + f) * ((s > 0) & (f > 0))),
+    "mixed": Utility(_mixed),
+    "solved": Utility(_solved),
+    "sum_variance": Utility(_variance),
+    "sum_advantage": Utility(_advantage),
+    "sum_advantage_std": Utility(_standardised_advantage),
+    "all_solved": Utility(_solved, "min"),
+    "min_variance": Utility(_variance, "min"),
+    "min_advantage": Utility(_advantage, "min"),
+    "min_advantage_std": Utility(_standardised_advantage, "min"),
 }
-PAPER_NAMES = {"U3": "solved", "U5": "sum_variance", "U6": "sum_advantage"}
+PAPER_NAMES = {
+    "U1": "min_variance",
+    "U2": "min_advantage",
+    "U3": "solved",
+    "U4": "all_solved",
+    "U5": "sum_variance",
+    "U6": "sum_advantage",
+}
 
 
 def find_utility(utility: str | Utility) -> Utility:
     """The utility of that name; a `Utility` stands for itself."""
     if isinstance(utility, Utility):
         return utility
-    names = [*UTILITIES, *PAPER_NAMES]
-    if utility not in names:
-        nearest = difflib.get_close_matches(str(utility), names, n=1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise ValueError(f"utility must be one of {', '.join(names)}, not {utility!r}.{hint}")
+    if callable(utility):
+        raise ValueError("utility must be a name or a Utility: write Utility(function)")
+    one_of("utility", utility, [*UTILITIES, *PAPER_NAMES])
     return UTILITIES[PAPER_NAMES.get(utility, utility)]

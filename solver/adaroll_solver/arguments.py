@@ -1,0 +1,51 @@
+"""Checks that turn a caller's value into a plain one, or raise a ValueError that names it."""
+
+import difflib
+from collections.abc import Iterable
+from numbers import Integral
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+def whole_number(name: str, value: object, at_least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:
+        raise ValueError(f"{name} must be a whole number, {at_least} or more, not {value!r}")
+    return int(value)
+
+
+def one_of(what: str, name: object, known: Iterable[str]) -> None:
+    """Refuses a name that is not known, suggesting the nearest one."""
+    names = list(known)
+    if not isinstance(name, str) or name not in names:
+        nearest = difflib.get_close_matches(str(name), names, n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise ValueError(f"{what} must be one of {', '.join(names)}, not {name!r}.{hint}")
+
+
+def numbers(
+    name: str,
+    values: ArrayLike,
+    *,
+    shape: tuple[int, ...] | None = None,
+    at_most: float = 2**53,
+    whole: bool = False,
+) -> np.ndarray:
+    """Numbers from 0 to `at_most`, as int64 or float64. Without a `shape`, any non-empty list."""
+    wanted = f"{'whole numbers' if whole else 'numbers'} from 0 to {at_most:,}"
+    try:
+        array = np.asarray(values)
+    except ValueError:  # rows of unequal length
+        raise ValueError(f"{name} must be a regular array of {wanted}") from None
+    if shape is not None and array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
+    if shape is None and (array.ndim != 1 or not array.size):
+        raise ValueError(f"{name} must be a list of one or more numbers, not shape {array.shape}")
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold {wanted}, not {np.array2string(array, threshold=8)}")
+    real = array.astype(np.float64)
+    fits = (real >= 0) & (real <= at_most) & (real == np.floor(real) if whole else True)
+    if not fits.all():
+        place = np.argwhere(~fits)[0]
+        raise ValueError(f"{name} must hold {wanted}, not {array[*place]} at {place.tolist()}")
+    return real.astype(np.int64) if whole else real
