@@ -6,6 +6,8 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 BIN := $(VENV)/bin
 # On the CPU, and with no call to a cloud metadata address.
 ON_CPU := JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1
+# Most of the tests' time is compilation, which uses one core.
+PARALLEL ?= -n 2 --dist loadfile
 
 .PHONY: quickstart install test test-quick lint format
 
@@ -16,10 +18,10 @@ quickstart: install
 install: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
-	$(ON_CPU) $(BIN)/python -m pytest
+	$(ON_CPU) $(BIN)/python -m pytest $(PARALLEL)
 
 test-quick: $(VENV)/.installed-dev
-	$(ON_CPU) $(BIN)/python -m pytest -m "not slow"
+	$(ON_CPU) $(BIN)/python -m pytest $(PARALLEL) -m "not slow"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

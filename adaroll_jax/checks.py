@@ -1,12 +1,14 @@
 """How bad input is refused: the error, and the base class of settings that check themselves."""
 
+import contextlib
 import dataclasses
 import difflib
+import importlib
 import math
 import numbers
 import os
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
@@ -21,6 +23,29 @@ def check_name(what: str, name: object, known: Iterable[str]) -> None:
         nearest = difflib.get_close_matches(str(name), names, n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
         raise InputError(f"{what} must be one of {', '.join(names)}, not {name!r}.{hint}")
+
+
+@contextlib.contextmanager
+def as_input_error(prefix: str = "") -> Iterator[None]:
+    """Around calls to the solver, whose every ValueError names a bad argument."""
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(f"{prefix}{error}") from None
+
+
+def import_named(what: str, name: str) -> typing.Any:
+    """The object at "module:attribute"."""
+    module, _, attribute = name.partition(":")
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except Exception as error:  # importing runs the user's code
+        raise InputError(f"{what} {name!r} cannot be imported: {first_line(error)}") from error
+
+
+def some_of(origins: list[str]) -> str:
+    """The first few, for a warning."""
+    return ", ".join(origins[:5]) + (", …" if len(origins) > 5 else "")
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:

@@ -16,14 +16,24 @@ import pytest
 def _compile_each_program_once(tmp_path_factory):
     """Many tests build the same trainer, and compiling is most of their time."""
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def _public_data(name):
+    folder = Path(__file__).parents[2] / "shared" / "data" / name
+    if not folder.is_dir():
+        pytest.skip(f"the public files are not at ../shared/data/{name}")
+    return folder
 
 
 @pytest.fixture(scope="session")
 def gsm8k():
-    folder = Path(__file__).parents[2] / "shared" / "data" / "gsm8k"
-    if not folder.is_dir():
-        pytest.skip("GSM8K's files are not at ../shared/data/gsm8k")
-    return folder
+    return _public_data("gsm8k")
+
+
+@pytest.fixture(scope="session")
+def pass_rates():
+    return _public_data("pass_rates")
 
 
 @pytest.fixture(scope="session")

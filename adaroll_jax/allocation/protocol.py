@@ -5,7 +5,8 @@ from typing import Protocol, Self
 
 import numpy as np
 
-# What an allocator carries from step to step. Checkpoints hold it.
+# What an allocator carries from step to step. Checkpoints hold it, and metrics.jsonl logs an
+# entry named "prior".
 AllocatorState = dict[str, np.ndarray]
 
 

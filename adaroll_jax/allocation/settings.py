@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from adaroll_jax.allocation.adaroll import AdaRoll
 from adaroll_jax.allocation.protocol import Allocator
 from adaroll_jax.allocation.uniform import Uniform
+from adaroll_jax.allocation.utility import check_utility
 from adaroll_jax.checks import InputError, Settings
-from adaroll_solver import Beta
+from adaroll_solver import Beta, Mixture, Utility
 from adaroll_solver.solve import DEFAULT_PRIOR
-from adaroll_solver.utilities import PAPER_NAMES, UTILITIES
 
 LARGEST_BUDGET = 2**20
 
@@ -19,6 +20,19 @@ STRATEGIES: dict[str, Callable[["Allocation"], Allocator]] = {
 }
 
 
+def _prior(value: Any) -> Beta | Mixture:
+    if isinstance(value, Beta | Mixture):
+        return value
+    try:
+        first, second = value
+        return Mixture(first, second) if isinstance(first, list | tuple) else Beta(first, second)
+    except (TypeError, ValueError):
+        raise InputError(
+            "Allocation.prior must be (alpha, beta), both above 0, or a mixture's "
+            f"([weight, ...], [(alpha, beta), ...]), not {value!r}"
+        ) from None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Allocation(Settings):
     strategy: str = "adaroll"
@@ -26,24 +40,38 @@ class Allocation(Settings):
     group_size: int = 8  # G, the mean; a step spends N = B·G rollouts
     min_group: int = 2
     max_group: int | None = None  # None: 4·G
-    utility: str = "mixed"
-    prior: Beta = DEFAULT_PRIOR  # or the pair (alpha, beta)
+    utility: str = "mixed"  # a name, or "module:name" of a Utility
+    prior: Beta | Mixture = DEFAULT_PRIOR  # or (alpha, beta), or (weights, [(alpha, beta), ...])
     waves: int = 4  # AdaRoll keeps at most N / waves rollouts in flight
+    block_size: int | None = None  # solve blocks of this many questions exactly
+    refit_every: int = 0  # steps between fits of the prior to recent groups; 0: never
+    refit_window: int = 1024  # the number of recent groups
+    history_discount: float = 0.0  # the weight that a question's outcomes keep at its next visit
 
     def __post_init__(self) -> None:
-        if not isinstance(self.prior, Beta):
-            try:
-                object.__setattr__(self, "prior", Beta(*self.prior))
-            except (TypeError, ValueError):
-                raise InputError(
-                    f"Allocation.prior must be (alpha, beta), both above 0, not {self.prior!r}"
-                ) from None
+        object.__setattr__(self, "prior", _prior(self.prior))
+        if isinstance(self.utility, Utility):
+            raise InputError(
+                "Allocation.utility must be text, so that config.gin can hold it. Give the Utility "
+                "a name, and write 'my_module:my_utility', or '__main__:my_utility' in a notebook."
+            )
         super().__post_init__()
 
     def check(self) -> None:
         self.require_one_of("strategy", STRATEGIES)
-        self.require_one_of("utility", [*UTILITIES, *PAPER_NAMES])
+        check_utility("Allocation.utility", self.utility)
         self.require_at_least(1, "batch_size", "group_size", "min_group", "max_group", "waves")
+        self.require_at_least(1, "block_size", "refit_window")
+        self.require_at_least(0, "refit_every")
+        self.require(
+            "refit_window", self.refit_window <= LARGEST_BUDGET, f"at most {LARGEST_BUDGET}"
+        )
+        self.require("history_discount", 0 <= self.history_discount <= 1, "from 0 to 1")
+        if self.block_size and self.history_discount:
+            raise InputError(
+                "Allocation: an exact block's questions share one prior, so block_size and "
+                "history_discount cannot both be set"
+            )
         budget = f"a budget of {self.budget} rollouts (batch_size × group_size)"
         if self.budget > LARGEST_BUDGET:
             raise InputError(f"Allocation: {budget} is past the limit of {LARGEST_BUDGET}")

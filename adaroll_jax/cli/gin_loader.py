@@ -5,7 +5,6 @@ config file cannot import or call anything.
 """
 
 import dataclasses
-import json
 import tokenize
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from gin import config_parser
 
 from adaroll_jax.checks import InputError, check_name, first_line, user_path
 from adaroll_jax.cli.presets import PRESETS, preset_names
+from adaroll_jax.tasks.text import plain_newlines, read_text
 from adaroll_jax.training.config import SECTIONS, Config
 
 _CLASSES = {section.__name__: section for section in SECTIONS.values()}
@@ -25,7 +25,7 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     reader = _Reader()
     reader.read_file(_find(source, Path()))
     for override in overrides:
-        reader.read_text(override, f"--gin_param {override!r}", Path())
+        reader.parse(plain_newlines(override), f"--gin_param {override!r}", Path())
     settings = reader.finish()
     sections: dict[str, Any] = {
         name: section(**settings[section.__name__]) for name, section in SECTIONS.items()
@@ -73,22 +73,16 @@ class _Reader(config_parser.ParserDelegate):
     def read_file(self, path: Path) -> None:
         if path.resolve() in self._open_files:
             raise InputError(f"{path} includes itself")
-        try:
-            content = path.read_bytes()
-            text = content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32
-        except (OSError, UnicodeDecodeError) as error:
-            raise InputError(f"{path} cannot be read as UTF-8 text: {first_line(error)}") from None
         self._open_files.append(path.resolve())
-        self.read_text(text, str(path), path.parent)
+        self.parse(read_text(path), str(path), path.parent)
         self._open_files.pop()
 
-    def read_text(self, text: str, origin: str, folder: Path) -> None:
+    def parse(self, text: str, origin: str, folder: Path) -> None:
         def place(line: int | None) -> str:
             return f"{origin} line {line}" if self._open_files and line else origin
 
-        text = text.replace("\r\n", "\n").replace("\r", "\n") + "\n"
         try:
-            statements = list(config_parser.ConfigParser(text, self))
+            statements = list(config_parser.ConfigParser(text + "\n", self))
         except (SyntaxError, ValueError, TypeError, tokenize.TokenError) as error:
             cause = getattr(error, "msg", None) or first_line(error)
             if cause.startswith("malformed node"):  # Python's words for a bare name

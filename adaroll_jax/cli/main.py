@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 from adaroll_jax.checks import InputError
-from adaroll_jax.cli import train
+from adaroll_jax.cli import simulate, solve, train
 
-COMMANDS = [train]
+COMMANDS = [train, solve, simulate]
 
 
 class _Warnings(logging.Handler):

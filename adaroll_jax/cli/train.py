@@ -1,9 +1,9 @@
 """`adaroll train`."""
 
 import argparse
-import sys
 from typing import Any
 
+from adaroll_jax.cli.options import find_user_modules
 from adaroll_jax.cli.presets import preset_names
 
 
@@ -32,8 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from adaroll_jax.training.loop import train
 
-    if config.data.reward:
-        sys.path.append("")  # finds a reward module in the working folder, as `python -m` would
+    find_user_modules(config.data.reward, config.allocation.utility)
     result = train(config, arguments.workdir)
 
     print(f"Trained for {len(result.metrics)} steps in {arguments.workdir}")

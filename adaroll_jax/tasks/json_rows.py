@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from adaroll_jax.checks import InputError
+from adaroll_jax.tasks.text import read_text
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -26,7 +27,7 @@ _DECODER = json.JSONDecoder(
 
 def json_rows(path: Path) -> Iterator[tuple[str, Any]]:
     """Each row, after where it stands. Numbers come as their text, and NaN as None."""
-    text = _text(path)
+    text = read_text(path)
     if text.lstrip().startswith("["):
         for number, row in enumerate(_decode(text, path, first_line=1), start=1):
             yield f"{path.name} row {number}", row
@@ -35,16 +36,6 @@ def json_rows(path: Path) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(text.split("\n"), start=1):
         if line.strip():
             yield f"{path.name} line {number}", _decode(line, path, first_line=number)
-
-
-def _text(path: Path) -> str:
-    content = path.read_bytes()
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path} line {line} is not UTF-8 text: save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _decode(text: str, path: Path, first_line: int) -> Any:

@@ -1,6 +1,5 @@
 """The verifier that a run uses: the default grader, or a user's function."""
 
-import importlib
 import inspect
 import logging
 import math
@@ -8,10 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from adaroll_jax.checks import InputError, first_line
+from adaroll_jax.checks import InputError, first_line, import_named, some_of
 from adaroll_jax.tasks import grading
 from adaroll_jax.tasks.question import Question
-from adaroll_jax.tasks.sources import some_of
 
 logger = logging.getLogger(__name__)
 
@@ -28,11 +26,7 @@ def load_verifier(name: str | None, questions: list[Question]) -> Verifier:
                 *(len(textual), some_of(textual)),
             )
         return grading.grade
-    module, _, attribute = name.partition(":")
-    try:
-        function = getattr(importlib.import_module(module), attribute)
-    except Exception as error:  # importing runs the user's code
-        raise InputError(f"Data.reward {name!r} cannot be imported: {first_line(error)}") from error
+    function = import_named("Data.reward", name)
     try:
         first = next(iter(inspect.signature(function).bind("response", "answer").arguments))
     except (TypeError, ValueError):

@@ -2,23 +2,17 @@
 
 import logging
 import re
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from numbers import Number
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from adaroll_jax.checks import InputError, first_line, user_path
+from adaroll_jax.checks import InputError, first_line, some_of, user_path
 from adaroll_jax.tasks.arithmetic import arithmetic_questions
-from adaroll_jax.tasks.json_rows import json_rows
 from adaroll_jax.tasks.question import Question
+from adaroll_jax.tasks.rows import Rows, dataset_rows, file_rows, is_given
 from adaroll_jax.tasks.settings import ARITHMETIC
 
 logger = logging.getLogger(__name__)
-
-Rows = Iterable[tuple[str, Any]]  # where each row stands, and the row
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt", ".gz"}
@@ -30,38 +24,17 @@ def read_source(source: str) -> dict[str, list[Question]]:
         return {"train": arithmetic_questions()}
     path = user_path(source)
     if path.is_file():
-        try:
-            return {"train": _questions(_file_rows(path), source)}
-        except OSError as error:
-            raise InputError(f"{source} cannot be read: {error.strerror}") from None
+        return {"train": _questions(file_rows(path, ["question"], ["answer"]), source)}
     name, _, subset = source.partition(":")
     if (folder := user_path(name)).is_dir():
         name = str(folder.resolve())
     elif path.suffix.lower() in _DATA_SUFFIXES or not _HUB_NAME.fullmatch(source):
         raise InputError(f"there is no file {source!r} (looked for {path.absolute()})")
     return {
-        split: _questions(_numbered(rows, f"{source} {split}"), f"{source} {split}")
+        split: _questions(dataset_rows(rows, f"{source} {split}"), f"{source} {split}")
         for split, rows in _hub_splits(name, subset or None).items()
         if split in ("train", "test")
     }
-
-
-def _file_rows(path: Path) -> Rows:
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        return json_rows(path)
-    if path.suffix.lower() != ".parquet":
-        raise InputError(f"{path} must be a .jsonl, .json or .parquet file")
-    import datasets  # slow to import, and most runs need none of it
-
-    with tempfile.TemporaryDirectory() as cache:
-        # A link keeps brackets and stars in the file's name from being read as a pattern.
-        link = Path(cache, "rows.parquet")
-        link.symlink_to(path.resolve())
-        try:
-            rows = datasets.Dataset.from_parquet(str(link), cache_dir=cache, keep_in_memory=True)
-        except Exception as error:  # from pyarrow, or wrapped by datasets
-            raise InputError(f"{path} is not readable Parquet: {first_line(error)}") from None
-    return _numbered(rows, path.name)
 
 
 def _hub_splits(name: str, subset: str | None) -> dict[str, Iterable[Any]]:
@@ -77,18 +50,6 @@ def _hub_splits(name: str, subset: str | None) -> dict[str, Iterable[Any]]:
             f"{name!r} is not a file, and did not load as a data set ({first_line(error)}). "
             "Check the name and the connection, or give a file."
         ) from None
-
-
-def _numbered(dataset: Any, name: str) -> Iterator[tuple[str, Any]]:
-    # Widened to Python's float, a float32's 0.1 would read 0.10000000149011612.
-    narrow = [k for k, kind in dataset.features.items() if getattr(kind, "dtype", "") == "float32"]
-    for number, row in enumerate(dataset, start=1):
-        as_stored = {key: str(np.float32(row[key])) for key in narrow if _is_given(row[key])}
-        yield f"{name} row {number}", row | as_stored
-
-
-def _is_given(value: Any) -> bool:
-    return value is not None and value == value  # a missing number is NaN
 
 
 def _questions(rows: Rows, name: str) -> list[Question]:
@@ -118,7 +79,7 @@ def _field(row: Any, name: str, origin: str) -> str:
             f"{origin} must have one {name!r} field; it has {', '.join(row) or 'none'}"
         )
     (value,) = values
-    if not _is_given(value):
+    if not is_given(value):
         return ""
     if not isinstance(value, str | Number) or (isinstance(value, float) and abs(value) >= 2**53):
         raise InputError(
@@ -130,8 +91,3 @@ def _field(row: Any, name: str, origin: str) -> str:
     if re.search("[\ud800-\udfff]", text):
         raise InputError(f"{origin}: {name!r} holds half of a Unicode surrogate pair")
     return text
-
-
-def some_of(origins: list[str]) -> str:
-    """The first few, for a warning."""
-    return ", ".join(origins[:5]) + (", …" if len(origins) > 5 else "")

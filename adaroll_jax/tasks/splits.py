@@ -3,10 +3,10 @@
 import hashlib
 import logging
 
-from adaroll_jax.checks import InputError
+from adaroll_jax.checks import InputError, some_of
 from adaroll_jax.tasks.question import Question
 from adaroll_jax.tasks.settings import Data
-from adaroll_jax.tasks.sources import read_source, some_of
+from adaroll_jax.tasks.sources import read_source
 
 logger = logging.getLogger(__name__)
 

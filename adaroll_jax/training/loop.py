@@ -42,7 +42,7 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> Result:
 
             def evaluate_and_save(state: State) -> None:
                 last = state.step == run.steps
-                if run.eval_every and (last or state.step % run.eval_every == 0):
+                if run.eval_every and (last or _is_multiple(state.step, run.eval_every)):
                     evaluation = trainer.evaluate(state, progress)
                     folder.evaluations.append(evaluation)
                     progress.show_evaluation(evaluation)

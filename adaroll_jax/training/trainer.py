@@ -108,6 +108,8 @@ class Trainer:
             **{name: float(x) if math.isfinite(x) else None for name, x in losses.items()},
             "sampling_seconds": sampled - started,
         }
+        if "prior" in state.allocator:
+            metrics["prior"] = state.allocator["prior"].tolist()
         allocator = self.allocator.update(state.allocator, questions, rollouts.tally)
         metrics["seconds"] = time.perf_counter() - started
         return State(step, learner, allocator), metrics

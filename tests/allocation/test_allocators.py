@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from adaroll_jax import Allocation, Beta, InputError
+from adaroll_jax import Allocation, Beta, InputError, Utility
 from adaroll_jax.allocation.protocol import Tally
 
 
@@ -29,6 +29,8 @@ def test_uniform_ignores_outcomes():
         ({}, [26, 2, 2, 2]),
         ({"min_group": 4}, [20, 4, 4, 4]),
         ({"max_group": 11}, [11, 7, 7, 7]),
+        ({"utility": "U2", "waves": 32}, [26, 2, 2, 2]),
+        ({"block_size": 2}, [14, 2, 8, 8]),
         ({"waves": 1}, [8, 8, 8, 8]),
         ({"utility": "sum_advantage", "max_group": 10}, [2, 10, 10, 10]),
     ],
@@ -56,6 +58,14 @@ def test_ungraded_rollouts_spend_the_budget_and_say_nothing():
         ({"group_size": 200}, "max_group must be at most 512"),
         ({"batch_size": 10**9}, "past the limit"),
         ({"prior": (0, 1)}, "Allocation.prior"),
+        ({"prior": ([1, 1], [(1, 1)])}, "Allocation.prior"),
+        ({"utility": "mxed"}, "Did you mean 'mixed'"),
+        ({"utility": "math:pi"}, "must be a Utility or a function"),
+        ({"utility": Utility(np.add)}, "'my_module:my_utility'"),
+        ({"block_size": 8}, "states. The limit is"),
+        ({"block_size": 2, "history_discount": 0.5}, "cannot both be set"),
+        ({"history_discount": 1.5}, "from 0 to 1"),
+        ({"history_discount": 0.5, "group_size": 64}, "max_group of at most 128"),
         ({"strategy": "unifrom"}, "Did you mean 'uniform'"),
     ],
 )

@@ -1,6 +1,6 @@
 import pytest
 
-from adaroll_jax import Beta, Config, Data, InputError
+from adaroll_jax import Beta, Config, Data, InputError, Mixture
 from adaroll_jax.cli.gin_loader import load_config
 from adaroll_jax.cli.presets import preset_names
 
@@ -11,6 +11,13 @@ def test_a_presets_config_file_gives_the_same_config(preset, tmp_path):
     (tmp_path / "config.gin").write_text(config.to_gin())
     assert preset in preset_names()
     assert load_config(str(tmp_path / "config.gin")) == config != Config()
+
+
+def test_a_mixture_survives_a_config_file(tmp_path):
+    config = load_config("tiny", ["Allocation.prior = ([1, 2], [(0.3, 4), (5, 0.7)])"])
+    assert config.allocation.prior == Mixture([1, 2], [Beta(0.3, 4), Beta(5, 0.7)])
+    (tmp_path / "config.gin").write_text(config.to_gin())
+    assert load_config(str(tmp_path / "config.gin")) == config
 
 
 def test_any_text_survives_a_config_file(tmp_path):

@@ -1,21 +1,15 @@
-import contextlib
-import io
 import json
 import shutil
 
 import pytest
 
-from adaroll_jax.cli.main import main
+from tests.cli.commands import adaroll
 from tests.runs import contents, quick_settings
 
 
 def run(config, folder, settings):
-    """The exit status, standard output and standard error."""
     options = [word for setting in settings for word in ("--gin_param", setting)]
-    output, errors = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
-        status = main(["train", str(config), "--workdir", str(folder), *options])
-    return status, output.getvalue(), errors.getvalue()
+    return adaroll("train", config, "--workdir", folder, *options)
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +39,7 @@ def test_a_run_accepts_its_own_config_file(finished):
         ("tiny", "Run.stpes = 5", "Did you mean 'steps'?"),
         ("tiny", "Allocation.min_group = 9", "budget of 32 rollouts"),
         ("tiny", "Allocation.max_group = 7", "budget of 32 rollouts"),
+        ("tiny", "Allocation.utility = 'absent:mine'", "'absent:mine' cannot be imported"),
         ("tiny", "Data.source = 'data/absent.jsonl'", "there is no file 'data/absent.jsonl'"),
         ("tiny", "Data.eval_source = 'absent.jsonl'", "there is no file 'absent.jsonl'"),
         ("tiny", "Data.source = '~data/absent.jsonl'", "there is no file '~data/absent.jsonl'"),

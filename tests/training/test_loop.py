@@ -87,6 +87,19 @@ def test_raising_the_steps_goes_on_with_the_allocators_state(llama_folder, tmp_p
     assert not (tmp_path / "eval.jsonl").exists()
 
 
+def test_a_run_whose_prior_follows_the_model_resumes_exactly(config, tmp_path):
+    following = config(
+        *("Allocation.refit_every = 2", "Allocation.history_discount = 0.5"),
+        *("Allocation.max_group = 12", "Run.eval_every = 0", "Run.steps = 6"),
+        "Run.keep_checkpoints = 3",
+    )
+    unbroken = train(following, tmp_path)
+    priors = [str(row["prior"]) for row in unbroken.metrics]
+    assert list(map(priors.index, priors)) == [0, 0, 0, 3, 3, 5]
+    shutil.rmtree(tmp_path / "checkpoints" / "6")  # step 4's has a fit in force and one under way
+    assert untimed(train(following, tmp_path)) == untimed(unbroken)
+
+
 def test_a_finished_run_is_left_as_it_is(finished, folder, config):
     before = contents(folder)
     assert train(config("Run.steps = 3"), folder) == finished[1]

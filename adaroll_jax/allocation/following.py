@@ -1,0 +1,59 @@
+"""A prior that follows the model: refitted to recent groups, and solved again in the background.
+
+The fit to the groups up to step t runs beside step t + 1, and is in force from step t + 2 however
+long it takes. The state holds its input, so a resumed run makes the same fit. Nothing depends on
+the clock.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from adaroll_jax.allocation.protocol import AllocatorState, Tally
+from adaroll_solver import Policy, fit_prior
+from adaroll_solver.priors import Prior, as_rows, from_rows
+
+
+class FollowingPrior:
+    def __init__(
+        self, first: Policy, solve: Callable[[Prior], Policy], *, every: int, window: int
+    ) -> None:
+        self._first, self._solve, self._every, self._window = first, solve, every, window
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="adaroll-refit")
+        # These only save work: each follows from the state.
+        self._policy = first
+        self._started: tuple[np.ndarray, Future[Policy]] | None = None
+
+    def init(self) -> AllocatorState:
+        return {
+            "prior": as_rows(self._first.prior),  # in force
+            "steps": np.zeros(1, np.int64),
+            "recent": np.zeros((self._window, 2), np.int64),  # each group's successes and attempts
+            "fitting": np.zeros((self._window, 2), np.int64),  # all 0 if no fit is under way
+        }
+
+    def policy(self, state: AllocatorState) -> Policy:
+        if not np.array_equal(as_rows(self._policy.prior), state["prior"]):
+            self._policy = self._solve(from_rows(state["prior"]))
+        return self._policy
+
+    def update(self, state: AllocatorState, tally: Tally) -> AllocatorState:
+        prior, steps = state["prior"], state["steps"] + 1
+        if state["fitting"].any():
+            self._policy = self._refit(state["fitting"], len(prior)).result()
+            prior = as_rows(self._policy.prior)
+        groups = np.column_stack([tally.successes, tally.successes + tally.failures])
+        recent = np.concatenate([state["recent"], groups])[-self._window :]
+        fitting = recent * (steps % self._every == 0)
+        if fitting.any():
+            self._refit(fitting, len(prior))
+        return {"prior": prior, "steps": steps, "recent": recent, "fitting": fitting}
+
+    def _refit(self, groups: np.ndarray, components: int) -> Future[Policy]:
+        def refit() -> Policy:
+            return self._solve(fit_prior(groups[:, 0], groups[:, 1], components=components))
+
+        if self._started is None or not np.array_equal(self._started[0], groups):
+            self._started = groups, self._worker.submit(refit)
+        return self._started[1]

@@ -1,0 +1,71 @@
+"""What each utility would gain over plain GRPO, on a model's logged outcomes."""
+
+import bisect
+from dataclasses import dataclass
+
+import numpy as np
+
+from adaroll_solver import Policy
+from adaroll_solver.priors import Prior
+
+# With fewer attempts, successes / attempts is too often exactly 0 or 1 to stand for a pass rate.
+TRUSTED_ATTEMPTS = 32
+POSTERIOR_DRAWS = 200_000
+LARGEST_MATCH = 2**12  # rollouts a question
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Simulated, a rollout at a time unless the name says otherwise."""
+
+    method: str
+    mixed: float  # the share of groups with a gradient
+    mixed_error: float
+    mixed_in_waves: float
+    solved: float  # the share of groups with a success
+    matching_budget: int | None  # for uniform to reach `mixed`; None if no budget is enough
+    value: float  # the utility's own
+    value_error: float
+    uniform_value: float
+
+
+def posterior_rates(
+    successes: np.ndarray, attempts: np.ndarray, prior: Prior, seed: int
+) -> np.ndarray:
+    """Equally many draws of each question's pass rate, given its counts."""
+    s, f = (np.tile(x, -(-POSTERIOR_DRAWS // len(x))) for x in (successes, attempts - successes))
+    return prior.draw(np.random.default_rng(seed), s, f)
+
+
+def uniform_shares(rates: np.ndarray, batch_size: int, budget: int) -> tuple[float, float]:
+    """Plain GRPO's exact shares of groups with a gradient, and with a success."""
+    size, larger = divmod(budget, batch_size)
+    mixed = solved = 0.0
+    for n, share in ((size, 1 - larger / batch_size), (size + 1, larger / batch_size)):
+        if n:
+            none_right = (1 - rates) ** n
+            mixed += share * float((1 - none_right - rates**n).mean())
+            solved += share * float((1 - none_right).mean())
+    return mixed, solved
+
+
+def matching_budget(rates: np.ndarray, batch_size: int, mixed: float) -> int | None:
+    """The least budget at which plain GRPO gives this share of groups a gradient."""
+    budgets = range(batch_size, batch_size * LARGEST_MATCH + 1)
+    at = bisect.bisect_left(budgets, mixed, key=lambda n: uniform_shares(rates, batch_size, n)[0])
+    return budgets[at] if at < len(budgets) else None
+
+
+def forecast(policy: Policy, rates: np.ndarray, *, waves: int, batches: int, seed: int) -> Forecast:
+    result = policy.simulate(rates, batches, seed=seed)
+    return Forecast(
+        method=policy.method,
+        mixed=result.mixed,
+        mixed_error=result.mixed_error,
+        mixed_in_waves=policy.simulate(rates, batches, waves, seed).mixed,
+        solved=result.solved,
+        matching_budget=matching_budget(rates, policy.batch_size, result.mixed),
+        value=result.value,
+        value_error=result.value_error,
+        uniform_value=result.uniform.value,
+    )

@@ -1,0 +1,72 @@
+"""Options that several commands share."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING, Any
+
+from adaroll_jax.checks import InputError, as_input_error
+
+if TYPE_CHECKING:
+    from adaroll_solver import Policy
+    from adaroll_solver.priors import Prior
+
+UTILITY_HELP = "a utility's name, U1 to U6, or module:name for one of your own"
+
+
+def find_user_modules(*names: str | None) -> None:
+    """Lets a "module:name" be found in the working folder, as `python -m` would."""
+    if any(name and ":" in name for name in names):
+        sys.path.append("")
+
+
+def add_problem(parser: argparse.ArgumentParser, default_prior: str) -> None:
+    add = parser.add_argument
+    add("--batch-size", metavar="B", type=int, required=True, help="questions in a batch")
+    add("--budget", metavar="N", type=int, required=True, help="rollouts in a batch")
+    add(
+        "--prior",
+        metavar="A,B",
+        action="append",
+        help=f"Beta(A, B); repeat it as A,B,WEIGHT for a mixture (default: {default_prior})",
+    )
+    add("--min-group", metavar="K", type=int, default=2, help="the smallest group (default: 2)")
+    add("--max-group", metavar="K", type=int, help="the largest (default: 4 times the mean)")
+    add("--block-size", metavar="K", type=int, help="solve blocks of K questions exactly")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def given_prior(arguments: argparse.Namespace) -> "Prior | None":
+    from adaroll_solver import Beta, Mixture
+
+    if not arguments.prior:
+        return None
+    try:
+        parts = [[float(number) for number in text.split(",")] for text in arguments.prior]
+    except ValueError:
+        parts = [[]]
+    if any(len(part) != (2 if len(parts) == 1 else 3) for part in parts):
+        raise InputError(
+            "--prior must be A,B such as 0.5,0.5, or be repeated as A,B,WEIGHT for a mixture, "
+            f"not {' and '.join(map(repr, arguments.prior))}"
+        )
+    with as_input_error("--prior: "):
+        betas = [Beta(*part[:2]) for part in parts]
+        return betas[0] if len(parts) == 1 else Mixture([part[2] for part in parts], betas)
+
+
+def solve(arguments: argparse.Namespace, utility: str, prior: "Prior", **more: Any) -> "Policy":
+    from adaroll_jax.allocation.utility import load_utility
+    from adaroll_solver import solve_policy
+
+    find_user_modules(utility)
+    with as_input_error():
+        return solve_policy(
+            arguments.batch_size,
+            arguments.budget,
+            utility=load_utility("--utility", utility),
+            prior=prior,
+            min_group=arguments.min_group,
+            max_group=arguments.max_group,
+            block_size=arguments.block_size,
+            **more,
+        )

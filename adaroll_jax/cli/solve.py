@@ -1,0 +1,60 @@
+"""`adaroll solve`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from adaroll_jax.checks import InputError, user_path
+from adaroll_jax.cli import options
+
+PICTURES = (".png", ".svg", ".pdf")
+REPORTED = (
+    *("batch_size", "budget", "min_group", "max_group", "block_size", "utility"),
+    *("method", "exact", "value", "value_error", "upper_bound", "uniform_value"),
+)
+
+
+def register(commands: Any) -> None:
+    summary = "Solve how to spend a batch's rollouts, and say how good the policy is."
+    parser = commands.add_parser("solve", help=summary, description=summary)
+    options.add_problem(parser, default_prior="0.5,0.5")
+    add = parser.add_argument
+    add("--utility", metavar="U", default="mixed", help=f"{options.UTILITY_HELP} (default: mixed)")
+    add("--method", default="auto", help="exact, index or lowest_first (default: chosen by cost)")
+    add("--out", metavar="FILE", help="store the policy, for load_policy")
+    add("--plot", metavar="FILE", help=f"draw it: {', '.join(PICTURES)}")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    out, plot = _target("--out", arguments.out), _target("--plot", arguments.plot)
+    if plot and plot.suffix.lower() not in PICTURES:
+        raise InputError(f"--plot must end in {', '.join(PICTURES)}, not {arguments.plot!r}")
+    if out and out == plot:
+        raise InputError("--out and --plot must be different files")
+
+    from adaroll_solver.priors import as_rows
+    from adaroll_solver.solve import DEFAULT_PRIOR
+
+    prior = options.given_prior(arguments) or DEFAULT_PRIOR
+    policy = options.solve(arguments, arguments.utility, prior, method=arguments.method)
+    if out:
+        policy.save(out)
+    if plot:
+        plot.parent.mkdir(parents=True, exist_ok=True)
+        policy.plot().savefig(plot, dpi=150)
+    report = {name: getattr(policy, name) for name in REPORTED} | {"prior": as_rows(prior).tolist()}
+    print(json.dumps(report) if arguments.json else policy)
+
+
+def _target(option: str, name: str | None) -> Path | None:
+    """Checked before any time is spent."""
+    if name is None:
+        return None
+    path = user_path(name).resolve()
+    if path.is_dir():
+        raise InputError(f"{option} must name a file, and {name!r} is a folder")
+    if blocking := next((folder for folder in path.parents if folder.is_file()), None):
+        raise InputError(f"{option} cannot be written: {blocking} is a file, not a folder")
+    return path

@@ -1,0 +1,72 @@
+"""Reads rows from CSV or TSV, keeping each value as text."""
+
+import contextlib
+import csv
+import io
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from adaroll_jax.checks import InputError
+from adaroll_jax.tasks.text import read_text
+
+DELIMITERS = ",;\t|"
+LINES_ABOVE_HEADER = 20
+
+
+def csv_rows(
+    path: Path, is_header: Callable[[list[str]], bool], wanted: str
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row, after where it stands.
+
+    The header is the first line that `is_header` under some delimiter, which settles both the
+    delimiter and where a title ends. `wanted` describes it, for the error.
+    """
+    lines = io.StringIO(read_text(path).replace("\n\ufeff", "\n")).readlines()
+    found = _find_header(lines, is_header)
+    if found is None:
+        start = next((line.strip() for line in lines if line.strip()), "")
+        raise InputError(f"{path} needs a header with {wanted}, but starts {start[:100]!r}")
+    above, delimiter, header = found
+    names = [name for name in header if name.strip()]
+    if len(set(names)) < len(names):
+        raise InputError(f"{path.name} line {above + 1} names a column twice: rename one")
+    width = header.index(names[-1]) + 1
+    reader = _reader(lines[above + 1 :], delimiter)
+    while True:
+        origin = f"{path.name} line {above + 2 + reader.line_num}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise InputError(f"{origin} is not valid CSV ({error}): check its quotes") from None
+        if cells is None:
+            return
+        if not "".join(cells).strip() or cells == header:  # joined files repeat the header
+            continue
+        if len(cells) < width or "".join(cells[len(header) :]).strip():
+            raise InputError(
+                f"{origin} has {len(cells)} cells, and the header has {width}. "
+                f"A cell that holds {delimiter!r} must be in quotes."
+            )
+        yield (
+            origin,
+            {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()},
+        )
+
+
+def _find_header(
+    lines: list[str], is_header: Callable[[list[str]], bool]
+) -> tuple[int, str, list[str]] | None:
+    for (above, line), delimiter in itertools.product(
+        enumerate(lines[: LINES_ABOVE_HEADER + 1]), DELIMITERS
+    ):
+        with contextlib.suppress(csv.Error):
+            (cells,) = _reader([line], delimiter)
+            if is_header(cells):
+                return above, delimiter, cells
+    return None
+
+
+def _reader(lines: list[str], delimiter: str) -> Any:
+    return csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)

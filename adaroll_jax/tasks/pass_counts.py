@@ -1,0 +1,78 @@
+"""Reads logged successes and attempts, a row for each question."""
+
+import logging
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from adaroll_jax.checks import InputError, some_of, user_path
+from adaroll_jax.tasks.rows import column_name, file_rows, is_given
+
+logger = logging.getLogger(__name__)
+
+SUCCESSES = ("successes",)
+# In order of preference. A run's metrics.jsonl has group_sizes, with a list in each row.
+ATTEMPTS = ("attempts", "group_sizes", "failures")
+_NUMBER = re.compile(r"\d{1,9}([.,]\d+)?([eE]\+?\d\d?)?")  # 16, 16.0, 16,00 or 1.6e+01
+_MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_SUM_LABELS = {"total", "totals", "grand_total", "sum"}
+
+
+def read_pass_counts(file: str) -> tuple[np.ndarray, np.ndarray]:
+    """The successes and the attempts of each question that has been attempted."""
+    path = user_path(file)
+    if not path.is_file():
+        raise InputError(f"there is no file {file!r} (looked for {path.absolute()})")
+    counts, untried = [], []
+    for origin, row in file_rows(path, SUCCESSES, ATTEMPTS):
+        for successes, attempts in _row_counts(row, origin):
+            if attempts:
+                counts.append((successes, attempts))
+            else:
+                untried.append(origin)
+    if untried:
+        logger.warning("Left out %d questions with no attempt: %s", len(untried), some_of(untried))
+    if not counts:
+        raise InputError(f"{file} holds no question with an attempt")
+    columns = np.array(counts)
+    return columns[:, 0], columns[:, 1]
+
+
+def _row_counts(row: Any, origin: str) -> list[tuple[int, int]]:
+    if not isinstance(row, dict):
+        raise InputError(f"{origin} must be an object with 'successes' and 'attempts'")
+    if any(isinstance(x, str) and column_name(x).rstrip(":") in _SUM_LABELS for x in row.values()):
+        raise InputError(f"{origin} is a total, and would count as a question: remove it")
+    _, wins = _counts(row, SUCCESSES, origin)
+    name, others = _counts(row, ATTEMPTS, origin)
+    if len(wins) != len(others):
+        raise InputError(f"{origin} has {len(wins)} 'successes' for {len(others)} {name!r}")
+    pairs = [(s, n + s if name == "failures" else n) for s, n in zip(wins, others, strict=True)]
+    for successes, attempts in pairs:
+        if successes > attempts:
+            raise InputError(f"{origin} has {successes} successes in only {attempts} attempts")
+    return pairs
+
+
+def _counts(row: dict[str, Any], names: tuple[str, ...], origin: str) -> tuple[str, list[int]]:
+    """The first of `names` that the row has, and its count or list of counts."""
+    present = list(map(column_name, row))
+    name = next((name for name in names if name in present), names[0])
+    if present.count(name) != 1:
+        raise InputError(
+            f"{origin} must have one {name!r} field; it has {', '.join(row) or 'none'}"
+        )
+    value = list(row.values())[present.index(name)]
+    counts = []
+    for item in value if isinstance(value, list) else [value]:
+        text = str(item).strip() if is_given(item) else ""
+        readable = _NUMBER.fullmatch(text) and not _MAYBE_THOUSANDS.fullmatch(text)
+        count = float(text.replace(",", ".")) if readable else math.nan
+        if not (count.is_integer() and count < 10**9):
+            raise InputError(
+                f"{origin}: {name!r} must be a whole number such as 16 or 1000, not {text[:40]!r}"
+            )
+        counts.append(int(count))
+    return name, counts

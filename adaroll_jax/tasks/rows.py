@@ -1,0 +1,62 @@
+"""The rows of a data file, in any of the formats that are read."""
+
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from adaroll_jax.checks import InputError, first_line
+from adaroll_jax.tasks.csv_rows import csv_rows
+from adaroll_jax.tasks.json_rows import json_rows
+
+Rows = Iterable[tuple[str, Any]]  # where each row stands, and the row
+
+
+def file_rows(path: Path, *columns: Sequence[str]) -> Rows:
+    """`columns` gives the names that each needed column may have, by which a header is found."""
+    suffix = path.suffix.lower()
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return json_rows(path)
+    if suffix == ".parquet":
+        return _parquet_rows(path)
+    if suffix not in (".csv", ".tsv", ".txt"):
+        raise InputError(f"{path} must be a .jsonl, .json, .csv, .tsv or .parquet file")
+
+    def is_header(cells: list[str]) -> bool:
+        return all(set(map(column_name, cells)).intersection(names) for names in columns)
+
+    return csv_rows(path, is_header, " and ".join(repr(names[0]) for names in columns))
+
+
+def column_name(written: str) -> str:
+    """Without regard to letter case or spacing."""
+    return re.sub(r"[\s_-]+", "_", written.strip().lower())
+
+
+def is_given(value: Any) -> bool:
+    return value is not None and value == value  # a missing number is NaN
+
+
+def dataset_rows(dataset: Any, name: str) -> Iterator[tuple[str, Any]]:
+    # Widened to Python's float, a float32's 0.1 would read 0.10000000149011612.
+    narrow = [k for k, kind in dataset.features.items() if getattr(kind, "dtype", "") == "float32"]
+    for number, row in enumerate(dataset, start=1):
+        as_stored = {key: str(np.float32(row[key])) for key in narrow if is_given(row[key])}
+        yield f"{name} row {number}", row | as_stored
+
+
+def _parquet_rows(path: Path) -> Rows:
+    import datasets  # slow to import, and most runs need none of it
+
+    with tempfile.TemporaryDirectory() as cache:
+        # A link keeps brackets and stars in the file's name from being read as a pattern.
+        link = Path(cache, "rows.parquet")
+        link.symlink_to(path.resolve())
+        try:
+            rows = datasets.Dataset.from_parquet(str(link), cache_dir=cache, keep_in_memory=True)
+        except Exception as error:  # from pyarrow, or wrapped by datasets
+            raise InputError(f"{path} is not readable Parquet: {first_line(error)}") from None
+    return dataset_rows(rows, path.name)

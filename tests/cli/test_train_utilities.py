@@ -1,0 +1,34 @@
+import functools
+import json
+
+from adaroll_jax import Utility
+from adaroll_jax.training import trainer
+from tests.cli.commands import adaroll
+from tests.runs import quick_settings
+from tests.solver.brute_force import UTILITIES
+
+EQUAL_GROUPS = Utility(lambda successes, failures: -((successes + failures) ** 2))
+
+
+def test_every_utility_trains(llama_folder, tmp_path, monkeypatch):
+    # The runs differ only in their allocator, so they can share their compiled programs.
+    for name in ("open_model", "Sampler", "Update", "make_mesh"):
+        monkeypatch.setattr(trainer, name, functools.cache(getattr(trainer, name)))
+
+    sizes = {}
+    for number, utility in enumerate([*UTILITIES, f"{__name__}:EQUAL_GROUPS"]):
+        changes = (
+            f"Allocation.utility = {utility!r}",
+            "Run.eval_every = 0",
+            "Run.checkpoint_every = 0",
+        )
+        options = [f"--gin_param={x}" for x in quick_settings(llama_folder, *changes)]
+        folder = tmp_path / str(number)
+        assert adaroll("train", "tiny", "--workdir", folder, *options)[0] == 0
+        rows = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
+        assert [sum(row["group_sizes"]) for row in rows] == [32] * 4
+        assert max(row["grad_norm"] for row in rows) > 0
+        sizes[utility] = str([row["group_sizes"] for row in rows])
+    unrelated = ["mixed", "solved", "sum_advantage", "min_advantage"]
+    assert len({sizes[utility] for utility in unrelated}) == 4
+    assert sizes[f"{__name__}:EQUAL_GROUPS"] == str([[8] * 4] * 4)

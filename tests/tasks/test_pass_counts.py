@@ -1,0 +1,70 @@
+import json
+
+import pytest
+
+from adaroll_jax import InputError
+from adaroll_jax.tasks.pass_counts import read_pass_counts
+
+CLEAN = "id,successes,attempts\né,3,50\nb,0,8\n"
+
+
+def read(tmp_path, content, name="counts.csv"):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [column.tolist() for column in read_pass_counts(str(tmp_path / name))]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace("\n", "\r\n,,\r\n\r\n"),
+        "sep=;\n" + CLEAN.replace(",", ";").replace(";3;", ";3,0;"),
+        'Successes, by "question\n\n' + CLEAN,
+        CLEAN.replace("successes,attempts", ' Successes , "ATTEMPTS"'),
+        CLEAN.replace("\n", ",\n").replace("50", "50.0"),
+        CLEAN.replace("é", '"two\nlines, quoted"'),
+        CLEAN.replace("b,", "\ufeffid,successes,attempts\nb,"),
+        CLEAN.replace("50", "5.000000000000000000e+01"),
+        "failures,successes\n47,3\n8,0",
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
+    assert read(tmp_path, content) == [[3, 0], [50, 8]]
+
+
+def test_json_lines_and_a_runs_metrics(tmp_path):
+    rows = [
+        {"successes": 3, "attempts": 50},
+        {"step": 1, "successes": [0, 1], "group_sizes": [8, 2]},
+    ]
+    assert read(tmp_path, "\n".join(map(json.dumps, rows)), "a.jsonl") == [[3, 0, 1], [50, 8, 2]]
+
+
+def test_a_question_with_no_attempt_is_left_out_and_named(tmp_path, caplog):
+    assert read(tmp_path, CLEAN + "c,0,0\n") == [[3, 0], [50, 8]]
+    assert "1 questions with no attempt: counts.csv line 4" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (CLEAN + "c,9,8", "line 4 has 9 successes in only 8 attempts"),
+        (CLEAN + "c,-1,8", "line 4: 'successes' must be a whole number"),
+        (CLEAN + "c,0.25,8", "line 4: 'successes' must be a whole number"),
+        (CLEAN + "c,,8", "line 4: 'successes' must be a whole number"),
+        (CLEAN + "c,1,1.000", "line 4: 'attempts' must be a whole number"),
+        (CLEAN + "c,1,1,000", "line 4 has 4 cells"),
+        (CLEAN + "c,1", "line 4 has 2 cells"),
+        (CLEAN + '"c,1,8\nd,1,8', "line 4 is not valid CSV"),
+        (CLEAN + "Total,3,58", "line 4 is a total"),
+        ("successes,attempts,attempts\n1,2,3", "names a column twice"),
+        ("id,pass_rate\n1,0.5", "needs a header with 'successes' and 'attempts'"),
+        ("successes,attempts\n", "holds no question"),
+        ("", "needs a header"),
+    ],
+)
+def test_a_broken_row_is_named(tmp_path, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path, content)
