@@ -13,11 +13,14 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/solver.md", "docs/training.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/solver.md", "docs/other-trainers.md", "docs/training.md"]
+)
 def test_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (example,) = blocks(page, "python")
-    exec(example, {})
+    examples = blocks(page, "python")
+    assert examples
+    exec("\n".join(examples), {})
 
 
 def test_the_config_example_loads(tmp_path):

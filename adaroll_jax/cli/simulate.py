@@ -28,7 +28,7 @@ def register(commands: Any) -> None:
         "--rates",
         choices=["observed", "posterior"],
         help="take successes / attempts as the pass rate, or draw it from the fitted posterior "
-        "(default: observed if most questions have 32 attempts or more)",
+        "(default: observed if 95%% of questions have 32 attempts or more)",
     )
     add("--waves", metavar="K", type=int, default=4, help="as Allocation.waves (default: 4)")
     add("--batches", metavar="K", type=int, help="to simulate (default: 128,000 groups' worth)")
@@ -59,7 +59,7 @@ def _simulate(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     prior = options.given_prior(arguments) or fitted
     policies = {u: options.solve(arguments, u, prior) for u in arguments.utility or UTILITIES}
 
-    trusted = np.median(attempts) >= forecast.TRUSTED_ATTEMPTS
+    trusted = np.quantile(attempts, 0.05) >= forecast.TRUSTED_ATTEMPTS
     source = arguments.rates or ("observed" if trusted else "posterior")
     rates = successes / attempts
     if source == "posterior":
