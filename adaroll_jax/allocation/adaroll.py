@@ -29,7 +29,7 @@ class AdaRoll:
         with as_input_error("Allocation: "):
             self.policy = self._solve(settings.prior)  # the first, if the prior is refitted
         if self.policy.method == "uniform" and not self.policy.exact:
-            logger.warning("Equal groups do better on this utility and prior, so they are used.")
+            logger.warning("Groups will be equal: these settings give no better policy.")
         # A rollout that starts before any outcome is known cannot adapt to one.
         self.max_in_flight = math.ceil(settings.budget / settings.waves)
         self._following = None

@@ -45,7 +45,7 @@ class FollowingPrior:
             prior = as_rows(self._policy.prior)
         groups = np.column_stack([tally.successes, tally.successes + tally.failures])
         recent = np.concatenate([state["recent"], groups])[-self._window :]
-        fitting = recent * (steps % self._every == 0)
+        fitting = recent * (steps % self._every == 0) * (recent[:, 1].max() > 1)  # as a fit needs
         if fitting.any():
             self._refit(fitting, len(prior))
         return {"prior": prior, "steps": steps, "recent": recent, "fitting": fitting}

@@ -24,7 +24,7 @@ MOST_WORK = 10**9
 LARGEST_BLOCK = 64
 QUICK_TO_COUNT = 10**8
 CHUNK_WORK = 2**19
-TIE = 1e-12  # actions this close to the best, as a share of the largest score, are as good
+TIE = 1e-12  # actions this close to the best, as a share of its value, are as good
 
 
 class Solution(NamedTuple):
@@ -59,7 +59,7 @@ def check_size(problem: Problem) -> None:
 
 @jax.jit
 def _back_up(
-    states: JointStates, chance: jax.Array, after: jax.Array, chunk: jax.Array, tie: float
+    states: JointStates, chance: jax.Array, after: jax.Array, chunk: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The values and best actions of `chunk` [states, B], from the next layer's values `after`."""
     place = jnp.arange(chunk.shape[1])
@@ -76,7 +76,7 @@ def _back_up(
         lose, win = (jax.vmap(successor)(place, failed + won) for won in (0, 1))
         p = chance[cells]
         q = jnp.where(failed < len(chance), p * win + (1 - p) * lose, -jnp.inf)  # at max_group
-        return q.max(), q >= q.max() - tie
+        return q.max(), q >= q.max() - TIE * jnp.abs(q.max())
 
     return jax.vmap(one_state)(chunk)
 
@@ -88,7 +88,6 @@ def solve(problem: Problem) -> Solution:
     states = JointStates.of(problem)
     sizes, counts = states.layer_sizes, (states.successes, states.failures)
     chunk_size = min(CHUNK_WORK // problem.batch_size**2, int(sizes.max()))
-    tie = TIE * problem.batch_size * float(np.abs(problem.score).max())
 
     def chunks(layer: int) -> Iterator[np.ndarray]:
         """The last one is filled up with repeats."""
@@ -101,7 +100,7 @@ def solve(problem: Problem) -> Solution:
         tables = jax.device_put((states, problem.chance[counts]))
         for layer in reversed(range(problem.spare)):
             after = jax.device_put(np.pad(values, (0, sizes.max() - len(values))))
-            done = jax.device_get([_back_up(*tables, after, cells, tie) for cells in chunks(layer)])
+            done = jax.device_get([_back_up(*tables, after, cells) for cells in chunks(layer)])
             values, optimal = (np.concatenate(x)[: sizes[layer]] for x in zip(*done, strict=True))
             best.append(np.packbits(optimal, axis=-1))
 

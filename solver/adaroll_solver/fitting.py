@@ -66,8 +66,11 @@ def _distinct_outcomes(successes: ArrayLike, attempts: ArrayLike) -> tuple[np.nd
             f"successes must be at most attempts, not {wins[at]} of {(wins + losses)[at]} at [{at}]"
         )
     tried = np.column_stack([wins, losses])[wins + losses > 0]
-    if not tried.size:
-        raise ValueError("attempts must hold a count above 0")
+    if (wins + losses).max() < 2:
+        raise ValueError(
+            "attempts must hold a count above 1: one attempt a question gives the mean pass rate, "
+            "and says nothing of how it varies"
+        )
     outcomes, times = np.unique(tried, axis=0, return_counts=True)
     return outcomes, times / times.sum()
 

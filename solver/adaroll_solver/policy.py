@@ -1,7 +1,7 @@
 """A solved allocation policy."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -116,7 +116,7 @@ class Policy:
 
     def replay(self, outcomes: Sequence[Sequence[float]] | np.ndarray) -> np.ndarray:
         """The group sizes [B] reached if question j's k-th rollout earns `outcomes[j][k]`."""
-        if not np.iterable(outcomes) or not all(map(np.iterable, outcomes)):
+        if not isinstance(outcomes, Sized) or any(np.ndim(row) != 1 for row in outcomes):
             raise ValueError("outcomes must hold a list of rewards for each question")
         if len(outcomes) != self.batch_size:
             raise ValueError(f"outcomes must have {self.batch_size} rows, not {len(outcomes)}")
@@ -174,12 +174,16 @@ class Policy:
             value = expectation.index_value(self._problem, self._rule.priorities)
             if value is not None:
                 return min(value, self.upper_bound), 0.0  # they can cross by rounding
+        # A large batch's minimum is nearly always the lowest score, and a rare rise goes unseen.
+        levels = lowest_first.levels_of(self._problem)
         batches = max(SIMULATED_OUTCOMES // (self.batch_size * self.max_group), MIN_BATCHES)
         batches = min(batches, simulation.MOST_GROUPS // self.batch_size)
+        unseen, room = float(np.ptp(levels) / batches), self.upper_bound - float(levels[0])
+        if self._problem.combine == "min" and room <= unseen / 1000:
+            return float(levels[0]), room
         result = self.simulate(batches=batches)
-        # A large batch's minimum is nearly always 0. If every simulated one is, the error is not.
-        unseen = min(abs(self.upper_bound - result.value), np.ptp(self._problem.score) / batches)
-        return min(result.value, self.upper_bound), result.value_error or float(unseen)
+        value = min(result.value, self.upper_bound)
+        return value, result.value_error or min(self.upper_bound - value, unseen)
 
 
 def load_policy(path: str | os.PathLike[str]) -> Policy:

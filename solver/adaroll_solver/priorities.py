@@ -29,6 +29,8 @@ class Priorities:
         self._max_group = problem.max_group
         n, s = np.tril_indices(problem.max_group)
         mean, chance = index[s, n - s], problem.chance[s, n - s]
+        if problem.combine == "sum":  # an exact change of scale, into the range of float32
+            mean = np.ldexp(mean, 100 - np.frexp(np.abs(problem.score).max())[1])
         by_pending = []  # entry k holds the states with s + f + k < M
         for pending in range(problem.max_group):
             owed = n[: len(mean)] + pending < problem.min_group

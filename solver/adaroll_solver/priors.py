@@ -26,6 +26,10 @@ class Beta:
             if not isinstance(value, Real) or not 0 < float(value) < math.inf:
                 raise ValueError(f"a prior's {name} must be a finite number above 0, not {value!r}")
             object.__setattr__(self, name, float(value))
+        if math.isinf(self.alpha + self.beta):
+            raise ValueError(
+                f"a prior's alpha + beta must be finite, not {self.alpha} + {self.beta}"
+            )
 
     def __str__(self) -> str:
         return f"Beta({self.alpha:.4g}, {self.beta:.4g})"

@@ -98,15 +98,23 @@ def _in_blocks(problem: Problem, block_size: int) -> Policy:
     runs = cut(problem, block_size)
     for run in runs:
         exact.check_size(run.block)
+    index = INDEX_OF[problem.combine](problem)
+    if all(run.block.leaves_no_choice for run in runs):
+        return _uniform(problem, _bound(problem, index))
     solutions = [exact.solve(run.block) for run in runs]
     blocks = Blocks(problem, block_size, [solution.best for solution in solutions])
-    index = INDEX_OF[problem.combine](problem)
     if block_size == problem.batch_size:
         best = solutions[0].value
         return Policy(problem, index, best, method="exact", exact=True, value=best, blocks=blocks)
-    if problem.combine == "min":  # the least of the blocks' minima has to be simulated
-        bound = lowest_first.bound(problem).value
-        return Policy(problem, index, bound, method="blocks", blocks=blocks)
-    value = sum(run.repeats * x.value for run, x in zip(runs, solutions, strict=True))
-    bound = lagrangian.bound(problem, index)
-    return Policy(problem, index, bound, method="blocks", value=value, blocks=blocks)
+    value = None  # the least of the blocks' minima has to be simulated
+    if problem.combine == "sum":
+        value = sum(run.repeats * x.value for run, x in zip(runs, solutions, strict=True))
+    return Policy(
+        problem, index, _bound(problem, index), method="blocks", value=value, blocks=blocks
+    )
+
+
+def _bound(problem: Problem, index: np.ndarray) -> float:
+    if problem.combine == "sum":
+        return lagrangian.bound(problem, index)
+    return lowest_first.bound(problem).value

@@ -29,9 +29,9 @@ class Utility:
         try:
             with np.errstate(divide="ignore", invalid="ignore"):
                 scores = np.asarray(self.score(successes, failures), np.float64)
-        except (TypeError, ValueError) as error:
+        except Exception as error:  # it is the caller's code
             raise ValueError(
-                f"utility is called on arrays (successes, failures), and failed on them: {error}"
+                f"utility is called on arrays (successes, failures), and failed on them: {error!r}"
             ) from error
         if scores.shape not in ((), successes.shape):
             raise ValueError(

@@ -129,6 +129,8 @@ def test_a_users_utility_solves_as_the_named_one(name, combine):
         (lambda: solve_policy(4, 32, utility=Utility(lambda s, f: s / f)), "must be finite"),
         (lambda: solve_policy(4, 32, utility=Utility(lambda s, f: s * np.nan)), "but is nan"),
         (lambda: solve_policy(4, 32, utility=Utility(lambda s, f: min(s, f))), "on arrays"),
+        (lambda: solve_policy(4, 32, utility=Utility(lambda s, f: s[99])), "IndexError"),
+        (lambda: solve_policy(2, 16).replay(["01" * 8] * 2), "a list of rewards"),
         (lambda: solve_policy(4, 32, prior=(1, 1)), "prior"),
         (lambda: Utility(np.add, combine="max"), "combine must be one of sum, min"),
         (lambda: Beta(0, 1), "alpha"),

@@ -73,7 +73,7 @@ def test_counts_that_are_all_alike_give_a_usable_prior(successes, components):
         ([], [], "successes"),
         ([1, 1], [2, 2, 2], r"attempts must have shape \(2,\)"),
         ([1, 3], [2, 2], r"not 3 of 2 at \[1\]"),
-        ([0, 0], 0, "attempts must hold a count above 0"),
+        ([0, 1], 1, "attempts must hold a count above 1"),
     ],
 )
 def test_bad_counts_are_named(successes, attempts, cause):

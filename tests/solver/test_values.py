@@ -29,6 +29,35 @@ def test_uniform_policy_optimum_and_bound_are_in_order(case):
     assert followed == pytest.approx(best) or not policy.exact
 
 
+@pytest.mark.parametrize("method", ["auto", "exact"])
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda s, f: -np.exp(4.0 * f),
+        lambda s, f: np.where(s + f == 0, -1e9, s * f / np.maximum(s + f, 1)),
+        lambda s, f: np.where(s + f == 0, -1e13, s * f / np.maximum(s + f, 1) ** 2),
+    ],
+)
+def test_a_minimum_is_exact_however_wide_its_scores_range(score, method):
+    arguments = {"utility": Utility(score, "min"), "prior": Beta(5, 1), "min_group": 0}
+    policy = solve_policy(2, 12, **arguments, method=method)
+    best = brute_force.optimum(2, 12, **arguments, max_group=12)
+    followed = brute_force.value_of_following(policy, arguments["utility"], arguments["prior"])
+    assert policy.exact
+    assert (policy.value, policy.upper_bound, followed) == pytest.approx((best,) * 3)
+
+
+@pytest.mark.parametrize("scale", [1e-50, 1e50])
+def test_a_sums_scale_changes_no_decision(scale):
+    scaled = solve_policy(16, 128, utility=Utility(lambda s, f: scale * (s * f > 0)))
+    assert scaled.value / scale == pytest.approx(solve_policy(16, 128).value)
+
+
+def test_blocks_of_one_are_equal_groups():
+    policy = solve_policy(8, 64, utility="min_variance", block_size=1)
+    assert (policy.method, policy.value) == ("uniform", policy.uniform_value)
+
+
 def test_equal_groups_are_kept_where_the_rule_would_lose_to_them():
     # A third rollout spoils a group, which lowest-first cannot foresee.
     utility = Utility(lambda s, f: np.where(s + f > 2, -1, s), "min")
