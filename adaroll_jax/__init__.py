@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from adaroll_jax.grpo.settings import Optimizer as Optimizer
     from adaroll_jax.model.settings import Model as Model
     from adaroll_jax.sampling.settings import Sampling as Sampling
+    from adaroll_jax.tasks.reward import grade as grade
     from adaroll_jax.tasks.settings import Data as Data
     from adaroll_jax.training.config import Config as Config
+    from adaroll_jax.training.export import export as export
     from adaroll_jax.training.loop import train as train
     from adaroll_jax.training.settings import Mesh as Mesh
     from adaroll_jax.training.settings import Run as Run
@@ -36,8 +38,10 @@ _EXPORTS = {
     "adaroll_jax.grpo.settings": ["Objective", "Optimizer"],
     "adaroll_jax.model.settings": ["Model"],
     "adaroll_jax.sampling.settings": ["Sampling"],
+    "adaroll_jax.tasks.reward": ["grade"],
     "adaroll_jax.tasks.settings": ["Data"],
     "adaroll_jax.training.config": ["Config"],
+    "adaroll_jax.training.export": ["export"],
     "adaroll_jax.training.loop": ["train"],
     "adaroll_jax.training.settings": ["Mesh", "Run", "WarmStart"],
     "adaroll_solver": [

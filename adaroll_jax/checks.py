@@ -53,6 +53,13 @@ def user_path(text: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def existing_file(name: str) -> Path:
+    path = user_path(name)
+    if not path.is_file():
+        raise InputError(f"there is no file {name!r} (looked for {path.absolute()})")
+    return path
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote."""
     return (str(error).strip() or type(error).__name__).splitlines()[0]

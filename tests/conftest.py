@@ -32,15 +32,20 @@ def gsm8k():
 
 
 @pytest.fixture(scope="session")
+def math_data():
+    return _public_data("math")
+
+
+@pytest.fixture(scope="session")
 def pass_rates():
     return _public_data("pass_rates")
 
 
 @pytest.fixture(scope="session")
 def llama_folder(tmp_path_factory):
-    from tests.models import write_llama
+    from tests.models import write_model
 
-    return write_llama(tmp_path_factory.mktemp("llama"))
+    return write_model(tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="session")

@@ -42,8 +42,8 @@ def write_tokenizer(folder, *, bos=True):
     return tokenizer
 
 
-def write_llama(folder, *, dtype=torch.float32, shard_size="1GB", **changes):
-    """Has more logits than its tokenizer has ids, and norm weights that are not 1."""
+def write_model(folder, family="llama", *, dtype=torch.float32, shard_size="1GB", **changes):
+    """Has more logits than its tokenizer has ids, and random norms and biases."""
     torch.manual_seed(0)
     sizes = {
         "vocab_size": 24,
@@ -57,9 +57,11 @@ def write_llama(folder, *, dtype=torch.float32, shard_size="1GB", **changes):
         "bos_token_id": 0,
         "eos_token_id": 2,
     }
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | changes))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **sizes | changes)
+    )
     for name, weight in model.named_parameters():
-        if "norm" in name:
+        if "norm" in name or "bias" in name:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)

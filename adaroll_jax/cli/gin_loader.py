@@ -24,13 +24,13 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     """The config of a preset or a .gin file, with `overrides` such as "Run.steps = 10" on top."""
     reader = _Reader()
     reader.read_file(_find(source, Path()))
-    for override in overrides:
-        reader.parse(plain_newlines(override), f"--gin_param {override!r}", Path())
-    settings = reader.finish()
-    sections: dict[str, Any] = {
-        name: section(**settings[section.__name__]) for name, section in SECTIONS.items()
-    }
-    return Config(**sections)
+    return reader.finish(overrides)
+
+
+def override_config(config: Config, overrides: Sequence[str]) -> Config:
+    reader = _Reader()
+    reader.parse(config.to_gin(), "the config", Path())
+    return reader.finish(overrides)
 
 
 def _find(source: str, folder: Path) -> Path:
@@ -58,7 +58,7 @@ class _Reader(config_parser.ParserDelegate):
     """Collects bindings. A later one replaces an earlier, and macros are resolved at the end."""
 
     def __init__(self) -> None:
-        self._settings: dict[str, dict[str, Any]] = {name: {} for name in _CLASSES}
+        self._bindings: dict[str, Any] = {}
         self._macros: dict[str, Any] = {}
         self._used_macros: set[str] = set()
         self._open_files: list[Path] = []
@@ -97,15 +97,16 @@ class _Reader(config_parser.ParserDelegate):
             except InputError as error:
                 raise InputError(f"{place(statement.location.line_num)}: {error}") from None
 
-    def finish(self) -> dict[str, dict[str, Any]]:
-        """The settings of each class."""
+    def finish(self, overrides: Sequence[str]) -> Config:
+        for override in overrides:
+            self.parse(plain_newlines(override), f"--gin_param {override!r}", Path())
         # To gin, "steps = 10" defines a macro. Unused, it is a setting that lacks its class.
         if unused := sorted(self._macros.keys() - self._used_macros):
             raise InputError(
                 f"{unused[0]!r} is not a setting, and nothing uses it as the macro %{unused[0]}. "
                 f"Write {_full_names(unused[0]) or 'Class.setting'} = value."
             )
-        return self._resolve(self._settings)
+        return Config.from_bindings(self._resolve(self._bindings))
 
     def _resolve(self, value: Any, within: tuple[str, ...] = ()) -> Any:
         if isinstance(value, _Macro):
@@ -133,4 +134,4 @@ class _Reader(config_parser.ParserDelegate):
             if name not in known and _full_names(name):
                 raise InputError(f"{section} has no {name!r}. Did you mean {_full_names(name)}?")
             check_name(f"a setting of {section}", name, known)
-            self._settings[section][name] = statement.value
+            self._bindings[f"{section}.{name}"] = statement.value

@@ -3,13 +3,14 @@
 import argparse
 import importlib.metadata
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
 from adaroll_jax.checks import InputError
-from adaroll_jax.cli import simulate, solve, train
+from adaroll_jax.cli import data, difficulty, evaluate, export, grade, simulate, solve, train
 
-COMMANDS = [train, solve, simulate]
+COMMANDS = [train, solve, simulate, evaluate, difficulty, data, grade, export]
 
 
 class _Warnings(logging.Handler):
@@ -41,6 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"adaroll: error: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # nothing left to flush
+        return 141
     except OSError as error:  # a full disk, a lost connection: no fault in the code to trace
         print(f"adaroll: error: {error}", file=sys.stderr)
         return 1

@@ -2,14 +2,17 @@
 
 import argparse
 import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from adaroll_jax.checks import InputError, as_input_error
+from adaroll_jax.checks import InputError, as_input_error, user_path
 
 if TYPE_CHECKING:
     from adaroll_solver import Policy
     from adaroll_solver.priors import Prior
 
+PICTURES = (".png", ".svg", ".pdf")
 UTILITY_HELP = "a utility's name, U1 to U6, or module:name for one of your own"
 
 
@@ -17,6 +20,48 @@ def find_user_modules(*names: str | None) -> None:
     """Lets a "module:name" be found in the working folder, as `python -m` would."""
     if any(name and ":" in name for name in names):
         sys.path.append("")
+
+
+def output_file(option: str, name: str | None, suffixes: Sequence[str] = ()) -> Path | None:
+    """Checked before any time is spent."""
+    if name is None:
+        return None
+    path = user_path(name).resolve()
+    if path.is_dir():
+        raise InputError(f"{option} must name a file, and {name!r} is a folder")
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise InputError(f"{option} must end in {', '.join(suffixes)}, not {name!r}")
+    if blocking := next((folder for folder in path.parents if folder.is_file()), None):
+        raise InputError(f"{option} cannot be written: {blocking} is a file, not a folder")
+    return path
+
+
+def require_at_least(arguments: argparse.Namespace, **least: int) -> None:
+    for name, lowest in least.items():
+        if (value := getattr(arguments, name)) is not None and value < lowest:
+            raise InputError(f"--{name.replace('_', '-')} must be {lowest} or more, not {value}")
+
+
+def add_gin_param(parser: argparse.ArgumentParser, example: str) -> None:
+    parser.add_argument(
+        "--gin_param",
+        metavar="SETTING",
+        action="append",
+        default=[],
+        help=f"changes a setting, as in {example!r}; may be repeated",
+    )
+
+
+def add_columns(parser: argparse.ArgumentParser, default_split: str) -> None:
+    for what in ("question", "answer"):
+        parser.add_argument(
+            f"--{what}-column", metavar="NAME", help="if it has an unusual name; a.b is nested"
+        )
+    parser.add_argument(
+        "--split",
+        metavar="NAME",
+        help=f"of a hub data set (default: {default_split}, if it has one)",
+    )
 
 
 def add_problem(parser: argparse.ArgumentParser, default_prior: str) -> None:

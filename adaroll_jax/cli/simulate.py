@@ -3,11 +3,15 @@
 import argparse
 import dataclasses
 import json
+import logging
 from typing import Any
 
-from adaroll_jax.checks import InputError, as_input_error
+from adaroll_jax.checks import as_input_error
 from adaroll_jax.cli import options
 
+logger = logging.getLogger(__name__)
+
+FEW_QUESTIONS = 100
 SIMULATED_GROUPS = 128_000  # by default, which gives a standard error of about 0.001
 
 
@@ -37,9 +41,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    for name, least in (("batch_size", 1), ("waves", 1), ("batches", 2), ("seed", 0)):
-        if (value := getattr(arguments, name)) is not None and value < least:
-            raise InputError(f"--{name.replace('_', '-')} must be {least} or more, not {value}")
+    options.require_at_least(arguments, batch_size=1, waves=1, batches=2, seed=0)
     with as_input_error():
         report, prior = _simulate(arguments)
     print(json.dumps(report) if arguments.json else _describe(report, prior))
@@ -56,6 +58,10 @@ def _simulate(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
 
     successes, attempts = read_pass_counts(arguments.file)
     fitted = fit_prior(successes, attempts, components=arguments.components)
+    if (repeated := int((attempts > 1).sum())) < FEW_QUESTIONS:
+        logger.warning(
+            "Only %d questions have two attempts or more: the forecast is rough.", repeated
+        )
     prior = options.given_prior(arguments) or fitted
     policies = {u: options.solve(arguments, u, prior) for u in arguments.utility or UTILITIES}
 

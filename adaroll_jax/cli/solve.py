@@ -2,13 +2,11 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
-from adaroll_jax.checks import InputError, user_path
+from adaroll_jax.checks import InputError
 from adaroll_jax.cli import options
 
-PICTURES = (".png", ".svg", ".pdf")
 REPORTED = (
     *("batch_size", "budget", "min_group", "max_group", "block_size", "utility"),
     *("method", "exact", "value", "value_error", "upper_bound", "uniform_value"),
@@ -23,14 +21,13 @@ def register(commands: Any) -> None:
     add("--utility", metavar="U", default="mixed", help=f"{options.UTILITY_HELP} (default: mixed)")
     add("--method", default="auto", help="exact, index or lowest_first (default: chosen by cost)")
     add("--out", metavar="FILE", help="store the policy, for load_policy")
-    add("--plot", metavar="FILE", help=f"draw it: {', '.join(PICTURES)}")
+    add("--plot", metavar="FILE", help=f"draw it: {', '.join(options.PICTURES)}")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    out, plot = _target("--out", arguments.out), _target("--plot", arguments.plot)
-    if plot and plot.suffix.lower() not in PICTURES:
-        raise InputError(f"--plot must end in {', '.join(PICTURES)}, not {arguments.plot!r}")
+    out = options.output_file("--out", arguments.out)
+    plot = options.output_file("--plot", arguments.plot, options.PICTURES)
     if out and out == plot:
         raise InputError("--out and --plot must be different files")
 
@@ -46,15 +43,3 @@ def run(arguments: argparse.Namespace) -> None:
         policy.plot().savefig(plot, dpi=150)
     report = {name: getattr(policy, name) for name in REPORTED} | {"prior": as_rows(prior).tolist()}
     print(json.dumps(report) if arguments.json else policy)
-
-
-def _target(option: str, name: str | None) -> Path | None:
-    """Checked before any time is spent."""
-    if name is None:
-        return None
-    path = user_path(name).resolve()
-    if path.is_dir():
-        raise InputError(f"{option} must name a file, and {name!r} is a folder")
-    if blocking := next((folder for folder in path.parents if folder.is_file()), None):
-        raise InputError(f"{option} cannot be written: {blocking} is a file, not a folder")
-    return path

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from adaroll_jax.cli.options import find_user_modules
+from adaroll_jax.cli.options import add_gin_param, find_user_modules
 from adaroll_jax.cli.presets import preset_names
 
 
@@ -14,13 +14,7 @@ def register(commands: Any) -> None:
         "config", metavar="CONFIG", help=f"a .gin file, or a preset: {', '.join(preset_names())}"
     )
     parser.add_argument("--workdir", metavar="DIR", required=True, help="the run's folder")
-    parser.add_argument(
-        "--gin_param",
-        metavar="SETTING",
-        action="append",
-        default=[],
-        help="changes a setting, as in 'Run.steps = 10'; may be repeated",
-    )
+    add_gin_param(parser, "Run.steps = 10")
     parser.set_defaults(run=run)
 
 

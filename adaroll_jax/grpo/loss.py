@@ -13,6 +13,7 @@ from adaroll_jax.grpo.logprobs import completion_logprobs
 from adaroll_jax.grpo.objective import OBJECTIVES, WEIGHTINGS, k3_divergence
 from adaroll_jax.grpo.settings import Objective
 from adaroll_jax.model.attention import KeyValues
+from adaroll_jax.model.lora import join
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.sharding import constrain
 from adaroll_jax.sampling.distribution import TokenDistribution
@@ -74,6 +75,7 @@ def loss_and_gradient(
     params: Params,
     reference: Params | None,
     batch: Batch,
+    frozen: Params | None = None,
     *,
     network: Network,
     distribution: TokenDistribution,
@@ -82,20 +84,26 @@ def loss_and_gradient(
 ) -> tuple[Metrics, Params]:
     """The metrics (`loss` among them) and the gradient. `reference` is needed only with KL.
 
+    With LoRA, `params` and `reference` are the adapters, and `frozen` is the base model.
     Prompts go forwards once and backwards once. In between, the micro-batches add up the gradient
     for the weights and for the prompts' keys and values.
     """
     rows = _weighted_rows(batch, objective)
     total_tokens = jnp.maximum(rows.mask.sum(), 1)
-    prefixes, through_prompts = jax.vjp(lambda p: prefill(network, p, batch.prompts), params)
+    prefixes, through_prompts = jax.vjp(
+        lambda p: prefill(network, join(p, frozen), batch.prompts), params
+    )
     score = partial(completion_logprobs, network, distribution, prompts=batch.prompts)
     if objective.kl:
         assert reference is not None, "the KL term needs reference weights"
+        reference = join(reference, frozen)
         reference_prefixes = prefill(network, reference, batch.prompts)
         score_reference = partial(score, reference, prefixes=reference_prefixes)
 
     def part(params: Params, prefixes: KeyValues, rows: _Rows) -> tuple[jax.Array, Metrics]:
-        logprobs = score(params, prefixes=prefixes, group_id=rows.group_id, tokens=rows.tokens)
+        logprobs = score(
+            join(params, frozen), prefixes=prefixes, group_id=rows.group_id, tokens=rows.tokens
+        )
         losses = OBJECTIVES[objective.name].token_losses(
             logprobs, rows.sampled, rows.advantage, rows.mask
         )

@@ -9,15 +9,21 @@ import optax
 
 from adaroll_jax.grpo.loss import Batch, Metrics, loss_and_gradient
 from adaroll_jax.grpo.settings import Objective, Optimizer
+from adaroll_jax.model import lora
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.sharding import weight_shardings
 from adaroll_jax.sampling.distribution import TokenDistribution
 
 
 class Learner(NamedTuple):
-    params: Params
+    params: Params  # those that learn
     optimizer: optax.OptState
     reference: Params | None  # the weights at step 0; kept only for the KL term
+    frozen: Params | None = None  # with LoRA, the base model
+
+    @property
+    def weights(self) -> Params:
+        return lora.join(self.params, self.frozen)
 
 
 class Update:
@@ -49,11 +55,14 @@ class Update:
         self.step = jax.jit(self._step, out_shardings=(layout, None), donate_argnums=0)
 
     def _init(self, params: Params) -> Learner:
+        params, frozen = lora.split(params)
         reference = jax.tree.map(jnp.copy, params) if self._keeps_reference else None
-        return Learner(params, self._transformation.init(params), reference)
+        return Learner(params, self._transformation.init(params), reference, frozen)
 
     def _step(self, learner: Learner, batch: Batch) -> tuple[Learner, Metrics]:
-        metrics, gradient = self._loss_and_gradient(learner.params, learner.reference, batch)
+        metrics, gradient = self._loss_and_gradient(
+            learner.params, learner.reference, batch, learner.frozen
+        )
         updates, moments = self._transformation.update(gradient, learner.optimizer, learner.params)
         metrics["grad_norm"] = optax.tree.norm(gradient)
         # One gradient that is not finite would ruin the weights and every later checkpoint.
@@ -62,4 +71,4 @@ class Update:
             (optax.apply_updates(learner.params, updates), moments),
             (learner.params, learner.optimizer),
         )
-        return Learner(params, moments, learner.reference), metrics
+        return learner._replace(params=params, optimizer=moments), metrics

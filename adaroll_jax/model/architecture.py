@@ -7,7 +7,18 @@ from adaroll_jax.checks import InputError
 from adaroll_jax.model.rope import Rope
 
 # What the transformer computes. A config that asks for anything else is refused, not approximated.
-_REQUIRED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+_REQUIRED = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "use_sliding_window": False,
+}
+# By model_type: how each differs from Llama, and what transformers takes for a missing key.
+_FAMILIES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "llama": ({}, {}),
+    "qwen2": ({"qkv_bias": True}, {"max_position_embeddings": 32768}),
+    "qwen3": ({"qk_norm": True}, {"max_position_embeddings": 32768, "head_dim": 128}),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +34,17 @@ class Architecture:
     tied_embeddings: bool = True
     norm_epsilon: float = 1e-6
     rope: Rope = Rope()  # noqa: RUF009 (frozen)
+    qkv_bias: bool = False
+    qk_norm: bool = False  # an RMS norm on each head's query and key, before RoPE
 
     @classmethod
     def from_hugging_face(cls, config: dict[str, Any]) -> Self:
         """From the contents of config.json."""
-        if config.get("model_type") != "llama":
-            raise InputError(f"its model_type is {config.get('model_type')!r}; only 'llama' loads")
+        family = str(config.get("model_type"))
+        if family not in _FAMILIES:
+            raise InputError(f"its model_type is {family!r}; only {', '.join(_FAMILIES)} load")
+        differences, defaults = _FAMILIES[family]
+        config = defaults | config
         if config.get("quantization_config"):
             raise InputError("its weights are quantised; use the unquantised model")
         for key, required in _REQUIRED.items():
@@ -48,9 +64,29 @@ class Architecture:
                 tied_embeddings=config.get("tie_word_embeddings", False),
                 norm_epsilon=config.get("rms_norm_eps", 1e-6),
                 rope=Rope.from_hugging_face(config),
+                **differences,
             )
         except KeyError as missing:
             raise InputError(f"its config.json lacks {missing}") from None
+
+    def as_llama_config(self) -> dict[str, Any]:
+        """The config.json of a model that has none of its own."""
+        assert not any([self.qkv_bias, self.qk_norm, self.rope.stretch])
+        return {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "vocab_size": self.vocab_size,
+            "hidden_size": self.hidden_size,
+            "intermediate_size": self.mlp_size,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_size,
+            "max_position_embeddings": self.max_positions,
+            "tie_word_embeddings": self.tied_embeddings,
+            "rms_norm_eps": self.norm_epsilon,
+            "rope_theta": self.rope.theta,
+        }
 
 
 TINY_ARCHITECTURE = Architecture(

@@ -12,6 +12,7 @@ from adaroll_jax.checks import InputError, first_line, user_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILES = ["*config.json", "*token*.json", "chat_template.*", "model*.safetensors*"]
+_FILES += ["*.model", "vocab.json", "merges.txt"]
 
 
 @dataclass(frozen=True)

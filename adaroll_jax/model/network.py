@@ -1,16 +1,14 @@
 """The transformer, split once into its structure and its weights for plain `jax.jit`."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from adaroll_jax.model.architecture import Architecture
+from adaroll_jax.model.lora import Lora, split
+from adaroll_jax.model.lora import Params as Params
 from adaroll_jax.model.sharding import weight_shardings
 from adaroll_jax.model.transformer import Transformer
-
-Params = dict[str, Any]  # nested dictionaries of float32 arrays
 
 
 class Network:
@@ -23,10 +21,12 @@ class Network:
         *,
         dtype: str = "auto",
         remat: bool = True,
+        lora: Lora | None = None,
     ) -> None:
         if dtype == "auto":
             dtype = "float32" if mesh.devices.flat[0].platform == "cpu" else "bfloat16"
         self.shape, self.mesh, self.dtype, self._remat = shape, mesh, jnp.dtype(dtype), remat
+        self.lora = lora
         self._graph, state = nnx.split(nnx.eval_shape(lambda: self._build(jax.random.key(0))))
         self.param_shapes: Params = nnx.to_pure_dict(state)
         self.param_shardings: Params = weight_shardings(mesh, self.param_shapes)
@@ -40,5 +40,13 @@ class Network:
 
         return jax.jit(init, out_shardings=self.param_shardings)(jax.random.key(seed))
 
+    def new_adapters(self, seed: int) -> Params:
+        """Those of `random_params`, without computing the rest."""
+
+        def init(key: jax.Array) -> Params:
+            return split(nnx.to_pure_dict(nnx.state(self._build(key))))[0]
+
+        return jax.jit(init, out_shardings=split(self.param_shardings)[0])(jax.random.key(seed))
+
     def _build(self, key: jax.Array) -> Transformer:
-        return Transformer(self.shape, self.dtype, self._remat, nnx.Rngs(key))
+        return Transformer(self.shape, self.lora, self.dtype, self._remat, nnx.Rngs(key))

@@ -1,30 +1,53 @@
 """Rotary position embeddings, in the half-split layout of Hugging Face's weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adaroll_jax.checks import check_name
+from adaroll_jax.checks import InputError, check_name
+
+
+@dataclass(frozen=True)
+class Llama3Stretch:
+    """Slows the long waves by `factor`, keeps the short ones, and blends those between."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: float
+
+    def __call__(self, frequencies: np.ndarray) -> np.ndarray:
+        turns = self.original_max_position_embeddings / (2 * np.pi / frequencies)
+        kept = (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)
+        kept = kept.clip(0, 1)
+        return (1 - kept) * frequencies / self.factor + kept * frequencies
 
 
 @dataclass(frozen=True)
 class Rope:
     theta: float = 10_000.0
+    stretch: Llama3Stretch | None = None
 
     @classmethod
     def from_hugging_face(cls, config: dict[str, Any]) -> Self:
         """Reads either spelling: `rope_parameters`, or `rope_theta` beside `rope_scaling`."""
         given = config.get("rope_scaling") or config.get("rope_parameters") or {}
         kind = given.get("rope_type", given.get("type", "default"))
-        check_name("its RoPE type", kind, ["default"])
-        return cls(theta=float(given.get("rope_theta", config.get("rope_theta", cls.theta))))
+        check_name("its RoPE type", kind, ["default", "llama3"])
+        if (config | given).get("partial_rotary_factor") not in (None, 1):
+            raise InputError("its partial_rotary_factor is not 1")
+        stretch = None
+        if kind == "llama3":
+            stretch = Llama3Stretch(*(float(given[x.name]) for x in fields(Llama3Stretch)))
+        return cls(float(given.get("rope_theta", config.get("rope_theta", cls.theta))), stretch)
 
     def frequencies(self, head_size: int) -> np.ndarray:
         """[D/2], in radians a position."""
-        return 1 / self.theta ** (np.arange(0, head_size, 2, dtype=np.float32) / head_size)
+        plain = 1 / self.theta ** (np.arange(0, head_size, 2, dtype=np.float32) / head_size)
+        return self.stretch(plain) if self.stretch else plain
 
     def rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         """x [R, heads, T, D] at positions [R, T]."""

@@ -16,7 +16,8 @@ RULES = {
     "mlp": ("tensor",),
     "vocab": ("tensor",),
 }
-# A weight's trailing axes, by its module's name. Norms and counters are replicated.
+# A weight's trailing axes, by its module's name. The rest are small, and are replicated:
+# norms, biases, adapters and counters.
 WEIGHT_AXES = {
     "embed": ("vocab", "hidden"),
     "unembed": ("vocab", "hidden"),
@@ -52,7 +53,8 @@ def weight_shardings(mesh: Mesh, tree: Any) -> Any:
     """For weights, and for any tree that holds copies of them, such as an optimiser's state."""
 
     def of(path: tuple[Any, ...], leaf: jax.Array) -> NamedSharding:
-        axes = WEIGHT_AXES.get(getattr(path[-2], "key", ""), ()) if len(path) > 1 else ()
+        *_, module, name = "", "", *(getattr(entry, "key", "") for entry in path)
+        axes = WEIGHT_AXES.get(module, ()) if name in ("kernel", "embedding") else ()
         return sharding(mesh, leaf.shape, (None,) * (leaf.ndim - len(axes)) + axes)
 
     return jax.tree.map_with_path(of, tree)

@@ -1,6 +1,7 @@
-"""The Llama transformer. Its layers are stacked on a leading axis and run by a scan."""
+"""The Llama and Qwen transformer. Its layers are stacked on a leading axis and run by a scan."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import chex
 import jax
@@ -10,26 +11,31 @@ from jax.typing import DTypeLike
 
 from adaroll_jax.model.architecture import Architecture
 from adaroll_jax.model.attention import PRECISION, Context, KeyValues, attend
+from adaroll_jax.model.lora import AdaptedLinear, Lora
 
 
-def _norm(shape: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.RMSNorm:
-    return nnx.RMSNorm(shape.hidden_size, epsilon=shape.norm_epsilon, dtype=dtype, rngs=rngs)
+def _norm(size: int, shape: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.RMSNorm:
+    return nnx.RMSNorm(size, epsilon=shape.norm_epsilon, dtype=dtype, rngs=rngs)
 
 
 class Layer(nnx.Module):
-    def __init__(self, shape: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        def linear(inputs: int, outputs: int) -> nnx.Linear:
-            return nnx.Linear(
-                inputs, outputs, use_bias=False, dtype=dtype, precision=PRECISION, rngs=rngs
-            )
+    def __init__(
+        self, shape: Architecture, lora: Lora | None, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        def linear(inputs: int, outputs: int, bias: bool = False) -> nnx.Linear:
+            make = partial(AdaptedLinear, lora=lora) if lora else nnx.Linear
+            return make(inputs, outputs, use_bias=bias, dtype=dtype, precision=PRECISION, rngs=rngs)
 
         self.shape = shape
-        self.attention_norm = _norm(shape, dtype, rngs)
-        self.query = linear(shape.hidden_size, shape.heads * shape.head_size)
-        self.key = linear(shape.hidden_size, shape.kv_heads * shape.head_size)
-        self.value = linear(shape.hidden_size, shape.kv_heads * shape.head_size)
+        self.attention_norm = _norm(shape.hidden_size, shape, dtype, rngs)
+        self.query = linear(shape.hidden_size, shape.heads * shape.head_size, shape.qkv_bias)
+        self.key = linear(shape.hidden_size, shape.kv_heads * shape.head_size, shape.qkv_bias)
+        self.value = linear(shape.hidden_size, shape.kv_heads * shape.head_size, shape.qkv_bias)
+        if shape.qk_norm:
+            self.query_norm = _norm(shape.head_size, shape, dtype, rngs)
+            self.key_norm = _norm(shape.head_size, shape, dtype, rngs)
         self.output = linear(shape.heads * shape.head_size, shape.hidden_size)
-        self.mlp_norm = _norm(shape, dtype, rngs)
+        self.mlp_norm = _norm(shape.hidden_size, shape, dtype, rngs)
         self.gate = linear(shape.hidden_size, shape.mlp_size)
         self.up = linear(shape.hidden_size, shape.mlp_size)
         self.down = linear(shape.mlp_size, shape.hidden_size)
@@ -42,6 +48,8 @@ class Layer(nnx.Module):
             project(normed).reshape(*positions.shape, -1, self.shape.head_size).swapaxes(1, 2)
             for project in (self.query, self.key, self.value)
         )
+        if self.shape.qk_norm:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
         own = KeyValues(self.shape.rope.rotate(keys, positions).swapaxes(2, 3), values)
         attended = attend(self.shape.rope.rotate(queries, positions), own, contexts)
         x = x + self.output(attended.swapaxes(1, 2).reshape(*positions.shape, -1))
@@ -52,13 +60,15 @@ class Layer(nnx.Module):
 class Transformer(nnx.Module):
     """Float32 weights, arithmetic in `dtype`."""
 
-    def __init__(self, shape: Architecture, dtype: DTypeLike, remat: bool, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, shape: Architecture, lora: Lora | None, dtype: DTypeLike, remat: bool, rngs: nnx.Rngs
+    ) -> None:
         self.dtype, self.remat = dtype, remat
         self.embed = nnx.Embed(shape.vocab_size, shape.hidden_size, rngs=rngs)
-        self.layers = nnx.vmap(lambda key: Layer(shape, dtype, nnx.Rngs(key)))(
+        self.layers = nnx.vmap(lambda key: Layer(shape, lora, dtype, nnx.Rngs(key)))(
             jax.random.split(rngs.params(), shape.layers)
         )
-        self.final_norm = _norm(shape, dtype, rngs)
+        self.final_norm = _norm(shape.hidden_size, shape, dtype, rngs)
         self.unembed = (
             None
             if shape.tied_embeddings

@@ -1,5 +1,7 @@
-"""Reads Hugging Face safetensors into the transformer's stacked float32 weights."""
+"""Between Hugging Face's safetensors and the transformer's stacked float32 weights."""
 
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,10 @@ import numpy as np
 import safetensors
 
 from adaroll_jax.checks import InputError, first_line
+from adaroll_jax.model import lora
 from adaroll_jax.model.network import Network, Params
+
+Place = tuple[Any, ...]  # a weight's path in the tree
 
 _NAMES = {
     "embed": "model.embed_tokens",
@@ -18,6 +23,8 @@ _NAMES = {
     "query": "model.layers.{}.self_attn.q_proj",
     "key": "model.layers.{}.self_attn.k_proj",
     "value": "model.layers.{}.self_attn.v_proj",
+    "query_norm": "model.layers.{}.self_attn.q_norm",
+    "key_norm": "model.layers.{}.self_attn.k_norm",
     "output": "model.layers.{}.self_attn.o_proj",
     "mlp_norm": "model.layers.{}.post_attention_layernorm",
     "gate": "model.layers.{}.mlp.gate_proj",
@@ -40,41 +47,69 @@ class StoredWeights:
             self._readers |= dict.fromkeys(reader.keys(), reader)
 
         unused = set(self._readers)
-        for path, leaf in jax.tree.leaves_with_path(network.param_shapes):
+        for path, leaf in jax.tree.leaves_with_path(_base(network.param_shapes)):
             shape = leaf.shape[1:] if _is_stacked(path) else leaf.shape
-            for name in self._names(path):
+            for name in _names(path, network):
                 self._check(name, shape[::-1] if _is_transposed(path) else shape)
                 unused.remove(name)
         # A tied model may store its head all the same, and old files hold RoPE's frequencies.
         if extra := sorted(n for n in unused if not n.endswith(("lm_head.weight", ".inv_freq"))):
             raise InputError(f"its weights hold {extra[0]}, which its config.json has no place for")
 
-    def load(self) -> Params:
-        """The weights, on the network's mesh."""
+    def load(self, seed: int = 0) -> Params:
+        """The weights, on the network's mesh. `seed` draws the adapters, if it has any."""
+        network = self._network
 
-        def read(path: tuple[Any, ...], sharding: jax.sharding.Sharding) -> jax.Array:
-            parts = [self._readers[name].get_tensor(name) for name in self._names(path)]
-            parts = [part.T if _is_transposed(path) else part for part in parts]
-            weight = np.stack(parts) if _is_stacked(path) else parts[0]
-            return jax.device_put(weight.astype(np.float32, order="C"), sharding)
+        def read(path: Place, leaf: Any, sharding: jax.sharding.Sharding) -> jax.Array:
+            piece = partial(self._read_piece, path)  # a host reads only what its devices hold
+            return jax.make_array_from_callback(leaf.shape, sharding, piece)
 
-        return jax.tree.map_with_path(read, self._network.param_shardings)
+        base = jax.tree.map_with_path(
+            read, *map(_base, (network.param_shapes, network.param_shardings))
+        )
+        return lora.join(network.new_adapters(seed), base) if network.lora else base
 
-    def _names(self, path: tuple[Any, ...]) -> list[str]:
-        copies = self._network.shape.layers if _is_stacked(path) else 1
-        return [f"{_NAMES[path[-2].key].format(layer)}.weight" for layer in range(copies)]
+    def _read_piece(self, path: Place, index: tuple[slice, ...]) -> np.ndarray:
+        within = index[1:] if _is_stacked(path) else index  # layers are never divided
+        within = within[::-1] if _is_transposed(path) else within
+        parts = [self._readers[x].get_slice(x)[within] for x in _names(path, self._network)]
+        parts = [part.T if _is_transposed(path) else part for part in parts]
+        return (np.stack(parts) if _is_stacked(path) else parts[0]).astype(np.float32, order="C")
 
     def _check(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self._readers:
             raise InputError(f"its weights lack {name}")
-        found = tuple(self._readers[name].get_slice(name).get_shape())
-        if found != shape:
+        stored = self._readers[name].get_slice(name)
+        if stored.get_dtype() not in ("F32", "BF16", "F16", "F64"):
+            raise InputError(f"its {name} is quantised ({stored.get_dtype()})")
+        if (found := tuple(stored.get_shape())) != shape:
             raise InputError(f"its {name} has shape {found}, where its config.json gives {shape}")
 
 
-def _is_stacked(path: tuple[Any, ...]) -> bool:
+def hugging_face_tensors(network: Network, params: Params) -> Iterator[tuple[str, np.ndarray]]:
+    """Each weight under its stored name and in its stored layout, with adapters merged in."""
+    for path, leaf in jax.tree.leaves_with_path(_base(params)):
+        parts = np.asarray(leaf) if _is_stacked(path) else np.asarray(leaf)[None]
+        if network.lora and _is_transposed(path):
+            a, b = (np.asarray(params["layers"][path[-2].key][x]) for x in lora.ADAPTER_NAMES)
+            parts = parts + network.lora.scale * (a @ b)
+        for name, part in zip(_names(path, network), parts, strict=True):
+            yield name, part.T if _is_transposed(path) else part
+
+
+def _base(tree: Params) -> Params:
+    return lora.split(tree)[1] or tree
+
+
+def _names(path: Place, network: Network) -> list[str]:
+    kind = "bias" if path[-1].key == "bias" else "weight"
+    copies = network.shape.layers if _is_stacked(path) else 1
+    return [f"{_NAMES[path[-2].key].format(layer)}.{kind}" for layer in range(copies)]
+
+
+def _is_stacked(path: Place) -> bool:
     return path[0].key == "layers"
 
 
-def _is_transposed(path: tuple[Any, ...]) -> bool:
+def _is_transposed(path: Place) -> bool:
     return path[-1].key == "kernel"  # torch stores [out, in]

@@ -1,6 +1,7 @@
 """The host's side of the slot pool: grade what finished, refill as the allocator says."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,10 @@ from adaroll_jax.sampling import pool as programs
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import Prompts, prefill
 from adaroll_jax.sampling.rollouts import Rollouts
+from adaroll_jax.tasks.reward import Verdict, settled
 
 Choose = Callable[[Tally, int], np.ndarray]  # (the tally, free slots) → questions to start
-Grade = Callable[[int, Sequence[int]], float]  # (question, its completion) → 0, 1 or NaN
+Grade = Callable[[int, Sequence[int]], Verdict]  # of (question, its completion)
 _FREE = -1
 
 
@@ -51,14 +53,21 @@ class Sampler:
         """Runs rollouts until `choose` names no more and every one that started has finished.
 
         A token's randomness is addressed by (`key`, question, rollout, position), so a rollout
-        does not depend on its slot or on what runs beside it.
+        does not depend on its slot or on what runs beside it. A verdict that does not come at once
+        is worked out beside the next decode, and counts after it however soon it is ready.
         """
         prefixes = self._prefill(params, prompts)
         pool = self._empty()
         tally = Tally.empty(len(prompts.last_token))
         question, number, length = np.full((3, self._slots), _FREE, np.int32)
         finished: dict[tuple[int, int], dict[str, Any]] = {}  # by (question, number)
+        awaited: list[tuple[int, Verdict]] = []  # by question
         steps = 0
+
+        def count_awaited() -> None:
+            while awaited:
+                asked, verdict = awaited.pop()
+                tally.finish(asked, settled(verdict))
 
         while True:
             free = np.flatnonzero(question == _FREE)
@@ -67,7 +76,10 @@ class Sampler:
                 admitted[slot] = question[slot] = chosen
                 number[slot], length[slot] = tally.start(chosen), 0
             if (question == _FREE).all():
-                break
+                if not awaited:
+                    break
+                count_awaited()  # the allocator may want more once it knows these
+                continue
             if (admitted != _FREE).any():
                 pool = self._admit(pool, prompts, key, admitted, number.copy())
 
@@ -78,21 +90,27 @@ class Sampler:
             )
             steps += (reached - length)[question != _FREE].max()
             length = reached
+            count_awaited()
 
             for slot in np.flatnonzero((question != _FREE) & ~running):
                 end = length[slot]
                 tokens[slot, end:], logprobs[slot, end:] = 0, 0
-                outcome = grade(question[slot], tokens[slot, :end].tolist())
-                tally.finish(question[slot], outcome)
+                verdict = grade(question[slot], tokens[slot, :end].tolist())
+                if isinstance(verdict, Future):
+                    awaited.append((question[slot], verdict))
+                else:
+                    tally.finish(question[slot], verdict)
                 finished[question[slot], number[slot]] = {
                     "tokens": tokens[slot].copy(),
                     "logprobs": logprobs[slot].copy(),
                     "length": end,
                     "stopped": tokens[slot, end - 1] in self._stop_ids,
-                    "outcome": float(outcome),
+                    "outcome": verdict,
                 }
                 question[slot] = _FREE
 
+        for rollout in finished.values():
+            rollout["outcome"] = float(settled(rollout["outcome"]))
         order = sorted(finished)
         group_id, number = np.array(order).T
         columns = {

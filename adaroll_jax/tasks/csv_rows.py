@@ -4,12 +4,13 @@ import contextlib
 import csv
 import io
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from adaroll_jax.checks import InputError
-from adaroll_jax.tasks.text import read_text
+from adaroll_jax.tasks.text import LARGEST_ROW, read_text
 
 DELIMITERS = ",;\t|"
 LINES_ABOVE_HEADER = 20
@@ -33,14 +34,13 @@ def csv_rows(
     if len(set(names)) < len(names):
         raise InputError(f"{path.name} line {above + 1} names a column twice: rename one")
     width = header.index(names[-1]) + 1
+    for number, line in enumerate(lines[:above], start=1):
+        if _looks_like_data(next(csv.reader([line[:10_000]], delimiter=delimiter)), width):
+            raise InputError(f"{path.name} line {number} looks like a row, but is above the header")
     reader = _reader(lines[above + 1 :], delimiter)
     while True:
         origin = f"{path.name} line {above + 2 + reader.line_num}"
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            raise InputError(f"{origin} is not valid CSV ({error}): check its quotes") from None
-        if cells is None:
+        if (cells := _next_row(reader, origin)) is None:
             return
         if not "".join(cells).strip() or cells == header:  # joined files repeat the header
             continue
@@ -53,6 +53,21 @@ def csv_rows(
             origin,
             {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()},
         )
+
+
+def _looks_like_data(cells: list[str], width: int) -> bool:
+    filled = [cell.strip() for cell in cells if cell.strip()]
+    return len(filled) == width and any(re.fullmatch(r"-?\d+(\.\d+)?", cell) for cell in filled)
+
+
+def _next_row(reader: Any, origin: str) -> list[str] | None:
+    limit = csv.field_size_limit(LARGEST_ROW)  # a global, so it is put back
+    try:
+        return next(reader, None)
+    except csv.Error as error:
+        raise InputError(f"{origin} is not valid CSV ({error}): check its quotes") from None
+    finally:
+        csv.field_size_limit(limit)
 
 
 def _find_header(

@@ -5,6 +5,7 @@ name the line of a broken row.
 """
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,15 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return row
 
 
+class _Digits(str):
+    """A number, as it was written."""
+
+
 _DECODER = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_unique_keys
+    parse_int=_Digits,
+    parse_float=_Digits,
+    parse_constant=lambda _: None,
+    object_pairs_hook=_unique_keys,
 )
 
 
@@ -36,6 +44,17 @@ def json_rows(path: Path) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(text.split("\n"), start=1):
         if line.strip():
             yield f"{path.name} line {number}", _decode(line, path, first_line=number)
+
+
+def json_text(value: Any) -> str:
+    """One line that gives a row back, with its numbers as they were written."""
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{json_text(k)}: {json_text(x)}' for k, x in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(json_text, value))}]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return "null"
+    return value if isinstance(value, _Digits) else json.dumps(value, default=str)
 
 
 def _decode(text: str, path: Path, first_line: int) -> Any:

@@ -7,36 +7,43 @@ from typing import Any
 
 import numpy as np
 
-from adaroll_jax.checks import InputError, some_of, user_path
+from adaroll_jax.checks import InputError, existing_file, some_of
 from adaroll_jax.tasks.rows import column_name, file_rows, is_given
 
 logger = logging.getLogger(__name__)
 
 SUCCESSES = ("successes",)
-# In order of preference. A run's metrics.jsonl has group_sizes, with a list in each row.
-ATTEMPTS = ("attempts", "group_sizes", "failures")
+# In order of preference. A run's metrics.jsonl has a list in each row.
+ATTEMPTS = ("attempts", "failures", "group_sizes")
 _NUMBER = re.compile(r"\d{1,9}([.,]\d+)?([eE]\+?\d\d?)?")  # 16, 16.0, 16,00 or 1.6e+01
 _MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
-_SUM_LABELS = {"total", "totals", "grand_total", "sum"}
+_SUM_LABELS = {"total", "totals", "grand_total", "subtotal"}
 
 
 def read_pass_counts(file: str) -> tuple[np.ndarray, np.ndarray]:
     """The successes and the attempts of each question that has been attempted."""
-    path = user_path(file)
-    if not path.is_file():
-        raise InputError(f"there is no file {file!r} (looked for {path.absolute()})")
-    counts, untried = [], []
-    for origin, row in file_rows(path, SUCCESSES, ATTEMPTS):
-        for successes, attempts in _row_counts(row, origin):
+    counts, untried, ungraded = [], [], []
+    for origin, row in file_rows(existing_file(file), SUCCESSES, ATTEMPTS):
+        pairs = _row_counts(row, origin)
+        if "group_sizes" in row and "failures" not in row and str(row.get("ungraded", 0)) != "0":
+            ungraded.append(origin)  # its group sizes count rollouts that did not fail
+            continue
+        for successes, attempts in pairs:
             if attempts:
                 counts.append((successes, attempts))
             else:
                 untried.append(origin)
     if untried:
         logger.warning("Left out %d questions with no attempt: %s", len(untried), some_of(untried))
+    if ungraded:
+        logger.warning(
+            "Left out %d steps with ungraded rollouts: %s", len(ungraded), some_of(ungraded)
+        )
     if not counts:
         raise InputError(f"{file} holds no question with an attempt")
     columns = np.array(counts)
+    if len(columns) > 3 and (columns[:-1].sum(axis=0) == columns[-1]).all():
+        raise InputError(f"{origin} is the total of the rows above it: remove it")
     return columns[:, 0], columns[:, 1]
 
 
@@ -53,6 +60,9 @@ def _row_counts(row: Any, origin: str) -> list[tuple[int, int]]:
     for successes, attempts in pairs:
         if successes > attempts:
             raise InputError(f"{origin} has {successes} successes in only {attempts} attempts")
+    has_both = name == "attempts" and "failures" in map(column_name, row)
+    if has_both and _counts(row, ("failures",), origin)[1] != [n - s for s, n in pairs]:
+        raise InputError(f"{origin}: 'successes' and 'failures' do not add up to 'attempts'")
     return pairs
 
 

@@ -1,31 +1,64 @@
-"""The verifier that a run uses: the default grader, or a user's function."""
+"""The verifier that a run uses: the maths grader, or a user's function."""
 
+import functools
 import inspect
-import logging
 import math
 from collections.abc import Callable
+from concurrent.futures import Future
 
 import numpy as np
 
-from adaroll_jax.checks import InputError, first_line, import_named, some_of
-from adaroll_jax.tasks import grading
-from adaroll_jax.tasks.question import Question
+from adaroll_jax.checks import InputError, first_line, import_named
+from adaroll_jax.tasks.grading import Formulas, quick_verdict
+from adaroll_jax.tasks.settings import Data
+from adaroll_jax.tasks.workers import Workers
 
-logger = logging.getLogger(__name__)
+# 0 or 1, or NaN for a response that could not be graded; or one of those to come.
+Verdict = float | Future[float]
+Verifier = Callable[[str, str], Verdict]  # of (response, answer)
 
-# (response, answer) → 0 or 1, or NaN for a response that could not be graded.
-Verifier = Callable[[str, str], float]
+
+class MathsGrader:
+    """Whether a verdict comes at once depends on the text alone, and never on the clock."""
+
+    def __init__(self, settings: Data) -> None:
+        self.workers = Workers(settings.grading_workers, settings.grading_seconds)
+
+    def __call__(self, response: str, answer: str) -> Verdict:
+        verdict = quick_verdict(response, answer)
+        return self.workers.submit(verdict) if isinstance(verdict, Formulas) else float(verdict)
 
 
-def load_verifier(name: str | None, questions: list[Question]) -> Verifier:
-    """The function at "module:function", held to its contract; None is the default grader."""
-    if name is None:
-        if textual := [q.origin for q in questions if not grading.is_number(q.answer)]:
-            logger.warning(
-                "%d answers are not plain numbers, and only the same text will match them: %s",
-                *(len(textual), some_of(textual)),
-            )
-        return grading.grade
+def settled(verdict: Verdict) -> float:
+    """Waits for it if need be."""
+    return verdict.result() if isinstance(verdict, Future) else verdict
+
+
+def timeouts(verifier: Verifier) -> int:
+    """How many answers it has scored 0 for passing the deadline."""
+    return verifier.workers.timeouts if isinstance(verifier, MathsGrader) else 0
+
+
+def grade(response: str, answer: str) -> int:
+    """1 if the final answer of `response` equals `answer`, else 0. Any thread may call it."""
+    if not isinstance(response, str) or not isinstance(answer, str):
+        raise InputError(
+            f"response and answer must be text, not {response!r:.40} and {answer!r:.40}"
+        )
+    return int(settled(_shared_grader()(response, answer)))
+
+
+@functools.cache
+def _shared_grader() -> MathsGrader:
+    return MathsGrader(Data())
+
+
+def make_verifier(settings: Data) -> Verifier:
+    return MathsGrader(settings) if settings.reward is None else _users_reward(settings.reward)
+
+
+def _users_reward(name: str) -> Verifier:
+    """The function at "module:function", held to its contract."""
     function = import_named("Data.reward", name)
     try:
         first = next(iter(inspect.signature(function).bind("response", "answer").arguments))

@@ -1,5 +1,6 @@
 """The rows of a data file, in any of the formats that are read."""
 
+import functools
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,6 +32,7 @@ def file_rows(path: Path, *columns: Sequence[str]) -> Rows:
     return csv_rows(path, is_header, " and ".join(repr(names[0]) for names in columns))
 
 
+@functools.lru_cache(maxsize=1024)
 def column_name(written: str) -> str:
     """Without regard to letter case or spacing."""
     return re.sub(r"[\s_-]+", "_", written.strip().lower())

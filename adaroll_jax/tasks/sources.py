@@ -1,40 +1,53 @@
 """Turns a source (a file, a hub name, "arithmetic") into questions."""
 
+import dataclasses
 import logging
 import re
 from collections.abc import Iterable
-from numbers import Number
 from typing import Any
 
-from adaroll_jax.checks import InputError, first_line, some_of, user_path
+from adaroll_jax.checks import InputError, check_name, first_line, some_of, user_path
 from adaroll_jax.tasks.arithmetic import arithmetic_questions
+from adaroll_jax.tasks.layouts import Columns, read_question
 from adaroll_jax.tasks.question import Question
-from adaroll_jax.tasks.rows import Rows, dataset_rows, file_rows, is_given
+from adaroll_jax.tasks.rows import Rows, dataset_rows, file_rows
 from adaroll_jax.tasks.settings import ARITHMETIC
 
 logger = logging.getLogger(__name__)
 
+USUAL_COLUMNS = Columns()
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt", ".gz"}
 
 
-def read_source(source: str) -> dict[str, list[Question]]:
+def read_source(source: str, columns: Columns = USUAL_COLUMNS) -> dict[str, list[Question]]:
     """The questions of each split. A file's one split is named "train"."""
     if source == ARITHMETIC:
-        return {"train": arithmetic_questions()}
+        numbered = enumerate(arithmetic_questions())
+        return {"train": [dataclasses.replace(q, number=n) for n, q in numbered]}
     path = user_path(source)
     if path.is_file():
-        return {"train": _questions(file_rows(path, ["question"], ["answer"]), source)}
+        return {"train": _questions(file_rows(path, *columns.header_names()), source, columns)}
     name, _, subset = source.partition(":")
     if (folder := user_path(name)).is_dir():
         name = str(folder.resolve())
     elif path.suffix.lower() in _DATA_SUFFIXES or not _HUB_NAME.fullmatch(source):
         raise InputError(f"there is no file {source!r} (looked for {path.absolute()})")
     return {
-        split: _questions(dataset_rows(rows, f"{source} {split}"), f"{source} {split}")
+        split: _questions(dataset_rows(rows, f"{source} {split}"), f"{source} {split}", columns)
         for split, rows in _hub_splits(name, subset or None).items()
         if split in ("train", "test")
     }
+
+
+def read_split(source: str, columns: Columns, split: str | None, prefer: str) -> list[Question]:
+    """`split`, or else the preferred one if the source has it, or else its only one."""
+    splits = read_source(source, columns)
+    if not splits:
+        raise InputError(f"{source!r} has no train or test split")
+    if split is not None:
+        check_name(f"a split of {source}", split, splits)
+    return splits.get(split or prefer) or next(iter(splits.values()))
 
 
 def _hub_splits(name: str, subset: str | None) -> dict[str, Iterable[Any]]:
@@ -52,13 +65,12 @@ def _hub_splits(name: str, subset: str | None) -> dict[str, Iterable[Any]]:
         ) from None
 
 
-def _questions(rows: Rows, name: str) -> list[Question]:
+def _questions(rows: Rows, name: str, columns: Columns) -> list[Question]:
     questions, empty = [], []
-    for origin, row in rows:
-        text = _field(row, "question", origin)
-        answer = _field(row, "answer", origin).rpartition("####")[2].strip()
-        if text and answer:
-            questions.append(Question(text, answer, origin))
+    for number, (origin, row) in enumerate(rows):
+        question = read_question(row, origin, number, columns)
+        if question.text and question.answer:
+            questions.append(question)
         else:  # it would look like the hardest question, and soak up rollouts
             empty.append(origin)
     if empty:
@@ -68,26 +80,3 @@ def _questions(rows: Rows, name: str) -> list[Question]:
     if not questions:
         raise InputError(f"{name} holds no row with both a question and an answer")
     return questions
-
-
-def _field(row: Any, name: str, origin: str) -> str:
-    if not isinstance(row, dict):
-        raise InputError(f"{origin} must be an object with 'question' and 'answer'")
-    values = [value for key, value in row.items() if key.strip().lower() == name]
-    if len(values) != 1:
-        raise InputError(
-            f"{origin} must have one {name!r} field; it has {', '.join(row) or 'none'}"
-        )
-    (value,) = values
-    if not is_given(value):
-        return ""
-    if not isinstance(value, str | Number) or (isinstance(value, float) and abs(value) >= 2**53):
-        raise InputError(
-            f"{origin}: {name!r} must be text or an exact number, but was read as the "
-            f"{type(value).__name__} {str(value)[:40]}. Store it as text in a .jsonl file, and "
-            "give that file as the source."
-        )
-    text = str(value).strip()
-    if re.search("[\ud800-\udfff]", text):
-        raise InputError(f"{origin}: {name!r} holds half of a Unicode surrogate pair")
-    return text

@@ -4,9 +4,10 @@ import hashlib
 import logging
 
 from adaroll_jax.checks import InputError, some_of
+from adaroll_jax.tasks.layouts import Columns
 from adaroll_jax.tasks.question import Question
 from adaroll_jax.tasks.settings import Data
-from adaroll_jax.tasks.sources import read_source
+from adaroll_jax.tasks.sources import read_source, read_split
 
 logger = logging.getLogger(__name__)
 
@@ -18,19 +19,16 @@ def split_questions(data: Data) -> tuple[list[Question], list[Question]]:
 
     The split depends on the questions' text alone, so every seed and strategy gets the same one.
     """
-    splits = read_source(data.source)
+    columns = Columns(data.question_column, data.answer_column)
+    splits = read_source(data.source, columns)
     if "train" not in splits:
         raise InputError(f"Data.source {data.source!r} has no train split")
+    reserved = splits.get("test")
     if data.eval_source is not None:
-        other = read_source(data.eval_source)
-        reserved = other.get("test") or other.get("train")
-        if not reserved:
-            raise InputError(f"Data.eval_source {data.eval_source!r} has no test or train split")
-    else:
-        reserved = splits.get("test")
+        reserved = read_split(data.eval_source, columns, split=None, prefer="test")
 
     if reserved:
-        held_out = sorted(reserved, key=_identity)[: data.eval_size]
+        held_out = sample_of(reserved, data.eval_size)
     else:
         distinct = {_identity(question): question for question in splits["train"]}
         size = min(data.eval_size, int(MOST_HELD_OUT * len(distinct)))
@@ -51,6 +49,11 @@ def split_questions(data: Data) -> tuple[list[Question], list[Question]]:
             some_of(shared),
         )
     return training, held_out
+
+
+def sample_of(questions: list[Question], size: int) -> list[Question]:
+    """The same ones whatever the seed and the order of the rows."""
+    return sorted(questions, key=_identity)[:size]
 
 
 def _identity(question: Question) -> bytes:

@@ -24,7 +24,8 @@ class Task:
     def encode(cls, questions: list[Question], tokenizer: Tokenizer, data: Data) -> Self:
         """Leaves out, and names, the questions whose prompt is over the limit."""
         texts = [data.prompt.replace(QUESTION, question.text) for question in questions]
-        task = cls(questions, tokenizer.encode_prompts(texts, chat=data.chat))
+        earlier = [question.earlier_turns for question in questions]
+        task = cls(questions, tokenizer.encode_prompts(texts, chat=data.chat, earlier=earlier))
         lengths = list(map(len, task.prompts))
         limit = f"Data.max_prompt_tokens = {data.max_prompt_tokens}"
         if min(lengths, default=0) > data.max_prompt_tokens:

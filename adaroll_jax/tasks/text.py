@@ -1,9 +1,12 @@
-"""A text file, however it was saved."""
+"""Text files: read however they were saved, and written whole."""
 
 import json
+import os
 from pathlib import Path
 
 from adaroll_jax.checks import InputError
+
+LARGEST_ROW = 1_000_000  # characters of question and answer
 
 
 def read_text(path: Path) -> str:
@@ -20,3 +23,13 @@ def read_text(path: Path) -> str:
 
 def plain_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Writes a file whole or not at all."""
+    draft = path.with_name(f".{path.name}.new")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

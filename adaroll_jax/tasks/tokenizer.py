@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -12,11 +13,15 @@ import jinja2.sandbox
 import tokenizers
 
 from adaroll_jax.checks import InputError, first_line
+from adaroll_jax.tasks.question import Turn
+from adaroll_jax.tasks.sentencepiece_backend import FILE_NAMES, SentencePieceBackend
+
+TEXTS_AT_ONCE = 1024  # an encoding takes far more memory than the ids that are kept of it
 
 
 @dataclass(frozen=True)
 class Tokenizer:
-    backend: tokenizers.Tokenizer
+    backend: tokenizers.Tokenizer | SentencePieceBackend
     stop_ids: tuple[int, ...]  # the tokenizer's own end token comes first
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)  # what templates refer to
@@ -36,19 +41,13 @@ class Tokenizer:
     def from_folder(
         cls, folder: Path, config: dict[str, Any], stop_ids: Sequence[int | list[int] | None]
     ) -> Self:
-        """From tokenizer.json, the tokenizer's `config`, and other files' `eos_token_id`s."""
-        try:
-            backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        except Exception as error:  # the library raises no narrower type
-            raise InputError(f"its tokenizer.json cannot be read: {first_line(error)}") from None
-        backend.no_truncation()
-        backend.no_padding()
-
+        """From the tokenizer's files and `config`, and other files' `eos_token_id`s."""
         special = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in config.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
+        backend = _backend(folder, config, special)
         stops = [backend.token_to_id(special["eos_token"])] if "eos_token" in special else []
         for ids in stop_ids:
             stops += ids if isinstance(ids, list) else [ids]
@@ -62,27 +61,37 @@ class Tokenizer:
         """The number of real ids. A model may have more logits than this."""
         return self.backend.get_vocab_size(with_added_tokens=True)
 
-    def encode_prompts(self, texts: Sequence[str], *, chat: bool) -> list[list[int]]:
-        """Each text as a user's turn awaiting a reply, or as the start of a document."""
+    def encode_prompts(
+        self, texts: Sequence[str], *, chat: bool, earlier: Sequence[Sequence[Turn]] | None = None
+    ) -> list[list[int]]:
+        """Each text as a user's turn awaiting a reply, or as the start of a document.
+
+        A text's `earlier` turns come before it; in a document, as paragraphs.
+        """
+        chats = [
+            [*turns, Turn("user", text)]
+            for text, turns in zip(texts, earlier or [()] * len(texts), strict=True)
+        ]
         if not chat or self.chat_template is None:
-            return self._encode(texts, add_special_tokens=True)
+            documents = ["\n\n".join(turn.content for turn in turns) for turns in chats]
+            return self._encode(documents, add_special_tokens=True)
         try:
             template = _compile(self.chat_template)
-            turns = [
+            rendered = [
                 template.render(
-                    messages=[{"role": "user", "content": text}],
+                    messages=[turn._asdict() for turn in turns],
                     add_generation_prompt=True,
                     tools=None,
                     **self.special_tokens,
                 )
-                for text in texts
+                for turns in chats
             ]
         except Exception as error:  # a template can raise whatever its expressions can
             raise InputError(
                 f"the model's chat template failed: {first_line(error)}. "
                 "Data.chat = False does without it."
             ) from None
-        return self._encode(turns, add_special_tokens=False)  # the template writes its own BOS
+        return self._encode(rendered, add_special_tokens=False)  # the template writes its own BOS
 
     def encode_replies(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text as a finished completion."""
@@ -93,8 +102,29 @@ class Tokenizer:
         return self.backend.decode([i for i in ids if i not in self.stop_ids])
 
     def _encode(self, texts: Sequence[str], *, add_special_tokens: bool) -> list[list[int]]:
-        encodings = self.backend.encode_batch(list(texts), add_special_tokens=add_special_tokens)
-        return [encoding.ids for encoding in encodings]
+        encode = partial(self.backend.encode_batch, add_special_tokens=add_special_tokens)
+        parts = (list(texts[i : i + TEXTS_AT_ONCE]) for i in range(0, len(texts), TEXTS_AT_ONCE))
+        return [encoding.ids for part in parts for encoding in encode(part)]
+
+
+def _backend(
+    folder: Path, config: dict[str, Any], special: dict[str, str]
+) -> tokenizers.Tokenizer | SentencePieceBackend:
+    files = [folder / name for name in ("tokenizer.json", *FILE_NAMES)]
+    file = next(filter(Path.exists, files), None)
+    if file is None:
+        raise InputError("it has no tokenizer.json, and no sentencepiece tokenizer.model")
+    try:
+        if file.suffix == ".model":
+            listed = folder / "added_tokens.json"
+            added = json.loads(listed.read_bytes()) if listed.exists() else {}
+            return SentencePieceBackend(file, config, special, added)
+        backend = tokenizers.Tokenizer.from_file(str(file))
+    except Exception as error:  # neither library raises a narrower type
+        raise InputError(f"its {file.name} cannot be read: {first_line(error)}") from None
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
 
 
 def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:

@@ -9,6 +9,7 @@ import jax
 from adaroll_jax.checks import InputError
 from adaroll_jax.model.architecture import TINY_ARCHITECTURE, Architecture
 from adaroll_jax.model.folder import ModelFolder
+from adaroll_jax.model.lora import Lora
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.settings import TINY, Model
 from adaroll_jax.model.weights import StoredWeights
@@ -19,11 +20,15 @@ class BaseModel(NamedTuple):
     network: Network
     tokenizer: Tokenizer
     load_params: Callable[[], Params]  # a resumed run never needs them
+    folder: ModelFolder | None = None  # None for "tiny"
 
 
 def open_model(settings: Model, mesh: jax.sharding.Mesh, seed: int = 0) -> BaseModel:
-    """Finds and checks `settings.source`. `seed` draws the weights of "tiny"."""
-    make_network = partial(Network, mesh=mesh, dtype=settings.dtype, remat=settings.remat)
+    """Finds and checks `settings.source`. `seed` draws the adapters, and the weights of "tiny"."""
+    lora = Lora(settings.lora_rank, settings.lora_alpha) if settings.lora_rank else None
+    make_network = partial(
+        Network, mesh=mesh, dtype=settings.dtype, remat=settings.remat, lora=lora
+    )
     if settings.source == TINY:
         network = make_network(TINY_ARCHITECTURE)
         return BaseModel(network, Tokenizer.of_bytes(), partial(network.random_params, seed))
@@ -41,6 +46,7 @@ def open_model(settings: Model, mesh: jax.sharding.Mesh, seed: int = 0) -> BaseM
                 f"its tokenizer has {tokenizer.vocab_size} tokens, "
                 f"and its weights only {network.shape.vocab_size}"
             )
-        return BaseModel(network, tokenizer, StoredWeights(folder.weight_files(), network).load)
+        weights = StoredWeights(folder.weight_files(), network)
+        return BaseModel(network, tokenizer, partial(weights.load, seed), folder)
     except InputError as error:
         raise InputError(f"Model.source {settings.source!r} cannot be loaded: {error}") from None

@@ -3,10 +3,13 @@
 from pathlib import Path
 from typing import Any, Self
 
+import jax
 import orbax.checkpoint as ocp
 
 from adaroll_jax.checks import InputError, first_line
 from adaroll_jax.grpo.update import Learner
+from adaroll_jax.model import lora
+from adaroll_jax.model.network import Network, Params
 from adaroll_jax.training.trainer import State
 
 FORMAT_VERSION = 1
@@ -15,10 +18,14 @@ FORMAT_VERSION = 1
 class Checkpoints:
     """A folder for each saved step. Orbax names one only once it is whole."""
 
-    def __init__(self, folder: Path, keep: int) -> None:
+    def __init__(self, folder: Path, keep: int | None) -> None:
+        """With `keep` None it only reads, and so can be used beside a run."""
         self._folder = folder
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep, enable_async_checkpointing=False, cleanup_tmp_directories=True
+            max_to_keep=keep,
+            enable_async_checkpointing=False,
+            cleanup_tmp_directories=keep is not None,
+            create=keep is not None,
         )
         self._manager = ocp.CheckpointManager(folder.absolute(), options=options)
 
@@ -40,15 +47,34 @@ class Checkpoints:
         step = self._manager.latest_step()
         if step is None:
             return None
+        self._check_version(step)
+        arrays = self._read(step, "state", ocp.args.StandardRestore(_arrays(shapes)))
+        allocator = arrays.pop("allocator")
+        return State(step, Learner(**arrays), allocator)
+
+    def steps(self) -> list[int]:
+        return sorted(self._manager.all_steps())
+
+    def weights(self, step: int, network: Network) -> Params:
+        """The model alone, on the network's mesh."""
+        self._check_version(step)
+        shapes = jax.tree.map(
+            lambda x, s: x.update(sharding=s), network.param_shapes, network.param_shardings
+        )
+        learned, frozen = lora.split(shapes)
+        wanted = {"params": learned} | ({"frozen": frozen} if frozen else {})
+        layout = ocp.checkpoint_utils.construct_restore_args(wanted)
+        how = ocp.args.PyTreeRestore(wanted, restore_args=layout, partial_restore=True)
+        arrays = self._read(step, "state", how)
+        return lora.join(arrays["params"], arrays.get("frozen"))
+
+    def _check_version(self, step: int) -> None:
         version = self._read(step, "format", ocp.args.JsonRestore()).get("format_version")
         if version != FORMAT_VERSION:
             raise InputError(
                 f"{self._folder / str(step)} has format version {version}, and this release reads "
                 f"version {FORMAT_VERSION}: upgrade adaroll-jax"
             )
-        arrays = self._read(step, "state", ocp.args.StandardRestore(_arrays(shapes)))
-        allocator = arrays.pop("allocator")
-        return State(step, Learner(**arrays), allocator)
 
     def _read(self, step: int, item: str, how: Any) -> Any:
         try:
@@ -61,4 +87,7 @@ class Checkpoints:
 
 
 def _arrays(state: State) -> dict[str, Any]:
-    return {**state.learner._asdict(), "allocator": state.allocator}
+    arrays = {**state.learner._asdict(), "allocator": state.allocator}
+    if state.learner.frozen is None:  # only a LoRA run's checkpoint has this entry
+        del arrays["frozen"]
+    return arrays

@@ -1,12 +1,13 @@
 """Every setting of a run."""
 
+import collections
 import dataclasses
 import typing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from adaroll_jax.allocation.settings import Allocation
-from adaroll_jax.checks import Settings
+from adaroll_jax.checks import Settings, check_name
 from adaroll_jax.grpo.settings import Objective, Optimizer
 from adaroll_jax.model.settings import Model
 from adaroll_jax.sampling.settings import Sampling
@@ -35,6 +36,17 @@ class Config(Settings):
                 dataclasses.fields(section), dataclasses.astuple(getattr(self, name)), strict=True
             )
         }
+
+    @classmethod
+    def from_bindings(cls, bindings: dict[str, Any]) -> Self:
+        """The inverse of `bindings`. A setting that is left out keeps its default."""
+        known, settings = cls().bindings(), collections.defaultdict[str, dict[str, Any]](dict)
+        for name, value in bindings.items():
+            check_name("a setting", name, known)
+            section, _, setting = name.partition(".")
+            settings[section][setting] = value
+        sections: dict[str, Any] = {name: x(**settings[x.__name__]) for name, x in SECTIONS.items()}
+        return cls(**sections)
 
     def to_gin(self) -> str:
         """A config file that gives this config."""

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from adaroll_jax.sampling.rollouts import Rollouts
 from adaroll_jax.tasks.question import Question
@@ -15,6 +16,7 @@ def rollout_metrics(rollouts: Rollouts, min_group: int) -> dict[str, Any]:
     return {
         "group_sizes": tally.sizes.tolist(),
         "successes": tally.successes.tolist(),
+        "failures": tally.failures.tolist(),
         "reward": _mean(outcome[graded]),
         # Only the first min_group rollouts are drawn whatever the outcomes, so only they are fair.
         "accuracy": _mean(outcome[graded & (rollouts.number < min_group)]),
@@ -29,6 +31,22 @@ def rollout_metrics(rollouts: Rollouts, min_group: int) -> dict[str, Any]:
 def pass_at_k(successes: int, attempts: int, k: int) -> float:
     """The unbiased estimate 1 − C(failures, k) / C(attempts, k)."""
     return 1 - math.comb(attempts - successes, k) / math.comb(attempts, k)
+
+
+def mean_with_interval(values: np.ndarray) -> tuple[float, float, float]:
+    """The mean of one share for each question, and its 95% interval over questions like them.
+
+    Clopper and Pearson's interval, at the number of coin flips that would have the same standard
+    error (Korn and Graubard). Unlike mean ± 2 errors, it holds up near 0 and 1.
+    """
+    mean, n = float(values.mean()), len(values)
+    spread = float(values.var(ddof=1)) if n > 1 else 0.0
+    flips = n * mean * (1 - mean) / spread if spread > 1e-12 else n
+    flips *= (special.ndtri(0.975) / special.stdtrit(max(n - 1, 1), 0.975)) ** 2
+    wins, losses = flips * mean, flips * (1 - mean)
+    low = special.betaincinv(wins, losses + 1, 0.025) if wins else 0.0
+    high = special.betaincinv(wins + 1, losses, 0.975) if losses else 1.0
+    return mean, float(low), float(high)
 
 
 def evaluation_metrics(questions: list[Question], outcomes: np.ndarray) -> dict[str, Any]:

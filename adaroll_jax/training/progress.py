@@ -69,6 +69,10 @@ class Progress:
         )
         if metrics["grad_norm"] is None:
             logger.warning("Step %d made no update: its gradient was not finite.", step)
+        if late := metrics["grading_timeouts"]:
+            logger.warning(
+                "Step %d: %d answers passed Data.grading_seconds, and scored 0.", step, late
+            )
         if metrics["cut_off"] >= CUT_OFF_WARNING and not self._warned_of_cut_off:
             self._warned_of_cut_off = True
             logger.warning(

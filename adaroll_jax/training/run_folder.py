@@ -11,6 +11,7 @@ from typing import Any
 import filelock
 
 from adaroll_jax.checks import InputError, first_line, user_path
+from adaroll_jax.tasks.text import write_text
 from adaroll_jax.training.config import Config
 
 FORMAT_VERSION = 1
@@ -20,22 +21,13 @@ MAY_CHANGE_ON_RESUME = (
     "Run.checkpoint_every",
     "Run.keep_checkpoints",
     "Run.eval_every",
+    "Data.grading_workers",
     "Model.remat",
     "Optimizer.micro_batch",
     "Mesh.data",
     "Mesh.fsdp",
     "Mesh.tensor",
 )
-
-
-def _replace(path: Path, text: str) -> None:
-    """Writes a file whole or not at all."""
-    draft = path.with_name(f".{path.name}.new")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
 
 
 class Log:
@@ -117,6 +109,10 @@ class RunFolder:
                 "would erase them. Put its checkpoints back, or choose another folder."
             )
 
+    def config(self) -> Config:
+        """The settings that the run last began or resumed with."""
+        return Config.from_bindings(self._read_record()[0])
+
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
         """Makes the folder, and keeps other runs out of it."""
@@ -142,10 +138,10 @@ class RunFolder:
             "settings": config.bindings(),
             "data_fingerprint": data_fingerprint,
         }
-        _replace(self._record, json.dumps(record, indent=1) + "\n")
-        _replace(self._config, config.to_gin())
+        write_text(self._record, json.dumps(record, indent=1) + "\n")
+        write_text(self._config, config.to_gin())
         for log, rows in zip(logs, kept, strict=True):
-            _replace(log.path, "".join(json.dumps(row) + "\n" for row in rows))
+            write_text(log.path, "".join(json.dumps(row) + "\n" for row in rows))
 
     def _read_record(self) -> tuple[dict[str, Any], str]:
         try:

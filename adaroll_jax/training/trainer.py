@@ -1,30 +1,24 @@
 """The parts of a run, joined: one training step, and one evaluation."""
 
+import dataclasses
 import logging
 import math
 import time
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from adaroll_jax.allocation.protocol import AllocatorState
-from adaroll_jax.allocation.uniform import fill_evenly
 from adaroll_jax.checks import InputError
 from adaroll_jax.grpo.loss import Batch
 from adaroll_jax.grpo.update import Learner, Update
-from adaroll_jax.model.network import Params
-from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.prompts import Prompts
-from adaroll_jax.sampling.rollouts import Rollouts
-from adaroll_jax.sampling.sampler import Choose, Sampler
-from adaroll_jax.tasks.reward import load_verifier
+from adaroll_jax.tasks.reward import make_verifier, timeouts
 from adaroll_jax.tasks.splits import split_questions
 from adaroll_jax.tasks.task import Task
 from adaroll_jax.training.base_model import open_model
 from adaroll_jax.training.config import Config
+from adaroll_jax.training.generator import Generator
 from adaroll_jax.training.mesh import make_mesh
 from adaroll_jax.training.metrics import evaluation_metrics, rollout_metrics
 from adaroll_jax.training.progress import Progress
@@ -49,23 +43,19 @@ class Trainer:
         self.config = config
         self.allocator = config.allocation.allocator()
         training, held_out = split_questions(config.data)
-        self.verifier = load_verifier(config.data.reward, training + held_out)
+        self.verifier = make_verifier(config.data)
         self.model = open_model(config.model, make_mesh(config.mesh), config.run.seed)
         network, tokenizer, sampling = self.model.network, self.model.tokenizer, config.sampling
         self.training = Task.encode(training, tokenizer, config.data)
         self.held_out = Task.encode(held_out, tokenizer, config.data)
-        self.longest_prompt = max(map(len, self.training.prompts + self.held_out.prompts))
-        self._check_sizes()
-
-        distribution = TokenDistribution(tokenizer.vocab_size, sampling.temperature, sampling.top_p)
-        self.sampler = Sampler(
-            network,
-            distribution,
-            tokenizer.stop_ids,
-            slots=min(sampling.slots, self.allocator.max_in_flight),
-            max_new_tokens=sampling.max_new_tokens,
-            decode_steps=sampling.decode_steps,
+        self._generator = Generator(
+            self.model,
+            dataclasses.replace(sampling, slots=min(sampling.slots, self.allocator.max_in_flight)),
+            batch_size=config.allocation.batch_size,
+            longest_prompt=max(map(len, self.training.prompts + self.held_out.prompts)),
         )
+        self._check_sizes()
+        distribution = self._generator.distribution
         self.update = Update(network, distribution, config.objective, config.optimizer)
 
     def initial_state(self, progress: Progress) -> State:
@@ -81,12 +71,13 @@ class Trainer:
 
     def step(self, state: State) -> tuple[State, dict[str, Any]]:
         """Samples N rollouts as the allocator says, and makes one update from them."""
-        started = time.perf_counter()
+        started, earlier_timeouts = time.perf_counter(), timeouts(self.verifier)
         step, seed, allocation = state.step + 1, self.config.run.seed, self.config.allocation
         questions = batch_at(seed, Stream.TRAINING, step, allocation.batch_size, len(self.training))
-        prompts, rollouts = self._sample(
-            state.learner.params,
+        prompts, rollouts = self._generator.sample(
+            state.learner.weights,
             self.training.select(questions),
+            self.verifier,
             sampling_key(seed, Stream.TRAINING, step),
             partial(self.allocator.choose, state.allocator, questions),
         )
@@ -106,6 +97,7 @@ class Trainer:
             "step": step,
             **rollout_metrics(rollouts, allocation.min_group),
             **{name: float(x) if math.isfinite(x) else None for name, x in losses.items()},
+            "grading_timeouts": timeouts(self.verifier) - earlier_timeouts,
             "sampling_seconds": sampled - started,
         }
         if "prior" in state.allocator:
@@ -116,37 +108,22 @@ class Trainer:
 
     def evaluate(self, state: State, progress: Progress) -> dict[str, Any]:
         """pass@k on the held-out questions. Each evaluation of a run uses the same random keys."""
-        run, size, total = self.config.run, self.config.allocation.batch_size, len(self.held_out)
-        outcomes = []
-        for start in progress.track("Evaluation", range(0, total, size)):
-            task = self.held_out.select(range(start, min(start + size, total)))
-            # The last batch's padding gets no rollouts.
-            wanted = np.where(np.arange(size) < len(task), run.eval_samples, 0)
-            key = sampling_key(run.seed, Stream.EVALUATION, start)
-            choose = partial(fill_evenly, group_size=wanted)
-            _, rollouts = self._sample(state.learner.params, task, key, choose)
-            outcomes.append(rollouts.outcome.reshape(len(task), run.eval_samples))
-        metrics = evaluation_metrics(self.held_out.questions, np.concatenate(outcomes))
-        return {"step": state.step, **metrics}
-
-    def _sample(
-        self, params: Params, task: Task, key: jax.Array, choose: Choose
-    ) -> tuple[Prompts, Rollouts]:
-        def grade(question: int, completion: Sequence[int]) -> float:
-            response = self.model.tokenizer.decode_reply(completion)
-            return self.verifier(response, task.questions[question].answer)
-
-        prompts = Prompts.pad(task.prompts, self.config.allocation.batch_size, self.longest_prompt)
-        return prompts, self.sampler.sample(params, prompts, key, choose, grade)
+        run = self.config.run
+        batches = self._generator.evaluate(
+            state.learner.weights,
+            self.held_out,
+            self.verifier,
+            run.eval_samples,
+            run.seed,
+            progress,
+        )
+        outcomes = np.concatenate([batch.outcome for batch in batches]).reshape(
+            -1, run.eval_samples
+        )
+        return {"step": state.step, **evaluation_metrics(self.held_out.questions, outcomes)}
 
     def _check_sizes(self) -> None:
-        config, positions = self.config, self.model.network.shape.max_positions
-        if self.longest_prompt + config.sampling.max_new_tokens > positions:
-            raise InputError(
-                f"the longest prompt ({self.longest_prompt} tokens) and Sampling.max_new_tokens = "
-                f"{config.sampling.max_new_tokens} pass the model's {positions} positions. "
-                "Lower that, or Data.max_prompt_tokens."
-            )
+        config = self.config
         if config.run.eval_every and not self.held_out:
             raise InputError(
                 "Data.source has too few questions to hold any out. "

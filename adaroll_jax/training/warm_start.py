@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from adaroll_jax.grpo.logprobs import completion_logprobs
+from adaroll_jax.model import lora
 from adaroll_jax.model.network import Params
 from adaroll_jax.model.sharding import weight_shardings
 from adaroll_jax.sampling.distribution import TokenDistribution
@@ -35,12 +36,18 @@ def warm_start(
         settings.learning_rate / RAMP_STEPS, settings.learning_rate, RAMP_STEPS
     )
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate, b2=0.98))
+    params, frozen = lora.split(params)
     layout = weight_shardings(network.mesh, (params, jax.eval_shape(optimizer.init, params)))
 
     def loss(
-        params: Params, prompts: Prompts, tokens: jax.Array, lengths: jax.Array
+        learned: Params,
+        frozen: Params | None,
+        prompts: Prompts,
+        tokens: jax.Array,
+        lengths: jax.Array,
     ) -> tuple[jax.Array, jax.Array]:
         """Also the mean chance of sampling a whole answer."""
+        params = lora.join(learned, frozen)
         prefixes = prefill(network, params, prompts)
         logprobs = completion_logprobs(
             network, distribution, params, prompts, prefixes, jnp.arange(size), tokens
@@ -62,9 +69,9 @@ def warm_start(
         places = batch_at(seed, Stream.WARM_START, step, size, len(task))
         prompts = Prompts.pad(task.select(places).prompts, size, longest_prompt)
         targets = pad_rows([replies[i] for i in places], size, longest_reply)
-        params, moments, accuracy = learn(params, moments, prompts, *targets)
+        params, moments, accuracy = learn(params, moments, frozen, prompts, *targets)
         recent.append(float(accuracy))
         if sum(recent) / ACCURACY_WINDOW >= settings.until_accuracy:
             break
     progress.say(f"Warm start: {step} steps, training accuracy {sum(recent) / len(recent):.2f}")
-    return params
+    return lora.join(params, frozen)

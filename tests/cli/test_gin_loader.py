@@ -5,7 +5,10 @@ from adaroll_jax.cli.gin_loader import load_config
 from adaroll_jax.cli.presets import preset_names
 
 
-@pytest.mark.parametrize("preset", ["tiny", "smollm2-arithmetic", "smollm2-gsm8k"])
+@pytest.mark.parametrize(
+    "preset",
+    ["tiny", "smollm2-arithmetic", "smollm2-gsm8k", "llama3.2-3b-gsm8k", "llama3.2-3b-math"],
+)
 def test_a_presets_config_file_gives_the_same_config(preset, tmp_path):
     config = load_config(preset)
     (tmp_path / "config.gin").write_text(config.to_gin())

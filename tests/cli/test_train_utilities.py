@@ -12,7 +12,7 @@ EQUAL_GROUPS = Utility(lambda successes, failures: -((successes + failures) ** 2
 
 def test_every_utility_trains(llama_folder, tmp_path, monkeypatch):
     # The runs differ only in their allocator, so they can share their compiled programs.
-    for name in ("open_model", "Sampler", "Update", "make_mesh"):
+    for name in ("open_model", "Generator", "Update", "make_mesh"):
         monkeypatch.setattr(trainer, name, functools.cache(getattr(trainer, name)))
 
     sizes = {}

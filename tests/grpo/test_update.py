@@ -12,7 +12,7 @@ from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.training.checkpoints import Checkpoints
 from adaroll_jax.training.trainer import State
 from tests.grpo import naive
-from tests.models import WORDS, load, load_reference, write_llama
+from tests.models import WORDS, load, load_reference, write_model
 
 DISTRIBUTION = TokenDistribution(len(WORDS), naive.TEMPERATURE)
 
@@ -52,7 +52,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing(llama_folder):
 
 
 def test_small_updates_add_up_on_bfloat16_weights_across_a_resume(tmp_path):
-    model, params = load(write_llama(tmp_path / "model", dtype=torch.bfloat16), dtype="bfloat16")
+    model, params = load(write_model(tmp_path / "model", dtype=torch.bfloat16), dtype="bfloat16")
     params["final_norm"]["scale"] = jnp.ones_like(params["final_norm"]["scale"])
     # With no advantage anywhere, decay alone moves a weight of 1.0, by −1e-6 a step.
     settings = Optimizer(learning_rate=1e-6, weight_decay=1.0)

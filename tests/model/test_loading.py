@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 from adaroll_jax import InputError
-from tests.models import load, load_reference, logits_of, write_llama
+from adaroll_jax.model.rope import Rope
+from tests.models import load, load_reference, logits_of, write_model
 
 TOKENS = np.random.default_rng(0).integers(24, size=(2, 300))
 
@@ -41,12 +43,52 @@ def folder(llama_folder, tmp_path):
     ids=["tied", "untied", "bfloat16-shards"],
 )
 def test_logits_equal_those_of_transformers(tmp_path, changes):
-    params = assert_same_logits(write_llama(tmp_path, **changes))
+    params = assert_same_logits(write_model(tmp_path, **changes))
     assert {weight.dtype.name for weight in jax.tree.leaves(params)} == {"float32"}
 
 
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"rope_parameters": LLAMA_3_ROPE | {"rope_theta": 5e5}, "head_dim": 64}),
+        ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+        ("qwen3", {"head_dim": 16, "tie_word_embeddings": False, "shard_size": "10KB"}),
+    ],
+)
+def test_each_family_equals_transformers_at_long_positions(tmp_path, family, changes):
+    write_model(tmp_path, family, max_position_embeddings=131072, **changes)
+    model, params = load(tmp_path)
+    tokens = np.random.default_rng(0).integers(24, size=(1, 3000))
+    with torch.no_grad():
+        expected = load_reference(tmp_path)(torch.tensor(tokens)).logits
+    np.testing.assert_allclose(logits_of(model.network, params, tokens), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("spelling", ["rope_parameters", "rope_scaling"])
+def test_llama_3_2s_frequencies_equal_the_references(head_size, spelling):
+    config = transformers.LlamaConfig(
+        head_dim=head_size,
+        max_position_embeddings=131072,
+        rope_parameters=LLAMA_3_ROPE | {"rope_theta": 5e5},
+    )
+    expected = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(config).inv_freq
+    rope = Rope.from_hugging_face({spelling: LLAMA_3_ROPE, "rope_theta": 5e5})
+    np.testing.assert_allclose(rope.frequencies(head_size), expected, rtol=1e-6)
+    assert Rope(5e5).frequencies(head_size)[-1] == pytest.approx(32 * expected[-1].item())
+
+
 def test_rope_theta_is_read_in_either_spelling(tmp_path):
-    new = write_llama(
+    new = write_model(
         tmp_path / "new", rope_parameters={"rope_type": "default", "rope_theta": 50.0}
     )
     old = shutil.copytree(new, tmp_path / "old")
@@ -77,6 +119,10 @@ def test_bfloat16_arithmetic_is_near_float32(llama_folder):
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
         ({"attention_bias": True}, "attention_bias"),
         ({"rope_scaling": {"type": "yarn"}}, "RoPE type"),
+        ({"rope_scaling": {"type": "llama3"}}, "lacks 'factor'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
+        ({"model_type": "qwen2"}, "lack model.layers.0.self_attn.k_proj.bias"),
         ({"tie_word_embeddings": False}, "lack lm_head.weight"),
         ({"intermediate_size": 64}, "has shape"),
         ({"num_hidden_layers": 1}, "model.layers.1"),

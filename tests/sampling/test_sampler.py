@@ -1,4 +1,5 @@
 import itertools
+from concurrent.futures import Future
 from functools import partial
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from adaroll_jax import Allocation, Objective
+from adaroll_jax.allocation.uniform import fill_evenly
 from adaroll_jax.grpo.loss import Batch, loss_and_gradient
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import Prompts
@@ -139,3 +141,28 @@ def test_slots_are_refilled_as_outcomes_arrive_and_no_rollout_is_dropped(llama):
     assert {1, 2, 3} & set(in_flight)  # some were chosen while others ran
     returned = zip(rollouts.group_id, rollouts.tokens, rollouts.length, strict=True)
     assert sorted(graded) == sorted((q, tokens[:n].tolist()) for q, tokens, n in returned)
+
+
+def test_a_slow_verdict_is_awaited_after_the_next_decode_however_soon_it_is_ready(llama):
+    model, params = llama
+    sampler = make_sampler(model, TokenDistribution(model.tokenizer.vocab_size), slots=2)
+    prompts, decode, events = Prompts.pad([[0, 4]], 1, 2), sampler._decode, []
+
+    class Ready(Future):
+        def result(self):
+            events.append("awaited")
+            return 1.0
+
+    def choose(tally, count):
+        events.append(f"chose at {tally.successes[0]}")
+        return fill_evenly(tally, count, group_size=6)
+
+    sampler._decode = lambda *x: events.append("decoded") or decode(*x)
+    rollouts = sampler.sample(
+        params, prompts, jax.random.key(0), choose, lambda *_: events.append("sent") or Ready()
+    )
+    first = events.index("sent")
+    after = [event for event in events[first:] if event != "sent"]
+    assert after[:3] == ["chose at 0", "decoded", "awaited"]
+    assert rollouts.outcome.tolist() == [1] * 6
+    assert (rollouts.tally.successes[0], rollouts.tally.pending[0]) == (6, 0)

@@ -1,12 +1,9 @@
+import itertools
 import json
-import math
 
 import pytest
 
-from adaroll_jax import InputError
-from adaroll_jax.tasks.grading import grade
-from adaroll_jax.tasks.question import Question
-from adaroll_jax.tasks.reward import load_verifier
+from adaroll_jax import grade
 
 
 @pytest.mark.parametrize(
@@ -49,6 +46,25 @@ from adaroll_jax.tasks.reward import load_verifier
         ("so...18", "18"),
         ("0.00001", "1e-05"),
         (r"\boxed{x^{2} + 1}", "x^{2}+1"),
+        (r"so $\boxed 2$ it is", r"\boxed{2}"),
+        (r"\boxed{\{1, 2\}}", "2, 1"),
+        (r"\boxed{\dfrac12}", "0.5"),
+        (r"\boxed{2^3}", "8"),
+        (r"\boxed{2(3)}", "6"),
+        (r"\boxed{\frac{\sqrt2}{2}}", r"\frac{1}{\sqrt{2}}"),
+        (r"\boxed{(x+1)^2}", "x^2+2x+1"),
+        (r"\boxed{(1.5, \pi/2)}", r"\left( \frac32, \frac{\pi}{2} \right)"),
+        (r"\boxed{C}", r"\text{(C)}"),
+        (r"\boxed{-5i+6}", "6 - 5i"),
+        (r"\boxed{5}", "x=5"),
+        (r"\boxed{1+√19, 1-√19}", r"1 \pm \sqrt{19}"),
+        (r"\boxed{3\sqrt{13}\text{ cm}}", r"\sqrt{117}"),
+        (r"\boxed{52_{8}}", "52_8"),
+        (r"\boxed{2^{-99}}", r"\frac{1}{2^{99}}"),
+        (r"\boxed{\begin{pmatrix}0.5\\2\end{pmatrix}}", r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}"),
+        (r"With $x = 2$, the answer is $\sqrt{8}$." + "\nI hope that helps.", r"2\sqrt2"),
+        (r"So the area is \( \pi \cdot 9 \).", r"9\pi"),
+        ("**Answer:** None", "None"),
     ],
 )
 def test_right(response, answer):
@@ -94,6 +110,26 @@ def test_right(response, answer):
         ("5^{5^{5^{5^5}}}", "5"),
         ("so we need 48 + 24", "24"),
         ("9" * 10_000, "9"),
+        (r"\boxed{2^{-99}}", "2^{-98}"),
+        (r"\boxed{(e^{-1000}, 1)}", "(e^{-999}, 1)"),
+        (r"\boxed{x + 10^{-200}}", "x"),
+        (r"\boxed{\pm 2021}", "2021"),
+        (r"\boxed{2021}", "±2021"),
+        (r"\boxed{3 or maybe 4}", "4"),
+        (r"\boxed{4 \text{ or more}}", "4"),
+        (r"\boxed{4 \text{ million}}", "4"),
+        (r"\boxed{4)(}", "4"),
+        (r"\boxed{4\ldots}", "4"),
+        (r"\boxed{2(3)}", "5"),
+        (r"\boxed{1 2}", "3"),
+        (r"\boxed{1 2}", "12"),
+        (r"\boxed{3.141593}", r"\pi"),
+        (r"\boxed{(2, 1)}", "(1, 2)"),
+        (r"\boxed{[1, 2]}", "(1, 2)"),
+        (r"\boxed{52_9}", "52_8"),
+        (r"\boxed{4\text{ p.m.}}", r"4\text{ a.m.}"),
+        (r"The answer is $\sqrt3$ or $\sqrt2$", r"\sqrt2"),
+        (r"\boxed{" + "x+" * 1000 + "x}", "1001x"),
     ],
     ids=lambda text: text[:30],
 )
@@ -111,33 +147,9 @@ def test_agrees_with_gsm8ks_own_labels(gsm8k):
     assert verdicts == [True] * 5276
 
 
-def test_answers_that_only_text_can_match_are_named(caplog):
-    load_verifier(None, [Question("?", "12", "line 1"), Question("?", "x + 1", "line 2")])
-    assert "1 answers are not plain numbers" in caplog.text
-    assert "line 2" in caplog.text
-
-
-def by_response(response, answer):
-    return {"right": True, "wrong": 0.0, "unknown": None, "partial": 0.5}[response]
-
-
-def swapped(answer, response):
-    return 0
-
-
-@pytest.mark.parametrize("name", [f"{__name__}:swapped", "math:sqrt", "math:pi"])
-def test_a_reward_that_takes_other_arguments_is_refused_at_once(name):
-    with pytest.raises(InputError, match=r"function of \(response, answer\)"):
-        load_verifier(name, [])
-
-
-def test_a_users_reward_is_held_to_zero_one_or_none():
-    verify = load_verifier(f"{__name__}:by_response", [])
-    assert (verify("right", ""), verify("wrong", "")) == (1, 0)
-    assert math.isnan(verify("unknown", ""))
-    with pytest.raises(InputError, match=r"must return 0, 1 or None, not 0\.5"):
-        verify("partial", "")
-    with pytest.raises(InputError, match="raised KeyError"):
-        verify("other", "")
-    with pytest.raises(InputError, match="no attribute 'absent'"):
-        load_verifier(f"{__name__}:absent", [])
+def test_math_500s_solutions_match_their_own_answer_and_no_other(math_data):
+    rows = list(map(json.loads, (math_data / "math500.jsonl").read_text().splitlines()))
+    assert [row["answer"] for row in rows if not grade(row["solution"], row["answer"])] == []
+    others = [(a, b["answer"]) for a, b in itertools.pairwise(rows) if a["answer"] != b["answer"]]
+    matched = [(row["answer"], other) for row, other in others if grade(row["solution"], other)]
+    assert (len(others), matched) == (497, [("5", "x=5")])

@@ -42,6 +42,13 @@ def test_json_lines_and_a_runs_metrics(tmp_path):
     assert read(tmp_path, "\n".join(map(json.dumps, rows)), "a.jsonl") == [[3, 0, 1], [50, 8, 2]]
 
 
+def test_ungraded_rollouts_are_not_failures(tmp_path, caplog):
+    step = {"successes": [7], "group_sizes": [8], "ungraded": 1}
+    rows = [step, step | {"failures": [0]}, step | {"ungraded": 0}]
+    assert read(tmp_path, "\n".join(map(json.dumps, rows)), "a.jsonl") == [[7, 7], [7, 8]]
+    assert "1 steps with ungraded rollouts: a.jsonl line 1" in caplog.text
+
+
 def test_a_question_with_no_attempt_is_left_out_and_named(tmp_path, caplog):
     assert read(tmp_path, CLEAN + "c,0,0\n") == [[3, 0], [50, 8]]
     assert "1 questions with no attempt: counts.csv line 4" in caplog.text
@@ -59,6 +66,9 @@ def test_a_question_with_no_attempt_is_left_out_and_named(tmp_path, caplog):
         (CLEAN + "c,1", "line 4 has 2 cells"),
         (CLEAN + '"c,1,8\nd,1,8', "line 4 is not valid CSV"),
         (CLEAN + "Total,3,58", "line 4 is a total"),
+        (CLEAN + "c,1,2\n,4,60", "line 5 is the total of the rows above"),
+        ("a,1,8\n" + CLEAN, "line 1 looks like a row"),
+        ("successes,failures,attempts\n1,2,4", "do not add up"),
         ("successes,attempts,attempts\n1,2,3", "names a column twice"),
         ("id,pass_rate\n1,0.5", "needs a header with 'successes' and 'attempts'"),
         ("successes,attempts\n", "holds no question"),

@@ -54,7 +54,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
     ("content", "cause"),
     [
         ((CLEAN + '{"question": ').encode(), "line 3 is not valid JSON"),
-        ((CLEAN + '{"problem": "c", "answer": "1"}').encode(), "line 3 must have one 'question'"),
+        ((CLEAN + '{"text": "c", "answer": "1"}').encode(), "line 3 must have one 'question'"),
         ((CLEAN + '{"question": "c", "answer": [1]}').encode(), "line 3: 'answer' must be text"),
         (b'{"question": "c", "answer": 1, "answer": 2}', "a key occurs twice"),
         (CLEAN.encode("cp1252"), "line 1 is not UTF-8"),
@@ -112,6 +112,22 @@ def test_gsm8k_loads_whole(gsm8k):
     assert (len(training), len(held_out)) == (7473, 1319)
     assert training[0].answer == "72"
     assert all(re.fullmatch(r"-?[\d,]+", question.answer) for question in training + held_out)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "empty"),
+    [
+        ("train.parquet", 7496, "4 rows"),
+        ("test.parquet", 4999, "1 rows"),
+        ("math500.jsonl", 500, ""),
+    ],
+)
+def test_math_loads_with_no_setting(math_data, caplog, name, rows, empty):
+    questions = read_source(str(math_data / name))["train"]
+    assert len(questions) == rows
+    assert (empty in caplog.text) if empty else not caplog.text
+    assert max(len(question.answer) for question in questions) < 200
+    assert {question.level for question in questions} >= {1, 2, 3, 4, 5}
 
 
 def test_arithmetic_is_right_and_held_out_even_up_to_operand_order():

@@ -1,0 +1,30 @@
+"""`adaroll data`."""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from adaroll_jax.cli import options
+
+
+def register(commands: Any) -> None:
+    summary = "Print a source's rows as the trainer reads them, as JSON Lines."
+    parser = commands.add_parser("data", help=summary, description=summary)
+    parser.add_argument("source", metavar="SOURCE", help="a hub name, a file or 'arithmetic'")
+    options.add_columns(parser, default_split="train")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from adaroll_jax.tasks.layouts import Columns
+    from adaroll_jax.tasks.sources import read_split
+
+    columns = Columns(arguments.question_column, arguments.answer_column)
+    questions = read_split(arguments.source, columns, arguments.split, prefer="train")
+    for question in questions:
+        row: dict[str, Any] = {"question": question.text, "answer": question.answer}
+        if question.earlier_turns:
+            row["earlier_turns"] = [turn._asdict() for turn in question.earlier_turns]
+        print(json.dumps(row))
+    print(f"Read {len(questions)} questions", file=sys.stderr)

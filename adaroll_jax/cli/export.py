@@ -1,0 +1,24 @@
+"""`adaroll export`."""
+
+import argparse
+from typing import Any
+
+
+def register(commands: Any) -> None:
+    summary = "Write a run's model as a folder that transformers loads."
+    parser = commands.add_parser("export", help=summary, description=summary)
+    add = parser.add_argument
+    add("folder", metavar="DIR", help="the run's folder")
+    add("--out", metavar="DIR", required=True, help="a new or empty folder")
+    add("--step", metavar="S", type=int, help="the checkpoint (default: the latest)")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="(default: float32)")
+    add("--base", metavar="SOURCE", help="where the run's Model.source is now, if it has moved")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from adaroll_jax.training.export import export
+
+    options = {name: getattr(arguments, name) for name in ("step", "dtype", "base")}
+    export(arguments.folder, arguments.out, **options)
+    print(f"Exported to {arguments.out}")

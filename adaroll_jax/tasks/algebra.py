@@ -1,0 +1,102 @@
+"""Whether two LaTeX answers are equal, by math-verify. It can hang, so it runs as a worker process.
+
+Left to itself, math-verify takes a part of what it cannot parse whole, rounds decimals to six
+places, and finds all tiny values equal. Each would reward a wrong answer, so each is closed here.
+"""
+
+import json
+import logging
+import math
+import re
+import resource
+import signal
+import sys
+from typing import Any
+
+import latex2sympy2_extended as latex
+import math_verify
+import sympy
+
+from adaroll_jax.tasks.numbers import FACTOR
+
+MOST_MEMORY = 4 * 2**30  # bytes
+DIGITS = 60
+
+_TIDY = latex.NormalizationConfig(
+    basic_latex=True, units=False, malformed_operators=True, nits=False, boxed="none"
+)
+_UNIT = rf"\\(?:text|mbox|mathrm)\s*\{{(?![^}}]*(?:{FACTOR}|\d|\bor\b))[^{{}}]{{2,}}\}}"
+# In order: each spelling, and what it becomes.
+_SPELLINGS = [
+    (r"(?<=\d)(?:,\\!|\{,\}|\\,) ?(?=\d{3})", ""),
+    (rf"(?<=[\d}}i) ]){_UNIT}(?:\^\{{?[23]\}}?)?$", ""),
+    (r"\\?%", ""),  # as between plain numbers
+    ("±", r"\\pm "),
+    (r"√(\d+|[a-z]|\([^()]*\))", r"\\sqrt{\1}"),
+]
+# The parser takes a whole number before a bracket for a mixed number: 2(3) would be 5.
+_BEFORE_A_BRACKET = re.compile(r"((?<![\w^])\d+|\)) *(?=\()")
+_DECIMAL = re.compile(r"(?<![\d.])(\d*)\.(\d+)(?![\d.]| *\\overline)")
+# The parser drops or misreads these: a base, a time, an ellipsis, and two numbers side by side.
+_UNREAD = re.compile(
+    r"(?<=\d)\}?_\{?(\d+)|(\d:\d\d|[ap]\.m\.|\\[lc]?dots|(?<![\w^])(?<!frac )\d+ +\d)"
+)
+
+
+def equal(given: str, answer: str) -> bool:
+    try:
+        if _UNREAD.findall(given) != _UNREAD.findall(answer):
+            return False
+        is_real = not math_verify.grader.should_treat_as_complex(f"{given} {answer}")
+        ours, theirs = _parse(given, is_real), _parse(answer, is_real)
+        if any(map(_differ_in_value, _in_order(ours), _in_order(theirs))):
+            return False
+        return math_verify.verify(theirs, ours, numeric_precision=DIGITS, timeout_seconds=None)
+    except Exception:  # whatever text makes the parser or SymPy raise is no answer
+        return False
+
+
+def _parse(text: str, is_real: bool) -> Any:
+    text = text.strip().strip("$").strip()
+    for spelling, plain in _SPELLINGS:
+        text = re.sub(spelling, plain, text)
+    text = _DECIMAL.sub(lambda x: rf"(\frac{{{int(x[1] + x[2])}}}{{{10 ** len(x[2])}}})", text)
+    text = _BEFORE_A_BRACKET.sub(r"\1 \\cdot ", latex.normalize_latex(text, _TIDY))
+    return latex.latex2sympy(text, is_real=is_real, normalization_config=None)
+
+
+def _in_order(value: Any) -> list[Any]:
+    if isinstance(value, sympy.Interval):
+        return [value.start, value.end]
+    return list(value) if isinstance(value, sympy.Tuple | sympy.MatrixBase) else [value]
+
+
+def _differ_in_value(*pair: Any) -> bool:
+    """By their ratio, so however small they are."""
+    if not all(isinstance(x, sympy.Expr) and x.is_number for x in pair):
+        return False
+    a, b = (x.evalf(DIGITS) for x in pair)
+    return bool(
+        a.is_finite and b.is_finite and a != 0 != b and abs(a / b - 1) > 10 ** (10 - DIGITS)
+    )
+
+
+def serve(deadline: float) -> None:
+    """A line of JSON [given, answer] in, and a line with 0 or 1 out. It starts with "ready"."""
+    logging.disable(logging.WARNING)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    if sys.platform == "linux":
+        resource.setrlimit(resource.RLIMIT_DATA, (MOST_MEMORY, MOST_MEMORY))
+    replies, sys.stdout = sys.stdout, sys.stderr
+    # The parser builds its tables on first use, which must not count against a deadline.
+    if not equal(r"(\frac{x^2-1}{x-1}, \sqrt{8})", r"(x+1, 2\sqrt{2})"):
+        raise SystemExit("math-verify does not recognise two equal answers")
+    print("ready", file=replies, flush=True)
+    for line in sys.stdin:
+        signal.alarm(math.ceil(deadline) + 5)  # ends a hung worker whose parent has died
+        print(int(equal(*json.loads(line))), file=replies, flush=True)
+        signal.alarm(0)
+
+
+if __name__ == "__main__":
+    serve(float(sys.argv[1]))

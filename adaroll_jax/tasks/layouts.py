@@ -1,0 +1,176 @@
+"""Finds the question and the final answer in a row, however its data set names them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+from adaroll_jax.checks import InputError
+from adaroll_jax.tasks.boxes import last_boxed
+from adaroll_jax.tasks.question import Question, Turn
+from adaroll_jax.tasks.rows import column_name, is_given
+from adaroll_jax.tasks.text import LARGEST_ROW
+
+# The first group of which a row has a column is used. Two from one group are ambiguous.
+QUESTION_NAMES = [
+    ["question"],
+    ["problem"],
+    ["prompt", "messages", "conversations", "query", "instruction", "input"],
+]
+FINAL_ANSWER_NAMES = [
+    ["answer"],
+    ["final_answer", "expected_answer", "ground_truth", "reward_model"],
+    ["target", "label", "gold"],
+]
+SOLUTION_NAMES = [["solution"], ["response", "output", "completion"]]  # working, then the answer
+ANSWER_NAMES = FINAL_ANSWER_NAMES + SOLUTION_NAMES
+_INNER_ANSWER_NAMES = [["ground_truth"], ["target"], ["answer"]]  # as in verl's reward_model
+_ROLES = {
+    "system": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+}
+MOST_WORDS_IN_A_BARE_ANSWER = 3
+
+
+@dataclass(frozen=True)
+class Columns:
+    """As `Data` names them. A dot goes into a nested field, and None means the usual names."""
+
+    question: str | None = None
+    answer: str | None = None
+
+    def header_names(self) -> list[list[str]]:
+        """What the header of a table must have one of, for the question and for the answer."""
+        return [
+            [column_name(named)] if named else [name for group in usual for name in group]
+            for named, usual in ((self.question, QUESTION_NAMES), (self.answer, ANSWER_NAMES))
+        ]
+
+
+def read_question(row: Any, origin: str, number: int, columns: Columns) -> Question:
+    """Its text or answer is empty if the row's is."""
+    if not isinstance(row, dict):
+        raise InputError(f"{origin} must be an object with 'question' and 'answer'")
+    name, asked = _find(row, columns.question, QUESTION_NAMES, origin, "question")
+    turns = _turns(asked, name, origin)
+    reply = turns.pop().content if len(turns) > 1 and turns[-1].role == "assistant" else None
+    if turns[-1].role != "user":
+        raise InputError(f"{origin}: {name!r} must end with the user's question, or a reply to it")
+
+    if reply is not None and not columns.answer and not _present(row, ANSWER_NAMES):
+        answer = _end_of_solution(reply)
+    else:
+        answer = _answer(row, origin, columns.answer)
+    _check_size(origin, answer, *(turn.content for turn in turns))
+    return Question(turns[-1].content, answer, origin, _level(row), tuple(turns[:-1]), number)
+
+
+def read_response(row: Any, origin: str) -> tuple[str, str]:
+    """The response and the final answer of a row that is to be graded."""
+    texts = []
+    for name in ("response", "answer"):
+        keys = _present(row, [[name]]) if isinstance(row, dict) else []
+        if len(keys) != 1:
+            raise InputError(f"{origin} must have one 'response' field and one 'answer' field")
+        texts.append(_as_text(row[keys[0]], name, origin))
+    _check_size(origin, *texts)
+    return texts[0], _final_answer(texts[1])
+
+
+def _check_size(origin: str, *texts: str) -> None:
+    if (size := sum(map(len, texts))) > LARGEST_ROW:
+        raise InputError(
+            f"{origin} has {size:,} characters, and the limit is {LARGEST_ROW:,}: remove that row"
+        )
+
+
+def _final_answer(text: str) -> str:
+    """GSM8K's answers hold their working, and then "#### 18"."""
+    return text.rpartition("####")[2].strip()
+
+
+def _as_text(value: Any, name: str, origin: str) -> str:
+    if not is_given(value):
+        return ""
+    if not isinstance(value, str | Number) or (isinstance(value, float) and abs(value) >= 2**53):
+        raise InputError(
+            f"{origin}: {name!r} must be text or an exact number, but was read as the "
+            f"{type(value).__name__} {str(value)[:40]}. Store it as text in a .jsonl file, and "
+            "give that file as the source."
+        )
+    text = str(value).strip()
+    if re.search("[\ud800-\udfff]", text):
+        raise InputError(f"{origin}: {name!r} holds half of a Unicode surrogate pair")
+    return text
+
+
+def _answer(row: dict[str, Any], origin: str, named: str | None) -> str:
+    name, value = _find(row, named, ANSWER_NAMES, origin, "answer")
+    while isinstance(value, dict):
+        name, value = _find(value, None, _INNER_ANSWER_NAMES, f"{origin}: {name!r}", "answer")
+    text = _as_text(value, name, origin)
+    is_solution = any(column_name(name) in group for group in SOLUTION_NAMES)
+    return _end_of_solution(text) if is_solution else _final_answer(text)
+
+
+def _end_of_solution(text: str) -> str:
+    """Empty for working that marks no final answer: the whole of it could never be matched."""
+    marked = text.rpartition("####")[2].strip()  # also a heading's mark, so a box comes first
+    if (boxed := last_boxed(marked)) is not None:
+        return boxed
+    return marked if len(marked.split()) <= MOST_WORDS_IN_A_BARE_ANSWER else ""
+
+
+def _present(row: dict[str, Any], groups: Sequence[Sequence[str]]) -> list[str]:
+    """The row's columns from the first group that has any."""
+    names = {key: column_name(key) for key in row}
+    found = ([key for key, name in names.items() if name in group] for group in groups)
+    return next(filter(None, found), [])
+
+
+def _find(
+    row: Any, named: str | None, usual: Sequence[Sequence[str]], origin: str, what: str
+) -> tuple[str, Any]:
+    """A column's name and value."""
+    if named is None:
+        path = [usual]
+    else:
+        whole = [[column_name(named)]]
+        path = [whole] if _present(row, whole) else [[[column_name(x)]] for x in named.split(".")]
+    for groups in path:
+        keys = _present(row, groups) if isinstance(row, dict) else []
+        if len(keys) != 1:
+            has = ", ".join(keys or row) if isinstance(row, dict) and row else "none"
+            raise InputError(
+                f"{origin} must have one {named or what!r} field; it has {has[:200]}. "
+                f"Name the right one in Data.{what}_column, or with --{what}-column."
+            )
+        row = row[keys[0]]
+    return keys[0], row
+
+
+def _turns(value: Any, name: str, origin: str) -> list[Turn]:
+    """Plain text is one turn of the user's."""
+    if not isinstance(value, list):
+        return [Turn("user", _as_text(value, name, origin))]
+    turns = []
+    for message in value:
+        fields = message if isinstance(message, dict) else {}
+        role = _ROLES.get(str(fields.get("role", fields.get("from"))).lower())
+        if role is None or not {"content", "value"} & fields.keys():
+            raise InputError(
+                f"{origin}: {name!r} must be text, or messages that each have a 'content' and the "
+                f"'role' system, user or assistant, but holds {str(message)[:60]}"
+            )
+        turns.append(Turn(role, _as_text(fields.get("content", fields.get("value")), name, origin)))
+    return turns or [Turn("user", "")]
+
+
+def _level(row: dict[str, Any]) -> int | None:
+    """MATH's "Level 3", or MATH-500's 3."""
+    level = re.fullmatch(r"(?:Level )?([0-9]{1,3})", str(row.get("level")))
+    return int(level[1]) if level else None

@@ -1,0 +1,116 @@
+"""Writes a run's model as a folder that `transformers` loads."""
+
+import dataclasses
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+from adaroll_jax.checks import InputError, check_name, user_path
+from adaroll_jax.model.weights import hugging_face_tensors
+from adaroll_jax.training.base_model import BaseModel
+from adaroll_jax.training.stored_model import find_run, open_stored, stored_config
+
+SHARD_BYTES = 5 * 10**9
+_COPIED = (
+    *("generation_config.json", "token*.json", "*_tokens*.json", "chat_template.*"),
+    *("*.model", "vocab.json", "merges.txt", "LICENSE*"),
+)
+
+
+def export(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    dtype: str = "float32",
+    base: str | None = None,
+) -> None:
+    """Writes the folder `out`, whole or not at all. LoRA's adapters are merged into the weights.
+
+    Args:
+        run: a run's folder.
+        out: a folder that does not exist, or is empty.
+        step: the checkpoint; by default the latest.
+        dtype: or "bfloat16", which halves the files and rounds small updates away.
+        base: where `Model.source` is now, if it has moved. It gives the config and tokenizer.
+    """
+    check_name("dtype", dtype, ["float32", "bfloat16"])
+    target, folder = user_path(out).resolve(), find_run(run)
+    if folder is None:
+        raise InputError(f"{os.fspath(run)!r} is not a run's folder: it has no run.json")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{os.fspath(out)!r} already holds something: choose a new folder")
+    config = stored_config(os.fspath(run))
+    if base is not None:
+        config = dataclasses.replace(config, model=dataclasses.replace(config.model, source=base))
+    model = open_stored(config, folder, step)
+    tensors = hugging_face_tensors(model.network, model.load_params())
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:
+        draft = Path(scratch, "model")
+        draft.mkdir()
+        _write_description(draft, model, dtype)
+        _write_weights(
+            draft, ((name, x.astype(jnp.dtype(dtype), order="C")) for name, x in tensors)
+        )
+        draft.replace(target)
+
+
+def _write_description(folder: Path, model: BaseModel, dtype: str) -> None:
+    if model.folder:
+        config = model.folder.json("config.json")
+        for file in (file for pattern in _COPIED for file in model.folder.path.glob(pattern)):
+            shutil.copyfile(file, folder / file.name)
+    else:
+        backend, (end,) = model.tokenizer.backend, model.tokenizer.stop_ids
+        assert isinstance(backend, tokenizers.Tokenizer)
+        config = model.network.shape.as_llama_config() | {"bos_token_id": None, "eos_token_id": end}
+        backend.save(str(folder / "tokenizer.json"))
+        described = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "eos_token": backend.id_to_token(end),
+        }
+        _write_json(folder / "tokenizer_config.json", described)
+    _write_json(folder / "config.json", config | {"dtype": dtype, "torch_dtype": dtype})
+
+
+def _write_weights(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+    """Holds one shard at a time."""
+    shards: list[list[str]] = []
+    held: dict[str, np.ndarray] = {}
+
+    def write_shard() -> None:
+        safetensors.numpy.save_file(held, folder / f"{len(shards)}.part", {"format": "pt"})
+        shards.append(list(held))
+        held.clear()
+
+    total = 0
+    for name, tensor in tensors:
+        if held and sum(x.nbytes for x in held.values()) + tensor.nbytes > SHARD_BYTES:
+            write_shard()
+        held[name], total = tensor, total + tensor.nbytes
+    write_shard()
+
+    places: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        part = f"-{number + 1:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        file = (folder / f"{number}.part").rename(folder / f"model{part}.safetensors")
+        shutil.copymode(folder / "config.json", file)  # safetensors writes for the owner alone
+        places |= dict.fromkeys(names, file.name)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        _write_json(folder / "model.safetensors.index.json", index)
+
+
+def _write_json(path: Path, contents: dict[str, Any]) -> None:
+    path.write_text(json.dumps(contents, indent=2) + "\n", "utf-8")

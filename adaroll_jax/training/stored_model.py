@@ -1,0 +1,50 @@
+"""A model to evaluate or export: a hub name, a model's folder, or a run's checkpoint."""
+
+import dataclasses
+import os
+from functools import partial
+
+from adaroll_jax.checks import InputError, user_path
+from adaroll_jax.model.network import Network, Params
+from adaroll_jax.model.settings import Model
+from adaroll_jax.training.base_model import BaseModel, open_model
+from adaroll_jax.training.checkpoints import Checkpoints
+from adaroll_jax.training.config import Config
+from adaroll_jax.training.mesh import make_mesh
+from adaroll_jax.training.run_folder import RunFolder
+from adaroll_jax.training.settings import Mesh
+
+
+def find_run(source: str | os.PathLike[str]) -> RunFolder | None:
+    return RunFolder(source) if (user_path(source) / "run.json").is_file() else None
+
+
+def stored_config(source: str) -> Config:
+    """A run's own settings, on whatever devices there are now; for a model, the defaults."""
+    if run := find_run(source):
+        return dataclasses.replace(run.config(), mesh=Mesh())
+    return Config(model=Model(source=source))
+
+
+def open_stored(config: Config, run: RunFolder | None, step: int | None = None) -> BaseModel:
+    """With a `run`, its weights at `step` or at its latest checkpoint; the rest is its base's."""
+    if run is None:
+        if step is not None:
+            raise InputError(f"a step was given, but {config.model.source!r} is not a run's folder")
+        return open_model(config.model, make_mesh(config.mesh), config.run.seed)
+    saved = []
+    if run.checkpoints.is_dir():
+        with Checkpoints(run.checkpoints, keep=None) as checkpoints:
+            saved = checkpoints.steps()
+    if not saved:
+        raise InputError(f"{run.path} has no checkpoint yet")
+    if step is not None and step not in saved:
+        raise InputError(f"{run.path} has checkpoints of steps {saved}, and none of step {step}")
+    base = open_model(config.model, make_mesh(config.mesh))
+    chosen = saved[-1] if step is None else step
+    return base._replace(load_params=partial(_weights, run, chosen, base.network))
+
+
+def _weights(run: RunFolder, step: int, network: Network) -> Params:
+    with Checkpoints(run.checkpoints, keep=None) as checkpoints:
+        return checkpoints.weights(step, network)
