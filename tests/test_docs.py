@@ -14,7 +14,14 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/solver.md", "docs/other-trainers.md", "docs/training.md"]
+    "page",
+    [
+        "README.md",
+        "docs/solver.md",
+        "docs/other-trainers.md",
+        "docs/grading.md",
+        "docs/training.md",
+    ],
 )
 def test_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -8,6 +8,7 @@ from typing import Any
 
 from adaroll_jax.checks import InputError, check_name, first_line, some_of, user_path
 from adaroll_jax.tasks.arithmetic import arithmetic_questions
+from adaroll_jax.tasks.boxes import last_boxed
 from adaroll_jax.tasks.layouts import Columns, read_question
 from adaroll_jax.tasks.question import Question
 from adaroll_jax.tasks.rows import Rows, dataset_rows, file_rows
@@ -16,6 +17,7 @@ from adaroll_jax.tasks.settings import ARITHMETIC
 logger = logging.getLogger(__name__)
 
 USUAL_COLUMNS = Columns()
+MOST_WORDS_IN_AN_ANSWER = 6
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt", ".gz"}
 
@@ -77,6 +79,18 @@ def _questions(rows: Rows, name: str, columns: Columns) -> list[Question]:
         logger.warning(
             "Left out %d rows with an empty question or answer: %s", len(empty), some_of(empty)
         )
+    prose = [q.origin for q in questions if _is_working(q.answer)]
+    if prose:
+        logger.warning(
+            "%d answers read like working, and may never be matched. Mark the final answer with "
+            "#### or \\boxed{}: %s",
+            *(len(prose), some_of(prose)),
+        )
     if not questions:
         raise InputError(f"{name} holds no row with both a question and an answer")
     return questions
+
+
+def _is_working(answer: str) -> bool:
+    words = re.findall(r"(?<!\S)[^\W\d_]{2,}(?!\S)", answer)
+    return len(words) > MOST_WORDS_IN_AN_ANSWER and not last_boxed(answer)

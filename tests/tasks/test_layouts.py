@@ -66,6 +66,12 @@ def test_working_with_no_final_answer_is_left_out_and_counted(tmp_path, caplog):
     assert "1 rows with an empty question or answer: rows.json row 2" in caplog.text
 
 
+def test_an_answer_that_reads_like_working_is_named(tmp_path, caplog):
+    row = {"question": "Q", "answer": "First we add the two, and then we get 5."}
+    read(tmp_path, "rows.jsonl", json.dumps(row))
+    assert "1 answers read like working" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
