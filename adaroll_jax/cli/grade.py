@@ -28,7 +28,7 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from adaroll_jax.tasks.json_rows import json_text
     from adaroll_jax.tasks.layouts import read_response
-    from adaroll_jax.tasks.reward import make_verifier, settled, timeouts
+    from adaroll_jax.tasks.reward import closing, make_verifier, settled, timeouts
     from adaroll_jax.tasks.rows import file_rows
     from adaroll_jax.tasks.settings import Data
 
@@ -44,15 +44,16 @@ def run(arguments: argparse.Namespace) -> None:
     if not rows:
         raise InputError(f"{arguments.file} holds no row")
     pairs = [read_response(row, origin) for origin, row in rows]  # all, before any is printed
-    verdicts = [verifier(response, answer) if answer else math.nan for response, answer in pairs]
 
     right, ungraded = 0, []
-    for (origin, row), verdict in zip(rows, verdicts, strict=True):
-        reward = None if math.isnan(settled(verdict)) else int(settled(verdict))
-        print(json_text(row | {"reward": reward}))
-        right += reward or 0
-        if reward is None:
-            ungraded.append(origin)
+    with closing(verifier):
+        verdicts = [verifier(given, answer) if answer else math.nan for given, answer in pairs]
+        for (origin, row), verdict in zip(rows, map(settled, verdicts), strict=True):
+            reward = None if math.isnan(verdict) else int(verdict)
+            print(json_text(row | {"reward": reward}))
+            right += reward or 0
+            if reward is None:
+                ungraded.append(origin)
     if ungraded:
         logger.warning("%d rows have no answer or no grade: %s", len(ungraded), some_of(ungraded))
     if late := timeouts(verifier):

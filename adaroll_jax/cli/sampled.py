@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 MOST_SAMPLES = 4096
+USEFUL_SETTINGS = (
+    *("Sampling.", "Mesh.", "Model.dtype", "Run.seed", "Allocation.batch_size", "Data.prompt"),
+    *("Data.chat", "Data.max_prompt_tokens", "Data.reward", "Data.grading_"),
+    *("Data.question_column", "Data.answer_column"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser, default_split: str) -> None:
@@ -78,11 +83,11 @@ class Sampled:
     def batches(self, *, until_success: bool = False) -> Iterator["Rollouts"]:
         import numpy as np
 
-        from adaroll_jax.tasks.reward import timeouts
+        from adaroll_jax.tasks.reward import closing, timeouts
         from adaroll_jax.training.progress import CUT_OFF_WARNING, Progress
 
         total = cut_off = ungraded = 0
-        with Progress() as progress:
+        with Progress() as progress, closing(self._verifier):
             for batch in self._generator.evaluate(
                 self._model.load_params(),
                 self.task,
@@ -109,7 +114,7 @@ class Sampled:
 def _config(arguments: argparse.Namespace) -> "Config":
     from adaroll_jax.cli.gin_loader import load_config, override_config
     from adaroll_jax.training.config import Config
-    from adaroll_jax.training.stored_model import stored_config
+    from adaroll_jax.training.stored_model import find_run, stored_config
 
     config = stored_config(arguments.model)
     if arguments.config:
@@ -122,4 +127,11 @@ def _config(arguments: argparse.Namespace) -> "Config":
         "Data.answer_column": arguments.answer_column,
     }
     given = {name: value for name, value in flags.items() if value is not None}
-    return override_config(Config.from_bindings(config.bindings() | given), arguments.gin_param)
+    config = Config.from_bindings(config.bindings() | given)
+    changed = override_config(config, arguments.gin_param)
+    # A run's base model may have moved. Any other model is the one that MODEL names.
+    useful = (*USEFUL_SETTINGS, "Model.source") if find_run(arguments.model) else USEFUL_SETTINGS
+    for name, value in changed.bindings().items():
+        if value != config.bindings()[name] and not name.startswith(useful):
+            raise InputError(f"{name} plays no part here: see --help for the data and the samples")
+    return changed

@@ -16,6 +16,7 @@ from typing import Any
 import latex2sympy2_extended as latex
 import math_verify
 import sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig
 
 from adaroll_jax.tasks.numbers import FACTOR
 
@@ -25,12 +26,14 @@ DIGITS = 60
 _TIDY = latex.NormalizationConfig(
     basic_latex=True, units=False, malformed_operators=True, nits=False, boxed="none"
 )
+_KEEP_CASE = ConversionConfig(lowercase_symbols=False)
 _UNIT = rf"\\(?:text|mbox|mathrm)\s*\{{(?![^}}]*(?:{FACTOR}|\d|\bor\b))[^{{}}]{{2,}}\}}"
 # In order: each spelling, and what it becomes.
 _SPELLINGS = [
     (r"(?<=\d)(?:,\\!|\{,\}|\\,) ?(?=\d{3})", ""),
     (rf"(?<=[\d}}i) ]){_UNIT}(?:\^\{{?[23]\}}?)?$", ""),
     (r"\\?%", ""),  # as between plain numbers
+    ("~", " "),
     ("±", r"\\pm "),
     (r"√(\d+|[a-z]|\([^()]*\))", r"\\sqrt{\1}"),
 ]
@@ -51,7 +54,13 @@ def equal(given: str, answer: str) -> bool:
         ours, theirs = _parse(given, is_real), _parse(answer, is_real)
         if any(map(_differ_in_value, _in_order(ours), _in_order(theirs))):
             return False
-        return math_verify.verify(theirs, ours, numeric_precision=DIGITS, timeout_seconds=None)
+        return math_verify.verify(
+            theirs,
+            ours,
+            numeric_precision=DIGITS,
+            allow_set_relation_comp=True,
+            timeout_seconds=None,
+        )
     except Exception:  # whatever text makes the parser or SymPy raise is no answer
         return False
 
@@ -62,7 +71,9 @@ def _parse(text: str, is_real: bool) -> Any:
         text = re.sub(spelling, plain, text)
     text = _DECIMAL.sub(lambda x: rf"(\frac{{{int(x[1] + x[2])}}}{{{10 ** len(x[2])}}})", text)
     text = _BEFORE_A_BRACKET.sub(r"\1 \\cdot ", latex.normalize_latex(text, _TIDY))
-    return latex.latex2sympy(text, is_real=is_real, normalization_config=None)
+    return latex.latex2sympy(
+        text, is_real=is_real, normalization_config=None, conversion_config=_KEEP_CASE
+    )
 
 
 def _in_order(value: Any) -> list[Any]:

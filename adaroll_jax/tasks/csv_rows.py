@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import itertools
+import logging
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any
 
 from adaroll_jax.checks import InputError
 from adaroll_jax.tasks.text import LARGEST_ROW, read_text
+
+logger = logging.getLogger(__name__)
 
 DELIMITERS = ",;\t|"
 LINES_ABOVE_HEADER = 20
@@ -38,17 +41,23 @@ def csv_rows(
         if _looks_like_data(next(csv.reader([line[:10_000]], delimiter=delimiter)), width):
             raise InputError(f"{path.name} line {number} looks like a row, but is above the header")
     reader = _reader(lines[above + 1 :], delimiter)
+    lengths = set()
     while True:
         origin = f"{path.name} line {above + 2 + reader.line_num}"
         if (cells := _next_row(reader, origin)) is None:
             return
         if not "".join(cells).strip() or cells == header:  # joined files repeat the header
             continue
-        if len(cells) < width or "".join(cells[len(header) :]).strip():
+        # An empty cell too many is harmless only if every row has it.
+        lengths.add(max(len(cells), len(header)))
+        uneven = len(lengths) > 1
+        if len(cells) < width or "".join(cells[width:]).strip() or uneven:
             raise InputError(
-                f"{origin} has {len(cells)} cells, and the header has {width}. "
+                f"{origin} has {len(cells)} cells, unlike the header or a row above it. "
                 f"A cell that holds {delimiter!r} must be in quotes."
             )
+        if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+            logger.warning("%s has a quote that takes in whole lines: is it a stray one?", origin)
         yield (
             origin,
             {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()},

@@ -7,6 +7,7 @@ name the line of a broken row.
 import json
 import math
 from collections.abc import Iterator
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +53,8 @@ def json_text(value: Any) -> str:
         return f"{{{', '.join(f'{json_text(k)}: {json_text(x)}' for k, x in value.items())}}}"
     if isinstance(value, list):
         return f"[{', '.join(map(json_text, value))}]"
-    if isinstance(value, float) and not math.isfinite(value):
-        return "null"
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return str(value) if math.isfinite(value) else "null"
     return value if isinstance(value, _Digits) else json.dumps(value, default=str)
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
+import numpy as np
+
 from adaroll_jax.checks import InputError
 from adaroll_jax.tasks.boxes import last_boxed
 from adaroll_jax.tasks.question import Question, Turn
@@ -21,9 +23,10 @@ QUESTION_NAMES = [
 FINAL_ANSWER_NAMES = [
     ["answer"],
     ["final_answer", "expected_answer", "ground_truth", "reward_model"],
-    ["target", "label", "gold"],
+    ["target", "gold"],
 ]
-SOLUTION_NAMES = [["solution"], ["response", "output", "completion"]]  # working, then the answer
+# These may hold working before the answer.
+SOLUTION_NAMES = [["solution"], ["response", "output", "completion", "label"]]
 ANSWER_NAMES = FINAL_ANSWER_NAMES + SOLUTION_NAMES
 _INNER_ANSWER_NAMES = [["ground_truth"], ["target"], ["answer"]]  # as in verl's reward_model
 _ROLES = {
@@ -51,8 +54,8 @@ class Columns:
         ]
 
 
-def read_question(row: Any, origin: str, number: int, columns: Columns) -> Question:
-    """Its text or answer is empty if the row's is."""
+def read_question(row: Any, origin: str, number: int, columns: Columns) -> tuple[Question, str]:
+    """Also the column that gave the answer. The text or the answer is empty if the row's is."""
     if not isinstance(row, dict):
         raise InputError(f"{origin} must be an object with 'question' and 'answer'")
     name, asked = _find(row, columns.question, QUESTION_NAMES, origin, "question")
@@ -61,12 +64,19 @@ def read_question(row: Any, origin: str, number: int, columns: Columns) -> Quest
     if turns[-1].role != "user":
         raise InputError(f"{origin}: {name!r} must end with the user's question, or a reply to it")
 
-    if reply is not None and not columns.answer and not _present(row, ANSWER_NAMES):
-        answer = _end_of_solution(reply)
+    if reply is None or columns.answer or _present(row, [*FINAL_ANSWER_NAMES, ["solution"]]):
+        name, answer = _answer(row, origin, columns.answer)
+    elif others := _present(row, SOLUTION_NAMES):
+        raise InputError(
+            f"{origin} could have its answer in the last reply or in {others[0]!r}. Remove that "
+            "column, or name it in Data.answer_column or with --answer-column."
+        )
     else:
-        answer = _answer(row, origin, columns.answer)
+        answer = _end_of_solution(reply) or _if_short(reply)
     _check_size(origin, answer, *(turn.content for turn in turns))
-    return Question(turns[-1].content, answer, origin, _level(row), tuple(turns[:-1]), number)
+    return Question(
+        turns[-1].content, answer, origin, _level(row), tuple(turns[:-1]), number
+    ), column_name(name)
 
 
 def read_response(row: Any, origin: str) -> tuple[str, str]:
@@ -96,7 +106,7 @@ def _final_answer(text: str) -> str:
 def _as_text(value: Any, name: str, origin: str) -> str:
     if not is_given(value):
         return ""
-    if not isinstance(value, str | Number) or (isinstance(value, float) and abs(value) >= 2**53):
+    if not isinstance(value, str | Number) or _may_be_rounded(value):
         raise InputError(
             f"{origin}: {name!r} must be text or an exact number, but was read as the "
             f"{type(value).__name__} {str(value)[:40]}. Store it as text in a .jsonl file, and "
@@ -108,21 +118,32 @@ def _as_text(value: Any, name: str, origin: str) -> str:
     return text
 
 
-def _answer(row: dict[str, Any], origin: str, named: str | None) -> str:
-    name, value = _find(row, named, ANSWER_NAMES, origin, "answer")
+def _may_be_rounded(value: Any) -> bool:
+    if isinstance(value, np.float32):
+        return bool(abs(value) >= 2**24)
+    return isinstance(value, float) and abs(value) >= 2**53
+
+
+def _answer(row: dict[str, Any], origin: str, named: str | None) -> tuple[str, str]:
+    column, value = _find(row, named, ANSWER_NAMES, origin, "answer")
+    name = column
     while isinstance(value, dict):
         name, value = _find(value, None, _INNER_ANSWER_NAMES, f"{origin}: {name!r}", "answer")
     text = _as_text(value, name, origin)
-    is_solution = any(column_name(name) in group for group in SOLUTION_NAMES)
-    return _end_of_solution(text) if is_solution else _final_answer(text)
+    if not any(column_name(name) in group for group in SOLUTION_NAMES):
+        return column, _final_answer(text)
+    return column, _end_of_solution(text) or (text if named else _if_short(text))
 
 
 def _end_of_solution(text: str) -> str:
-    """Empty for working that marks no final answer: the whole of it could never be matched."""
-    marked = text.rpartition("####")[2].strip()  # also a heading's mark, so a box comes first
-    if (boxed := last_boxed(marked)) is not None:
-        return boxed
-    return marked if len(marked.split()) <= MOST_WORDS_IN_A_BARE_ANSWER else ""
+    """The final answer that working marks, if it does. "####" can also open a heading."""
+    marked = _if_short(_final_answer(text)) if "####" in text else ""
+    return last_boxed(marked) or marked or last_boxed(text) or ""
+
+
+def _if_short(text: str) -> str:
+    """Empty for what reads like working: the whole of it could never be matched."""
+    return text if "\n" not in text and len(text.split()) <= MOST_WORDS_IN_A_BARE_ANSWER else ""
 
 
 def _present(row: dict[str, Any], groups: Sequence[Sequence[str]]) -> list[str]:

@@ -11,14 +11,21 @@ NUMBER = (
     r"(?:(?:\d+ )?\d+/\d+"  # 1/2, 2 1/2
     r"|(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:e[-+]?\d{1,3}(?!\d))?)"
 )
-FACTOR = r"(?:hundred|thousand|[mb]illion|trillion|dozen|pi|squared|cubed)\b"
+FACTOR = (
+    r"(?:(?:hundred|thousand|[mb]illion|trillion|dozen)s?|pi|squared|cubed"
+    r"|and a half|halves|(?:third|fourth|fifth|eighth|tenth)s)\b"
+)
 
 # In order: each spelling, and the plain one that it becomes.
 _SPELLINGS = [
     (r"[−–]", "-"),
     (r"\{,\}|(?<=\d)\\,(?=\d{3})", ","),
-    (r"\\[ ,;]|[\u00a0\u202f]", " "),
-    (r"(?<=\d)( *\\(?:text|mathrm)\{ *[a-zA-Z] *\})", ""),  # a unit; bare, it would be a variable
+    (r"\\[ ,;]|[\u00a0\u202f]|(?<=\d)~", " "),
+    (
+        r"(?<=\d)( *\\(?:text|mathrm)\{ *(?![eik])[a-zA-Z] *\})",
+        "",
+    ),  # a unit; bare, it would be a variable
+    (r"(\\[dt]?frac) *(\d) *(\d)", r"\1{\2}{\3}"),
     (r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r" \1"),
     (r"(?<=\d) *\\[dt]?frac\{(\d+)\}\{(\d+)\}", r" \1/\2"),
     (r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2"),

@@ -42,7 +42,8 @@ def read_pass_counts(file: str) -> tuple[np.ndarray, np.ndarray]:
     if not counts:
         raise InputError(f"{file} holds no question with an attempt")
     columns = np.array(counts)
-    if len(columns) > 3 and (columns[:-1].sum(axis=0) == columns[-1]).all():
+    ends_in_a_plain_row = len(pairs) == 1 and "first_success" not in row
+    if ends_in_a_plain_row and len(columns) > 3 and (columns[:-1].sum(axis=0) == columns[-1]).all():
         raise InputError(f"{origin} is the total of the rows above it: remove it")
     return columns[:, 0], columns[:, 1]
 

@@ -1,9 +1,10 @@
 """The verifier that a run uses: the maths grader, or a user's function."""
 
+import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 import numpy as np
@@ -37,6 +38,16 @@ def settled(verdict: Verdict) -> float:
 def timeouts(verifier: Verifier) -> int:
     """How many answers it has scored 0 for passing the deadline."""
     return verifier.workers.timeouts if isinstance(verifier, MathsGrader) else 0
+
+
+@contextlib.contextmanager
+def closing(verifier: Verifier) -> Iterator[None]:
+    """Ends its worker processes, if it has any, however the block ends."""
+    try:
+        yield
+    finally:
+        if isinstance(verifier, MathsGrader):
+            verifier.workers.close()
 
 
 def grade(response: str, answer: str) -> int:

@@ -43,11 +43,17 @@ def is_given(value: Any) -> bool:
 
 
 def dataset_rows(dataset: Any, name: str) -> Iterator[tuple[str, Any]]:
-    # Widened to Python's float, a float32's 0.1 would read 0.10000000149011612.
-    narrow = [k for k, kind in dataset.features.items() if getattr(kind, "dtype", "") == "float32"]
+    features = dataset.features
     for number, row in enumerate(dataset, start=1):
-        as_stored = {key: str(np.float32(row[key])) for key in narrow if is_given(row[key])}
-        yield f"{name} row {number}", row | as_stored
+        yield f"{name} row {number}", _as_stored(row, features)
+
+
+def _as_stored(value: Any, kind: Any) -> Any:
+    """Widened to Python's float, a float32's 0.1 would read 0.10000000149011612."""
+    if isinstance(value, dict) and isinstance(kind, dict):
+        return {key: _as_stored(item, kind[key]) for key, item in value.items()}
+    is_narrow = isinstance(value, float) and getattr(kind, "dtype", "") == "float32"
+    return np.float32(value) if is_narrow else value
 
 
 def _parquet_rows(path: Path) -> Rows:

@@ -68,9 +68,10 @@ def _hub_splits(name: str, subset: str | None) -> dict[str, Iterable[Any]]:
 
 
 def _questions(rows: Rows, name: str, columns: Columns) -> list[Question]:
-    questions, empty = [], []
+    questions, empty, first_use = [], [], dict[str, str]()
     for number, (origin, row) in enumerate(rows):
-        question = read_question(row, origin, number, columns)
+        question, column = read_question(row, origin, number, columns)
+        first_use.setdefault(column, origin)
         if question.text and question.answer:
             questions.append(question)
         else:  # it would look like the hardest question, and soak up rollouts
@@ -79,18 +80,21 @@ def _questions(rows: Rows, name: str, columns: Columns) -> list[Question]:
         logger.warning(
             "Left out %d rows with an empty question or answer: %s", len(empty), some_of(empty)
         )
-    prose = [q.origin for q in questions if _is_working(q.answer)]
-    if prose:
+    if len(first_use) > 1:
+        uses = [f"{column!r} from {origin}" for column, origin in first_use.items()]
+        logger.warning("The answers come from several columns: %s", some_of(uses))
+    if doubtful := [q.origin for q in questions if _may_never_match(q.answer)]:
         logger.warning(
-            "%d answers read like working, and may never be matched. Mark the final answer with "
-            "#### or \\boxed{}: %s",
-            *(len(prose), some_of(prose)),
+            "%d answers read like working or like broken LaTeX, and may never be matched: %s",
+            *(len(doubtful), some_of(doubtful)),
         )
     if not questions:
         raise InputError(f"{name} holds no row with both a question and an answer")
     return questions
 
 
-def _is_working(answer: str) -> bool:
-    words = re.findall(r"(?<!\S)[^\W\d_]{2,}(?!\S)", answer)
-    return len(words) > MOST_WORDS_IN_AN_ANSWER and not last_boxed(answer)
+def _may_never_match(answer: str) -> bool:
+    if (boxed := last_boxed(answer)) is not None:
+        return not boxed
+    words = re.findall(r"(?<!\S)[^\W\d_]{2,}+(?!\S)", answer)
+    return len(words) > MOST_WORDS_IN_AN_ANSWER or last_boxed(rf"\boxed{{{answer}}}") != answer

@@ -44,6 +44,10 @@ class _Worker:
     def alive(self) -> bool:
         return self._process.poll() is None
 
+    def interrupt(self) -> None:
+        """From another thread, whose `ask` then returns."""
+        self._process.kill()
+
     def ask(self, formulas: Formulas, deadline: float) -> int | None:
         """None, with the process stopped, if it does not reply in time or dies."""
         assert self._process.stdin
@@ -72,17 +76,34 @@ class Workers:
         self.timeouts = 0  # the comparisons that were given up
         self._deadline, self._lock = deadline, threading.Lock()
         self._threads = ThreadPoolExecutor(count, thread_name_prefix="adaroll-grader")
+        self._busy: set[_Worker] = set()
+        self._closed = False
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
 
     def submit(self, formulas: Formulas) -> Future[float]:
         """1 if they are equal; 0 if they are not, or if the deadline passes."""
         return self._threads.submit(self._compare, formulas)
 
+    def close(self) -> None:
+        """Gives up what is still to do, which would otherwise hold up the interpreter's exit."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        with self._lock:
+            self._closed = True
+            for worker in self._busy:
+                worker.interrupt()
+        while not self._idle.empty():
+            self._idle.get().stop()
+
     def _compare(self, formulas: Formulas) -> float:
         worker = self._take()
+        with self._lock:
+            if self._closed:
+                return 0.0
+            self._busy.add(worker)
         verdict = worker.ask(formulas, self._deadline)
         self._idle.put(worker)
         with self._lock:
+            self._busy.remove(worker)
             self.timeouts += verdict is None
         return float(verdict or 0)
 

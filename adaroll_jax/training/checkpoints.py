@@ -1,5 +1,7 @@
 """Orbax checkpoints of a run's whole state."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -63,6 +65,13 @@ class Checkpoints:
         )
         learned, frozen = lora.split(shapes)
         wanted = {"params": learned} | ({"frozen": frozen} if frozen else {})
+        with self._reading(step), ocp.StandardCheckpointer() as reader:
+            described = reader.metadata(self._folder.absolute() / str(step) / "state").item_metadata
+            stored = {name: described.tree.get(name) for name in ("params", "frozen")}
+        if _shapes(stored) != _shapes(wanted):  # a partial restore would not notice
+            raise InputError(
+                f"{self._folder / str(step)} holds weights of other shapes than its base model's"
+            )
         layout = ocp.checkpoint_utils.construct_restore_args(wanted)
         how = ocp.args.PyTreeRestore(wanted, restore_args=layout, partial_restore=True)
         arrays = self._read(step, "state", how)
@@ -77,13 +86,22 @@ class Checkpoints:
             )
 
     def _read(self, step: int, item: str, how: Any) -> Any:
-        try:
+        with self._reading(step):
             return self._manager.restore(step, args=ocp.args.Composite(**{item: how}))[item]
+
+    @contextlib.contextmanager
+    def _reading(self, step: int) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # Orbax raises many types, a bare Exception among them
             raise InputError(
                 f"{self._folder / str(step)} cannot be restored ({first_line(error)[:200]}). "
                 "If it is damaged, move it away to resume from the checkpoint before it."
             ) from error
+
+
+def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:
+    return {jax.tree_util.keystr(at): tuple(x.shape) for at, x in jax.tree.leaves_with_path(tree)}
 
 
 def _arrays(state: State) -> dict[str, Any]:

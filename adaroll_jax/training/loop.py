@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from adaroll_jax.checks import InputError
+from adaroll_jax.tasks.reward import closing
 from adaroll_jax.training.checkpoints import Checkpoints
 from adaroll_jax.training.config import Config
 from adaroll_jax.training.progress import Progress
@@ -36,7 +37,7 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> Result:
     fingerprint = trainer.training.fingerprint() + trainer.held_out.fingerprint()
     folder.check(config, fingerprint)  # before the lock, whose file would be a change
 
-    with folder.lock(), Progress() as progress:
+    with folder.lock(), Progress() as progress, closing(trainer.verifier):
         folder.check(config, fingerprint)  # another run may have come and gone since
         with Checkpoints(folder.checkpoints, run.keep_checkpoints) as checkpoints:
 

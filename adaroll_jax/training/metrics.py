@@ -37,12 +37,11 @@ def mean_with_interval(values: np.ndarray) -> tuple[float, float, float]:
     """The mean of one share for each question, and its 95% interval over questions like them.
 
     Clopper and Pearson's interval, at the number of coin flips that would have the same standard
-    error (Korn and Graubard). Unlike mean ± 2 errors, it holds up near 0 and 1.
+    error. Unlike mean ± 2 errors, it holds up near 0 and 1.
     """
     mean, n = float(values.mean()), len(values)
-    spread = float(values.var(ddof=1)) if n > 1 else 0.0
-    flips = n * mean * (1 - mean) / spread if spread > 1e-12 else n
-    flips *= (special.ndtri(0.975) / special.stdtrit(max(n - 1, 1), 0.975)) ** 2
+    padded = np.append(values, [0, 1])  # a small sample can miss the rare extremes altogether
+    flips = n * padded.mean() * (1 - padded.mean()) / padded.var()
     wins, losses = flips * mean, flips * (1 - mean)
     low = special.betaincinv(wins, losses + 1, 0.025) if wins else 0.0
     high = special.betaincinv(wins + 1, losses, 0.975) if losses else 1.0

@@ -10,7 +10,7 @@ import pytest
 from scipy import stats
 
 from adaroll_jax import fit_prior, train
-from adaroll_jax.training.metrics import mean_with_interval
+from adaroll_jax.training.metrics import mean_with_interval, pass_at_k
 from tests.cli.commands import adaroll
 from tests.runs import quick_config
 
@@ -89,15 +89,16 @@ def test_a_run_is_evaluated_at_its_checkpoint_with_its_own_settings(llama_folder
     assert report["pass@1"] == logged[-1]["pass@1"] != logged[0]["pass@1"]
 
 
-@pytest.mark.parametrize("prior", [(0.05, 3), (0.5, 0.5), (30, 1)])
-@pytest.mark.parametrize("samples", [1, 16])
-def test_the_interval_covers_the_true_mean(prior, samples):
+@pytest.mark.parametrize("prior", [(0.05, 3), (0.5, 0.5), (1.0664, 0.3648), (30, 1)])
+@pytest.mark.parametrize(("questions", "samples", "k"), [(100, 1, 1), (100, 16, 1), (20, 32, 16)])
+def test_the_interval_covers_the_true_pass_at_k(prior, questions, samples, k):
     rng = np.random.default_rng(0)
-    shares = rng.binomial(samples, rng.beta(*prior, size=(600, 100))) / samples
+    estimate = np.array([pass_at_k(s, samples, k) for s in range(samples + 1)])
+    shares = estimate[rng.binomial(samples, rng.beta(*prior, size=(600, questions)))]
     _, low, high = np.array(list(map(mean_with_interval, shares))).T
-    truth = stats.beta.mean(*prior)
-    assert ((low <= truth) & (truth <= high)).mean() > 0.9
-    assert (high - low).mean() < 1.6 * 2 * 1.96 * shares.mean(axis=1).std()
+    truth = stats.betabinom.sf(0, k, *prior)
+    assert ((low <= truth) & (truth <= high)).mean() > 0.93
+    assert (high - low).mean() < 4 * shares.mean(axis=1).std() + 4 / questions
 
 
 @pytest.mark.parametrize(
@@ -106,6 +107,7 @@ def test_the_interval_covers_the_true_mean(prior, samples):
         (["--samples", 0], "--samples must be 1 or more"),
         (["--samples", 10**6], "--samples must be at most"),
         (["--temperature", 0], "temperature must be above 0"),
+        (["--gin_param", "Model.source = 'tiny'"], "Model.source plays no part here"),
         (["--step", 2], "is not a run's folder"),
         (["--out", "counts.xlsx"], "--out must end in"),
         (["--out", "rows.csv"], "would overwrite"),

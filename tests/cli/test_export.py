@@ -116,6 +116,7 @@ def test_lora_starts_as_the_base_trains_only_adapters_and_resumes(lora_run, tmp_
     [
         (["--step", 3], "steps [2, 4], and none of step 3"),
         (["--out", "."], "already holds something"),
+        (["--base", "tiny"], "weights of other shapes"),
         (["--base", "./absent"], "cannot be loaded"),
     ],
 )

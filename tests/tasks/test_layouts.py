@@ -36,6 +36,8 @@ def table(header=("question", "answer"), **dialect):
         {"input": "Q", "target": "5"},
         {"instruction": "Q", "output": "5"},
         {"prompt": "Q", "completion": "#### Working\nSo it is \\boxed{5}."},
+        {"problem": "Q", "solution": "It is \\boxed{5}.\n#### Check\nok", "label": "algebra"},
+        {"prompt": "Q", "label": "5"},
         {"messages": [USER], "answer": "5"},
         {"messages": [USER, {"role": "assistant", "content": "Add.\n#### 5"}]},
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "5"}]},
@@ -52,6 +54,25 @@ def test_named_columns(tmp_path):
     assert (question.text, question.answer) == ("Q", "5")
     questions = read(tmp_path, "a.csv", table(["Frage", "a.b"]), question="Frage", answer="a.b")
     assert [question.answer for question in questions] == ANSWERS
+
+
+def test_a_named_column_is_taken_whole(tmp_path):
+    row = json.dumps({"input": "Q", "output": "x + y + 1"})
+    assert read(tmp_path, "a.jsonl", row, answer="output")[0].answer == "x + y + 1"
+
+
+def test_answers_from_several_columns_are_named(tmp_path, caplog):
+    rows = [{"question": "Q", "answer": "5", "label": "a"}, {"question": "R", "label": "b"}]
+    read(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows)))
+    assert "'label' from a.jsonl line 2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content", ["question,answer,\nHow many?,1,080", "question,answer,notes\nA,1,\nB,1,080,"]
+)
+def test_a_bare_comma_cannot_shorten_an_answer(tmp_path, content):
+    with pytest.raises(InputError, match="must be in quotes"):
+        read(tmp_path, "a.csv", content)
 
 
 def test_a_chats_earlier_turns_are_kept(tmp_path):
@@ -79,6 +100,10 @@ def test_an_answer_that_reads_like_working_is_named(tmp_path, caplog):
         ({"question": "Q", "result": "5"}, "one 'answer' field; it has question, result"),
         ({"messages": [USER, USER | {"role": "tool"}], "answer": "5"}, "'role' system, user"),
         ({"messages": [USER | {"role": "system"}], "answer": "5"}, "must end with the user's"),
+        (
+            {"messages": [USER, USER | {"role": "assistant"}], "label": 1},
+            "last reply or in 'label'",
+        ),
         ({"question": "Q" * 10**6, "answer": "5"}, "1,000,001 characters, and the limit"),
     ],
 )

@@ -1,12 +1,13 @@
 import math
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from adaroll_jax import Data, InputError, grade
-from adaroll_jax.tasks.reward import make_verifier, settled, timeouts
+from adaroll_jax.tasks.reward import closing, make_verifier, settled, timeouts
 
 HANGS = r"\boxed{5^{5^{5^{5^5}}}}"
 
@@ -24,6 +25,16 @@ def test_an_answer_that_hangs_scores_0_is_counted_and_holds_up_no_other():
     os.kill(worker._process.pid, signal.SIGKILL)
     worker._process.wait()
     assert (settled(verifier(r"\boxed{\sqrt{9}}", "3")), timeouts(verifier)) == (1, 1)
+
+
+def test_closing_gives_up_what_is_running_and_what_is_queued():
+    verifier = make_verifier(Data(grading_seconds=3600, grading_workers=1))
+    with closing(verifier):
+        assert settled(verifier(r"\boxed{\sqrt{4}}", "2")) == 1
+        running, queued = verifier(HANGS, "1"), verifier(HANGS, "1")
+        while not running.running():
+            time.sleep(0.01)
+    assert (running.result(timeout=60), queued.cancelled()) == (0, True)
 
 
 def test_grading_from_threads():

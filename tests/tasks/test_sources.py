@@ -83,7 +83,7 @@ def test_typed_columns_keep_their_value_or_are_refused(tmp_path):
     file = tmp_path / "rows.parquet"
     write_parquet(file, [("a", np.float32(0.1))])
     assert pairs(read_source(str(file))["train"]) == [("a", "0.1")]
-    for rewritten in (datetime.datetime(2020, 1, 1), 12345678901234567890.0):
+    for rewritten in (datetime.datetime(2020, 1, 1), 12345678901234567890.0, np.float32(123456789)):
         write_parquet(file, [("a", rewritten)])
         with pytest.raises(InputError, match="row 1: 'answer' must be text or an exact number"):
             read_source(str(file))
