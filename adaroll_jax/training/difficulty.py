@@ -1,5 +1,6 @@
 """The paper's analysis: how many attempts a question takes to be solved for the first time."""
 
+import itertools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -49,19 +50,19 @@ def plot(rows: list[Attempts], cap: int, prior: Beta | None, title: str) -> "Fig
     """The share first solved in each doubling of attempts, beside what the prior predicts."""
     from matplotlib.figure import Figure
 
-    starts = 2 ** np.arange(cap.bit_length())
-    edges = np.append(starts, [cap + 1, np.inf])
+    ends = np.unique(np.append(2 ** np.arange(cap.bit_length()), cap))
+    before = np.append(0, ends)
+    measured = np.bincount(np.searchsorted(ends, _first_successes(rows)), minlength=len(before))
+    spans = [f"{a + 1}–{b}" if a + 1 < b else f"{b}" for a, b in itertools.pairwise(before)]
     labels = [
-        f"{a}–{b}" if a < b else f"{a}"
-        for a, b in zip(starts, [*(starts[1:] - 1), cap], strict=True)
+        f"{span}\n{count / len(rows):.1%}"
+        for span, count in zip([*spans, f"over {cap}"], measured, strict=True)
     ]
-    labels.append(f"over {cap}")
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    counts = np.bincount(np.digitize(_first_successes(rows), edges[:-1]) - 1, minlength=len(labels))
-    axes.bar_label(axes.bar(labels, counts / len(rows), label="measured"), fmt="{:.1%}")
+    axes.bar(labels, measured / len(rows), label="measured")
     if prior:
-        unsolved = np.append(np.exp(prior.log_evidence(0, edges[:-1] - 1)), 0)
+        unsolved = np.append(np.exp(prior.log_evidence(0, before)), 0)
         axes.plot(labels, -np.diff(unsolved), "o", color="C1", label=f"fitted {prior}")
     axes.set(xlabel="attempts to the first success", ylabel=f"share of {len(rows):,} questions")
     axes.set_title(title, parse_math=False)
