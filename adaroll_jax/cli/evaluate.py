@@ -2,9 +2,13 @@
 
 import argparse
 import json
+import logging
 from typing import Any
 
+from adaroll_jax.checks import user_path
 from adaroll_jax.cli import sampled
+
+logger = logging.getLogger(__name__)
 
 
 def register(commands: Any) -> None:
@@ -19,7 +23,14 @@ def run(arguments: argparse.Namespace) -> None:
 
     import numpy as np
 
+    from adaroll_jax.tasks.settings import ARITHMETIC
     from adaroll_jax.training.metrics import mean_with_interval, pass_at_k
+    from adaroll_jax.training.stored_model import find_run
+
+    if (trained := find_run(arguments.model)) and trained.config().data.source == arguments.data:
+        has_no_test_split = arguments.data == ARITHMETIC or user_path(arguments.data).is_file()
+        if has_no_test_split or arguments.split == "train":
+            logger.warning("The run trained on these questions. Its eval.jsonl has held-out ones.")
 
     outcomes = np.concatenate([batch.outcome for batch in rollouts.batches()]).reshape(-1, samples)
     successes = (outcomes == 1).sum(axis=1).tolist()

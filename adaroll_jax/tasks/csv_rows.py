@@ -58,10 +58,8 @@ def csv_rows(
             )
         if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
             logger.warning("%s has a quote that takes in whole lines: is it a stray one?", origin)
-        yield (
-            origin,
-            {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()},
-        )
+        row = {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
+        yield origin, row
 
 
 def _looks_like_data(cells: list[str], width: int) -> bool:

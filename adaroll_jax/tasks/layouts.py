@@ -29,6 +29,8 @@ FINAL_ANSWER_NAMES = [
 SOLUTION_NAMES = [["solution"], ["response", "output", "completion", "label"]]
 ANSWER_NAMES = FINAL_ANSWER_NAMES + SOLUTION_NAMES
 _INNER_ANSWER_NAMES = [["ground_truth"], ["target"], ["answer"]]  # as in verl's reward_model
+_STRUCTURED_NAMES = {"prompt", "messages", "conversations", "reward_model", "ground_truth"}
+_WRITTEN_OUT = re.compile(r"""\[?\s*\{\s*(['"])\w+\1\s*:""")
 _ROLES = {
     "system": "system",
     "user": "user",
@@ -74,9 +76,9 @@ def read_question(row: Any, origin: str, number: int, columns: Columns) -> tuple
     else:
         answer = _end_of_solution(reply) or _if_short(reply)
     _check_size(origin, answer, *(turn.content for turn in turns))
-    return Question(
-        turns[-1].content, answer, origin, _level(row), tuple(turns[:-1]), number
-    ), column_name(name)
+    *earlier, last = turns
+    question = Question(last.content, answer, origin, _level(row), tuple(earlier), number)
+    return question, column_name(name)
 
 
 def read_response(row: Any, origin: str) -> tuple[str, str]:
@@ -113,6 +115,11 @@ def _as_text(value: Any, name: str, origin: str) -> str:
             "give that file as the source."
         )
     text = str(value).strip()
+    if column_name(name) in _STRUCTURED_NAMES and _WRITTEN_OUT.match(text):
+        raise InputError(
+            f"{origin}: {name!r} is an object written out as text, as saving to CSV leaves it. "
+            "Use the JSON Lines or Parquet file."
+        )
     if re.search("[\ud800-\udfff]", text):
         raise InputError(f"{origin}: {name!r} holds half of a Unicode surrogate pair")
     return text

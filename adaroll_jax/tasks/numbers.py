@@ -39,6 +39,9 @@ _PART_BEFORE = re.compile(
     r"(?:(?:[\^±√]|\\pm|\+/|\\sqrt|\d *[-+*/])[ {(]*|\d[:.]|(?<![\d.,])\d{1,3} )\Z"
 )
 _PART_AFTER = re.compile(rf" *(?:[\^√π²³]|\\sqrt|\\pi|{FACTOR}|[-+*/] *\d)|[:.]\d| \d{{3}}\b")
+_SIDE = re.compile(r" *[a-zA-Z]\w* *|[-+*/().,\d ]+")  # of an equation: a name, or arithmetic
+_SHORT_UNIT = r"(?:[ckm]m|[km]g|m[lLi]|ft|in|lb|oz|hr|sq)\b"  # other pairs of letters are variables
+_UNIT = re.compile(rf"(?<=\d) +(?!{FACTOR}|or\b)(?:{_SHORT_UNIT}|[a-zA-Z]{{3}})[a-zA-Z ]*\Z")
 # "3 or 4", "3, 4, or 5" and "3 eggs or 4 eggs", but not "120 minutes or 2 hours".
 _HEDGE = re.compile(
     rf"{NUMBER}( \w+)?(?:, {NUMBER})*,? or (?:maybe |perhaps |possibly )?{NUMBER}(?(1)\1)"
@@ -79,3 +82,16 @@ def number_in(prose: str, which: int) -> Fraction | None:
     ):
         return None
     return value_of(prose[start:end])
+
+
+def plain_number(formula: str) -> Fraction | None:
+    """The number that a formula comes to, if it ends in one with at most a unit."""
+    return value_of(_UNIT.sub("", after_working(normalise(formula).strip())))
+
+
+def after_working(text: str) -> str:
+    """What "x = 3 + 4 = 7 eggs" comes to: "7 eggs"."""
+    *sides, last = text.split("=")
+    while sides and _SIDE.fullmatch(sides[0]):
+        sides.pop(0)
+    return "=".join([*sides, last]).lstrip()

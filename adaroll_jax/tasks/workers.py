@@ -21,8 +21,8 @@ class _Worker:
 
     def __init__(self, deadline: float) -> None:
         command = [sys.executable, "-P", "-m", "adaroll_jax.tasks.algebra", str(deadline)]
-        # A fixed hash seed, since the order of SymPy's sets can decide what it manages to prove.
         paths = os.pathsep.join(filter(None, sys.path))
+        # A fixed hash seed, since the order of SymPy's sets can decide what it manages to prove.
         environment = os.environ | {"PYTHONHASHSEED": "0", "PYTHONPATH": paths}
         with tempfile.TemporaryFile() as errors:
             self._process = subprocess.Popen(
@@ -101,9 +101,9 @@ class Workers:
                 return 0.0
             self._busy.add(worker)
         verdict = worker.ask(formulas, self._deadline)
-        self._idle.put(worker)
         with self._lock:
             self._busy.remove(worker)
+            self._idle.put(worker)
             self.timeouts += verdict is None
         return float(verdict or 0)
 

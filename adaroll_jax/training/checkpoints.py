@@ -65,8 +65,9 @@ class Checkpoints:
         )
         learned, frozen = lora.split(shapes)
         wanted = {"params": learned} | ({"frozen": frozen} if frozen else {})
-        with self._reading(step), ocp.StandardCheckpointer() as reader:
-            described = reader.metadata(self._folder.absolute() / str(step) / "state").item_metadata
+        with self._reading(step):
+            state = self._manager.directory / str(step) / "state"
+            described = ocp.StandardCheckpointHandler().metadata(state)
             stored = {name: described.tree.get(name) for name in ("params", "frozen")}
         if _shapes(stored) != _shapes(wanted):  # a partial restore would not notice
             raise InputError(

@@ -33,11 +33,8 @@ class Generator:
                 f"{sampling.max_new_tokens} pass the model's {positions} positions. "
                 "Lower that, or Data.max_prompt_tokens."
             )
-        self._tokenizer, self._batch_size, self._longest = (
-            model.tokenizer,
-            batch_size,
-            longest_prompt,
-        )
+        self._tokenizer = model.tokenizer
+        self._batch_size, self._longest = batch_size, longest_prompt
         self.distribution = TokenDistribution(
             model.tokenizer.vocab_size, sampling.temperature, sampling.top_p
         )
@@ -56,9 +53,8 @@ class Generator:
         """For one batch of questions."""
 
         def grade(question: int, completion: Sequence[int]) -> Verdict:
-            return verifier(
-                self._tokenizer.decode_reply(completion), task.questions[question].answer
-            )
+            response = self._tokenizer.decode_reply(completion)
+            return verifier(response, task.questions[question].answer)
 
         prompts = Prompts.pad(task.prompts, self._batch_size, self._longest)
         return prompts, self._sampler.sample(params, prompts, key, choose, grade)

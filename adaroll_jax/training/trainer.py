@@ -108,18 +108,11 @@ class Trainer:
 
     def evaluate(self, state: State, progress: Progress) -> dict[str, Any]:
         """pass@k on the held-out questions. Each evaluation of a run uses the same random keys."""
-        run = self.config.run
+        samples, seed = self.config.run.eval_samples, self.config.run.seed
         batches = self._generator.evaluate(
-            state.learner.weights,
-            self.held_out,
-            self.verifier,
-            run.eval_samples,
-            run.seed,
-            progress,
+            state.learner.weights, self.held_out, self.verifier, samples, seed, progress
         )
-        outcomes = np.concatenate([batch.outcome for batch in batches]).reshape(
-            -1, run.eval_samples
-        )
+        outcomes = np.concatenate([batch.outcome for batch in batches]).reshape(-1, samples)
         return {"step": state.step, **evaluation_metrics(self.held_out.questions, outcomes)}
 
     def _check_sizes(self) -> None:

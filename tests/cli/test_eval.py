@@ -87,6 +87,9 @@ def test_a_run_is_evaluated_at_its_checkpoint_with_its_own_settings(llama_folder
     words = ("--data", tmp_path / "held_out.csv", "--samples", 8, "--limit", 4, "--json")
     report = json.loads(adaroll("eval", tmp_path / "run", *words)[1])
     assert report["pass@1"] == logged[-1]["pass@1"] != logged[0]["pass@1"]
+    assert (
+        "trained on these" in adaroll("eval", tmp_path / "run", *words, "--data", "arithmetic")[2]
+    )
 
 
 @pytest.mark.parametrize("prior", [(0.05, 3), (0.5, 0.5), (1.0664, 0.3648), (30, 1)])

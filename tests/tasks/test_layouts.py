@@ -104,6 +104,8 @@ def test_an_answer_that_reads_like_working_is_named(tmp_path, caplog):
             {"messages": [USER, USER | {"role": "assistant"}], "label": 1},
             "last reply or in 'label'",
         ),
+        ({"prompt": str([USER]), "answer": "5"}, "an object written out as text"),
+        ({"prompt": "Q", "reward_model": '{"ground_truth": "5"}'}, "an object written out"),
         ({"question": "Q" * 10**6, "answer": "5"}, "1,000,001 characters, and the limit"),
     ],
 )
