@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # On the CPU, and with no call to a cloud metadata address.
 ON_CPU := JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1
 # Most of the tests' time is compilation, which uses one core.
-PARALLEL ?= -n 2 --dist loadfile
+PARALLEL ?= -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: quickstart install test test-quick lint format
 
@@ -38,9 +38,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	@touch $@ $(VENV)/.installed

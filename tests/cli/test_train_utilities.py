@@ -1,4 +1,3 @@
-import functools
 import json
 
 from adaroll_jax import Utility
@@ -10,10 +9,20 @@ from tests.solver.brute_force import UTILITIES
 EQUAL_GROUPS = Utility(lambda successes, failures: -((successes + failures) ** 2))
 
 
+def made_once(make):
+    made = []
+
+    def first(*arguments, **options):
+        made[:] = made or [make(*arguments, **options)]
+        return made[0]
+
+    return first
+
+
 def test_every_utility_trains(llama_folder, tmp_path, monkeypatch):
     # The runs differ only in their allocator, so they can share their compiled programs.
-    for name in ("open_model", "Generator", "Update", "make_mesh"):
-        monkeypatch.setattr(trainer, name, functools.cache(getattr(trainer, name)))
+    for name in ("open_model", "Generator", "Update"):
+        monkeypatch.setattr(trainer, name, made_once(getattr(trainer, name)))
 
     sizes = {}
     for number, utility in enumerate([*UTILITIES, f"{__name__}:EQUAL_GROUPS"]):

@@ -13,7 +13,7 @@ from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import prefill
 from tests.models import load, load_reference, logits_of, make_sampler, sample
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [

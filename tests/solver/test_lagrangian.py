@@ -7,6 +7,8 @@ from adaroll_solver import lagrangian
 from adaroll_solver.problem import make_problem
 from tests.solver import brute_force
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 every_sum = pytest.mark.parametrize("utility", brute_force.SCORES)
 
 

@@ -12,6 +12,8 @@ from adaroll_solver import convolution, lattice
 from tests.solver import brute_force
 from tests.solver.problems import CASES, priority_method, random_problem
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 
 @pytest.mark.parametrize("case", CASES)
 def test_uniform_policy_optimum_and_bound_are_in_order(case):

@@ -152,17 +152,3 @@ def test_a_stored_run_of_format_1_resumes(tmp_path, monkeypatch):
     for name in ("kl", "grad_norm"):
         assert metrics[1][name] == pytest.approx(stored[1][name], rel=1e-3)
     assert len(metrics) == 3
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
-def test_tiny_learns(tmp_path, seed):
-    result = train(load_config("tiny", [f"Run.seed = {seed}"]), tmp_path)
-    before, after = result.evaluations[0], result.evaluations[-1]
-    assert after["pass@1"] >= before["pass@1"] + 0.15
-    by_level = before["pass@1_by_level"].values()
-    assert min(by_level) < 0.1
-    assert max(by_level) > 0.45
-    sizes = np.array([row["group_sizes"] for row in result.metrics])
-    assert (sizes.sum(axis=1) == 256).all()
-    assert 2 == sizes.min() < 16 < sizes.max() <= 32

@@ -1,0 +1,20 @@
+import numpy as np
+import pytest
+
+from adaroll_jax import train
+from adaroll_jax.cli.gin_loader import load_config
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimised")
+@pytest.mark.parametrize("seed", range(3))
+def test_tiny_learns(tmp_path, seed):
+    result = train(load_config("tiny", [f"Run.seed = {seed}"]), tmp_path)
+    before, after = result.evaluations[0], result.evaluations[-1]
+    assert after["pass@1"] >= before["pass@1"] + 0.15
+    by_level = before["pass@1_by_level"].values()
+    assert min(by_level) < 0.1
+    assert max(by_level) > 0.45
+    sizes = np.array([row["group_sizes"] for row in result.metrics])
+    assert (sizes.sum(axis=1) == 256).all()
+    assert 2 == sizes.min() < 16 < sizes.max() <= 32
