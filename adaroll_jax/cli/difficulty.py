@@ -46,7 +46,8 @@ def run(arguments: argparse.Namespace) -> None:
     if not rows:
         raise InputError("no rollout could be graded: check Data.reward")
     successes, attempts, _ = zip(*rows, strict=True)
-    prior = fit_prior(successes, attempts) if max(attempts) > 1 else None
+    can_fit = max(attempts) > 1 and 0 < sum(successes) < sum(attempts)
+    prior = fit_prior(successes, attempts) if can_fit else None
     shares = difficulty.shares(rows, cap)
     if plot:
         plot.parent.mkdir(parents=True, exist_ok=True)
@@ -66,6 +67,8 @@ def run(arguments: argparse.Namespace) -> None:
             )
     if prior:
         print(f"Fitted prior: Allocation.prior = ({prior.alpha:.4g}, {prior.beta:.4g})")
+    else:
+        print("No prior is fitted: that needs repeated attempts, and both successes and failures.")
 
 
 def _write(path: Path, rows: list[dict[str, int | None]]) -> None:

@@ -11,6 +11,8 @@ from adaroll_jax.allocation import following
 from adaroll_jax.allocation.protocol import Tally
 from adaroll_solver.priors import as_rows
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 RATES = np.random.default_rng(0).beta(3, 0.6, size=64)  # a model that is mostly right
 
 
