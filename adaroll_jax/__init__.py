@@ -7,23 +7,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from adaroll_jax.allocation.settings import Allocation as Allocation
     from adaroll_jax.checks import InputError as InputError
+    from adaroll_jax.config.allocation import Allocation as Allocation
+    from adaroll_jax.config.config import Config as Config
+    from adaroll_jax.config.settings import Run as Run
+    from adaroll_jax.config.settings import WarmStart as WarmStart
     from adaroll_jax.grpo.advantage import advantages as advantages
     from adaroll_jax.grpo.groups import Groups as Groups
     from adaroll_jax.grpo.objective import Rule as Rule
     from adaroll_jax.grpo.settings import Objective as Objective
     from adaroll_jax.grpo.settings import Optimizer as Optimizer
+    from adaroll_jax.model.settings import Mesh as Mesh
     from adaroll_jax.model.settings import Model as Model
+    from adaroll_jax.runs.export import export as export
     from adaroll_jax.sampling.settings import Sampling as Sampling
     from adaroll_jax.tasks.reward import grade as grade
     from adaroll_jax.tasks.settings import Data as Data
-    from adaroll_jax.training.config import Config as Config
-    from adaroll_jax.training.export import export as export
     from adaroll_jax.training.loop import train as train
-    from adaroll_jax.training.settings import Mesh as Mesh
-    from adaroll_jax.training.settings import Run as Run
-    from adaroll_jax.training.settings import WarmStart as WarmStart
     from adaroll_solver import Beta as Beta
     from adaroll_solver import Mixture as Mixture
     from adaroll_solver import Policy as Policy
@@ -34,20 +34,20 @@ if TYPE_CHECKING:
     from adaroll_solver import solve_policy as solve_policy
 
 _EXPORTS = {
-    "adaroll_jax.allocation.settings": ["Allocation"],
+    "adaroll_jax.config.allocation": ["Allocation"],
     "adaroll_jax.checks": ["InputError"],
     "adaroll_jax.grpo.advantage": ["advantages"],
     "adaroll_jax.grpo.groups": ["Groups"],
     "adaroll_jax.grpo.objective": ["Rule"],
     "adaroll_jax.grpo.settings": ["Objective", "Optimizer"],
-    "adaroll_jax.model.settings": ["Model"],
+    "adaroll_jax.model.settings": ["Mesh", "Model"],
     "adaroll_jax.sampling.settings": ["Sampling"],
     "adaroll_jax.tasks.reward": ["grade"],
     "adaroll_jax.tasks.settings": ["Data"],
-    "adaroll_jax.training.config": ["Config"],
-    "adaroll_jax.training.export": ["export"],
+    "adaroll_jax.config.config": ["Config"],
+    "adaroll_jax.runs.export": ["export"],
     "adaroll_jax.training.loop": ["train"],
-    "adaroll_jax.training.settings": ["Mesh", "Run", "WarmStart"],
+    "adaroll_jax.config.settings": ["Run", "WarmStart"],
     "adaroll_solver": [
         "Beta",
         "Mixture",

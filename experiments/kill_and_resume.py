@@ -19,8 +19,8 @@ os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 import jax
 import numpy as np
 
-from adaroll_jax.training.checkpoints import Checkpoints
-from adaroll_jax.training.run_folder import RunFolder, is_whole
+from adaroll_jax.runs.checkpoints import Checkpoints
+from adaroll_jax.runs.folder import RunFolder, is_whole
 from adaroll_jax.training.trainer import Trainer
 
 # Everything that a checkpoint can hold, over more than an epoch.

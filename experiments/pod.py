@@ -54,7 +54,7 @@ def detached(words: list[str], first: str = ":") -> str:
 
 def training(arguments: argparse.Namespace) -> str:
     """The config is read here, so that a mistake costs no pod time, and travels whole."""
-    from adaroll_jax.cli.gin_loader import load_config
+    from adaroll_jax.config.gin_loader import load_config
 
     if not arguments.workdir.startswith(("gs://", "/")):
         raise ValueError("--workdir must be gs://BUCKET/RUN, or a full path that all hosts share")

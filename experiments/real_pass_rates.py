@@ -17,9 +17,9 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 import numpy as np
 
 from adaroll_jax import Allocation, Beta, fit_prior, solve_policy
-from adaroll_jax.allocation.forecast import forecast, uniform_shares
 from adaroll_jax.allocation.protocol import Tally
-from adaroll_jax.tasks.pass_counts import read_pass_counts
+from adaroll_jax.tasks.files.pass_counts import read_pass_counts
+from adaroll_solver.forecast import forecast, uniform_shares
 
 B, G = 128, 8
 WRONG_PRIORS = [Beta(0.5, 0.5), Beta(0.59, 31)]  # the default, and a model that solves 2%

@@ -9,10 +9,10 @@ import transformers
 
 from adaroll_jax import Mesh, Model, Sampling
 from adaroll_jax.allocation.uniform import fill_evenly
+from adaroll_jax.model.base_model import open_model
+from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.sampling.prompts import Prompts
 from adaroll_jax.sampling.sampler import Sampler
-from adaroll_jax.training.base_model import open_model
-from adaroll_jax.training.mesh import make_mesh
 
 WORDS = ["<s>", "</s>", "<turn>", "<unk>", "hi", "user", "assistant", *"0123456789+-*="]
 TEMPLATE = (

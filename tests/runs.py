@@ -2,7 +2,7 @@
 
 import zlib
 
-from adaroll_jax.cli.gin_loader import load_config
+from adaroll_jax.config.gin_loader import load_config
 
 SETTINGS = [
     "WarmStart.steps = 0",

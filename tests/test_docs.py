@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from adaroll_jax import Config
-from adaroll_jax.cli.gin_loader import load_config
+from adaroll_jax.config.gin_loader import load_config
 
 ROOT = Path(__file__).parents[1]
 

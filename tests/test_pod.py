@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from adaroll_jax.cli.gin_loader import load_config
+from adaroll_jax.config.gin_loader import load_config
 from experiments.pod import main
 
 pytestmark = pytest.mark.skipif(not shutil.which("flock"), reason="the hosts' scripts need flock")
@@ -57,7 +57,7 @@ def test_settings_reach_every_host_unchanged_and_a_job_runs_once(hosts, capfd):
     train = ["train", "llama3.2-3b-math", "--workdir", workdir, "--gin_param", setting]
     assert pod("install") == pod(*train) == 0
     for host in hosts:
-        assert (host / "adaroll_jax/presets/tiny.gin").is_file()
+        assert (host / "adaroll_jax/config/presets/tiny.gin").is_file()
         while not (host / "words.json").exists():
             time.sleep(0.01)
         words = json.loads((host / "words.json").read_text())

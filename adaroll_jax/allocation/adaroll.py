@@ -8,8 +8,8 @@ import numpy as np
 
 from adaroll_jax.allocation.following import FollowingPrior
 from adaroll_jax.allocation.protocol import AllocatorState, Tally
-from adaroll_jax.allocation.utility import load_utility
 from adaroll_jax.checks import InputError, as_input_error
+from adaroll_jax.config.utility import load_utility
 from adaroll_solver import Policy, solve_policy
 from adaroll_solver.fitting import MOST_COMPONENTS
 from adaroll_solver.priors import Prior, as_rows
@@ -17,7 +17,7 @@ from adaroll_solver.solve import METHOD_AT_ANY_SIZE
 from adaroll_solver.utilities import find_utility
 
 if TYPE_CHECKING:
-    from adaroll_jax.allocation.settings import Allocation
+    from adaroll_jax.config.allocation import Allocation
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from adaroll_jax.allocation.protocol import AllocatorState, Tally
 from adaroll_jax.allocation.uniform import fill_evenly
 
 if TYPE_CHECKING:
-    from adaroll_jax.allocation.settings import Allocation
+    from adaroll_jax.config.allocation import Allocation
 
 SURE_ENOUGH = 0.9  # the chance of a gradient past which spare rollouts go to unsolved questions
 

@@ -11,7 +11,7 @@ from adaroll_jax.allocation.protocol import AllocatorState, Stateless, Tally
 from adaroll_jax.allocation.uniform import fill_evenly
 
 if TYPE_CHECKING:
-    from adaroll_jax.allocation.settings import Allocation
+    from adaroll_jax.config.allocation import Allocation
 
 
 class ReinforceAda(Stateless):

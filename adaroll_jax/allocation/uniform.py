@@ -7,7 +7,7 @@ import numpy as np
 from adaroll_jax.allocation.protocol import AllocatorState, Stateless, Tally
 
 if TYPE_CHECKING:
-    from adaroll_jax.allocation.settings import Allocation
+    from adaroll_jax.config.allocation import Allocation
 
 
 def fill_evenly(tally: Tally, count: int, *, group_size: int | np.ndarray) -> np.ndarray:

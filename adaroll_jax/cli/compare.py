@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"--target must be from 0 to 1, not {arguments.target}")
     workdir = any_path(arguments.workdir)
 
-    from adaroll_jax.cli.gin_loader import load_config
+    from adaroll_jax.config.gin_loader import load_config
     from adaroll_jax.study.compare import run_arms
     from adaroll_jax.study.statistics import summarise, table
 

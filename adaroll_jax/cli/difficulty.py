@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("--out would overwrite the file that --data names")
     rollouts, cap = sampled.Sampled(arguments, default_split="train"), arguments.samples
 
-    from adaroll_jax.training import difficulty
+    from adaroll_jax.evaluation import difficulty
     from adaroll_solver import fit_prior
 
     rows: list[difficulty.Attempts] = []

@@ -23,9 +23,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     import numpy as np
 
+    from adaroll_jax.evaluation.accuracy import mean_with_interval, pass_at_k
+    from adaroll_jax.runs.stored_model import find_run
     from adaroll_jax.tasks.settings import ARITHMETIC
-    from adaroll_jax.training.metrics import mean_with_interval, pass_at_k
-    from adaroll_jax.training.stored_model import find_run
 
     if (trained := find_run(arguments.model)) and trained.config().data.source == arguments.data:
         has_no_test_split = arguments.data == ARITHMETIC or user_path(arguments.data).is_file()

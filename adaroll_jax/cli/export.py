@@ -17,7 +17,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from adaroll_jax.training.export import export
+    from adaroll_jax.runs.export import export
 
     options = {name: getattr(arguments, name) for name in ("step", "dtype", "base")}
     export(arguments.folder, arguments.out, **options)

@@ -26,10 +26,10 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from adaroll_jax.tasks.json_rows import json_text
+    from adaroll_jax.tasks.files.json_rows import json_text
+    from adaroll_jax.tasks.files.rows import file_rows
     from adaroll_jax.tasks.layouts import read_response
     from adaroll_jax.tasks.reward import closing, make_verifier, settled, timeouts
-    from adaroll_jax.tasks.rows import file_rows
     from adaroll_jax.tasks.settings import Data
 
     options.find_user_modules(arguments.reward)

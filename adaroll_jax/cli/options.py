@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from adaroll_jax.checks import InputError, as_input_error, user_path
 
 if TYPE_CHECKING:
-    from adaroll_jax.training.config import Config
+    from adaroll_jax.config.config import Config
     from adaroll_solver import Policy
     from adaroll_solver.priors import Prior
 
@@ -113,7 +113,7 @@ def given_prior(arguments: argparse.Namespace) -> "Prior | None":
 
 
 def solve(arguments: argparse.Namespace, utility: str, prior: "Prior", **more: Any) -> "Policy":
-    from adaroll_jax.allocation.utility import load_utility
+    from adaroll_jax.config.utility import load_utility
     from adaroll_solver import solve_policy
 
     find_user_modules(utility)

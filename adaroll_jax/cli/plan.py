@@ -28,7 +28,7 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     target = find_slice(arguments.topology)
 
-    from adaroll_jax.cli.gin_loader import load_config
+    from adaroll_jax.config.gin_loader import load_config
     from adaroll_jax.planning.plan import plan
 
     config = load_config(arguments.config, arguments.gin_param)

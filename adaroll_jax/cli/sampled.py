@@ -10,8 +10,8 @@ from adaroll_jax.checks import InputError
 from adaroll_jax.cli import options
 
 if TYPE_CHECKING:
+    from adaroll_jax.config.config import Config
     from adaroll_jax.sampling.rollouts import Rollouts
-    from adaroll_jax.training.config import Config
 
 logger = logging.getLogger(__name__)
 
@@ -50,13 +50,13 @@ class Sampled:
         if arguments.samples > MOST_SAMPLES:
             raise InputError(f"--samples must be at most {MOST_SAMPLES}, not {arguments.samples}")
 
+        from adaroll_jax.runs.stored_model import find_run, open_stored
+        from adaroll_jax.sampling.generator import Generator
         from adaroll_jax.tasks.layouts import Columns
         from adaroll_jax.tasks.reward import make_verifier
         from adaroll_jax.tasks.sources import read_split
         from adaroll_jax.tasks.splits import sample_of
         from adaroll_jax.tasks.task import Task
-        from adaroll_jax.training.generator import Generator
-        from adaroll_jax.training.stored_model import find_run, open_stored
 
         self.config = config = _config(arguments)
         self._samples = arguments.samples
@@ -83,8 +83,8 @@ class Sampled:
     def batches(self, *, until_success: bool = False) -> Iterator["Rollouts"]:
         import numpy as np
 
+        from adaroll_jax.progress import CUT_OFF_WARNING, Progress
         from adaroll_jax.tasks.reward import closing, timeouts
-        from adaroll_jax.training.progress import CUT_OFF_WARNING, Progress
 
         total = cut_off = ungraded = 0
         with Progress() as progress, closing(self._verifier):
@@ -112,9 +112,9 @@ class Sampled:
 
 
 def _config(arguments: argparse.Namespace) -> "Config":
-    from adaroll_jax.cli.gin_loader import load_config, override_config
-    from adaroll_jax.training.config import Config
-    from adaroll_jax.training.stored_model import find_run, stored_config
+    from adaroll_jax.config.config import Config
+    from adaroll_jax.config.gin_loader import load_config, override_config
+    from adaroll_jax.runs.stored_model import find_run, stored_config
 
     config = stored_config(arguments.model)
     if arguments.config:

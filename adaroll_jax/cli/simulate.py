@@ -50,9 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
 def _simulate(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     import numpy as np
 
-    from adaroll_jax.allocation import forecast
-    from adaroll_jax.tasks.pass_counts import read_pass_counts
-    from adaroll_solver import fit_prior
+    from adaroll_jax.tasks.files.pass_counts import read_pass_counts
+    from adaroll_solver import fit_prior, forecast
     from adaroll_solver.priors import as_rows
     from adaroll_solver.utilities import UTILITIES
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from adaroll_jax.cli import cluster
 from adaroll_jax.cli.options import add_gin_param, find_config_modules
-from adaroll_jax.cli.presets import preset_names
+from adaroll_jax.config.presets import preset_names
 
 
 def register(commands: Any) -> None:
@@ -24,7 +24,7 @@ def register(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     # Imported here so that --help does not wait for JAX.
-    from adaroll_jax.cli.gin_loader import load_config
+    from adaroll_jax.config.gin_loader import load_config
 
     config = load_config(arguments.config, arguments.gin_param)
 

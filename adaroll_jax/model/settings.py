@@ -1,4 +1,4 @@
-"""Which model is trained, and in what precision."""
+"""Which model is trained, in what precision, and on what devices."""
 
 from dataclasses import dataclass
 
@@ -22,3 +22,13 @@ class Model(Settings):
         self.require_one_of("attention", ["auto", "plain", "cudnn"])
         self.require("lora_rank", 0 <= self.lora_rank <= 1024, "from 0 to 1024")
         self.require("lora_alpha", self.lora_alpha > 0, "above 0")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mesh(Settings):
+    data: int = 1  # copies of the weights
+    fsdp: int | None = None  # pieces of each copy; None: as many as the devices allow
+    tensor: int = 1  # devices that share each row's arithmetic
+
+    def check(self) -> None:
+        self.require_at_least(1, "data", "fsdp", "tensor")

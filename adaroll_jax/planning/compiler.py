@@ -7,11 +7,11 @@ from typing import Any
 from jax.experimental import topologies
 
 from adaroll_jax.checks import InputError
+from adaroll_jax.config.config import Config
+from adaroll_jax.model.base_model import make_network, shapes_of
+from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.planning.programs import Step, bytes_a_chip
 from adaroll_jax.planning.slices import Slice, find_slice
-from adaroll_jax.training.base_model import make_network, shapes_of
-from adaroll_jax.training.config import Config
-from adaroll_jax.training.mesh import make_mesh
 
 
 def compile_for(config: Config, target: Slice) -> dict[str, Any]:

@@ -8,8 +8,8 @@ import sys
 from typing import Any
 
 from adaroll_jax.checks import InputError
+from adaroll_jax.config.config import Config
 from adaroll_jax.planning.slices import Slice
-from adaroll_jax.training.config import Config
 
 
 def plan(config: Config, target: Slice) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from adaroll_jax.allocation.protocol import Oversampling
+from adaroll_jax.config.config import Config
 from adaroll_jax.grpo.batch import Batch
 from adaroll_jax.grpo.packing import plan_bundles
 from adaroll_jax.grpo.update import Update
@@ -19,7 +20,6 @@ from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.pool import Admissions
 from adaroll_jax.sampling.prompts import Prompts
 from adaroll_jax.sampling.slots import Programs
-from adaroll_jax.training.config import Config
 
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 

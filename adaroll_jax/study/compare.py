@@ -8,11 +8,11 @@ from pathlib import Path
 
 from adaroll_jax import hosts
 from adaroll_jax.checks import InputError
+from adaroll_jax.config.config import Config
 from adaroll_jax.paths import write_text
+from adaroll_jax.progress import Progress
 from adaroll_jax.study.history import ORDER_FILE, SEED_FOLDER, History
-from adaroll_jax.training.config import Config
 from adaroll_jax.training.loop import train
-from adaroll_jax.training.progress import Progress
 
 logger = logging.getLogger(__name__)
 

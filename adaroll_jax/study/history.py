@@ -9,11 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from adaroll_jax.checks import InputError
+from adaroll_jax.config.config import Config
+from adaroll_jax.config.settings import Run
 from adaroll_jax.paths import any_path, resolved
-from adaroll_jax.tasks.text import read_text
-from adaroll_jax.training.config import Config
-from adaroll_jax.training.run_folder import MAY_CHANGE_ON_RESUME, RunFolder
-from adaroll_jax.training.settings import Run
+from adaroll_jax.runs.folder import MAY_CHANGE_ON_RESUME, RunFolder
+from adaroll_jax.tasks.files.text import read_text
 
 SEED_FOLDER = "seed-{}"
 ORDER_FILE = "arms.txt"  # a comparison's names, the baseline first

@@ -1,1 +1,1 @@
-"""Questions, prompts, tokenizers and answer checking."""
+"""Questions, their prompts and their rewards."""

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from adaroll_jax.checks import InputError
-from adaroll_jax.tasks.boxes import last_boxed
-from adaroll_jax.tasks.question import Question, Turn
-from adaroll_jax.tasks.rows import column_name, is_given
-from adaroll_jax.tasks.text import LARGEST_ROW
+from adaroll_jax.model.chat import Turn
+from adaroll_jax.tasks.files.rows import column_name, is_given
+from adaroll_jax.tasks.files.text import LARGEST_ROW
+from adaroll_jax.tasks.maths.boxes import last_boxed
+from adaroll_jax.tasks.question import Question
 
 # The first group of which a row has a column is used. Two from one group are ambiguous.
 QUESTION_NAMES = [

@@ -1,12 +1,8 @@
 """A question, as every source gives it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-
-class Turn(NamedTuple):
-    role: str  # "system", "user" or "assistant"
-    content: str
+from adaroll_jax.model.chat import Turn
 
 
 @dataclass(frozen=True)

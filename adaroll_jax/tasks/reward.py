@@ -10,9 +10,9 @@ from concurrent.futures import Future
 import numpy as np
 
 from adaroll_jax.checks import InputError, first_line, import_named
-from adaroll_jax.tasks.grading import Formulas, quick_verdict
+from adaroll_jax.tasks.maths.grading import Formulas, quick_verdict
+from adaroll_jax.tasks.maths.workers import Workers
 from adaroll_jax.tasks.settings import Data
-from adaroll_jax.tasks.workers import Workers
 
 # 0 or 1, or NaN for a response that could not be graded; or one of those to come.
 Verdict = float | Future[float]

@@ -8,10 +8,10 @@ from typing import Any
 
 from adaroll_jax.checks import InputError, check_name, first_line, some_of, user_path
 from adaroll_jax.tasks.arithmetic import arithmetic_questions
-from adaroll_jax.tasks.boxes import last_boxed
+from adaroll_jax.tasks.files.rows import Rows, dataset_rows, file_rows
 from adaroll_jax.tasks.layouts import Columns, read_question
+from adaroll_jax.tasks.maths.boxes import last_boxed
 from adaroll_jax.tasks.question import Question
-from adaroll_jax.tasks.rows import Rows, dataset_rows, file_rows
 from adaroll_jax.tasks.settings import ARITHMETIC
 
 logger = logging.getLogger(__name__)

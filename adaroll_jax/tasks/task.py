@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from adaroll_jax.checks import InputError, some_of
+from adaroll_jax.model.tokenizer import Tokenizer
 from adaroll_jax.tasks.question import Question
 from adaroll_jax.tasks.settings import QUESTION, Data
-from adaroll_jax.tasks.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""The training loop, its configuration and its run folder."""
+"""The training step, the loop around it, and the warm start."""

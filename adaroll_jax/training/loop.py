@@ -8,13 +8,13 @@ from typing import Any
 
 from adaroll_jax import hosts
 from adaroll_jax.checks import InputError
+from adaroll_jax.config.config import Config
+from adaroll_jax.progress import Progress
+from adaroll_jax.runs.checkpoints import Checkpoints
+from adaroll_jax.runs.folder import RunFolder
+from adaroll_jax.runs.journal import Journal
+from adaroll_jax.runs.preemption import Preempted, deferred_sigterm
 from adaroll_jax.tasks.reward import closing
-from adaroll_jax.training.checkpoints import Checkpoints
-from adaroll_jax.training.config import Config
-from adaroll_jax.training.journal import Journal
-from adaroll_jax.training.preemption import Preempted, deferred_sigterm
-from adaroll_jax.training.progress import Progress
-from adaroll_jax.training.run_folder import RunFolder
 from adaroll_jax.training.trainer import Trainer
 
 

@@ -5,43 +5,37 @@ import logging
 import math
 import time
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from adaroll_jax import hosts
-from adaroll_jax.allocation.protocol import AllocatorState, Oversampling
+from adaroll_jax.allocation.protocol import Oversampling
 from adaroll_jax.checks import InputError
+from adaroll_jax.config.config import Config
+from adaroll_jax.config.idle_settings import idle_settings
+from adaroll_jax.evaluation.accuracy import evaluation_metrics
 from adaroll_jax.grpo.batch import Batch, overlong_penalty
-from adaroll_jax.grpo.update import Learner, Update
+from adaroll_jax.grpo.update import Update
+from adaroll_jax.model.base_model import open_model
+from adaroll_jax.model.mesh import make_mesh
+from adaroll_jax.progress import Progress
+from adaroll_jax.randomness import Stream, batch_at, sampling_key
+from adaroll_jax.runs.state import State
+from adaroll_jax.sampling.generator import Generator
 from adaroll_jax.sampling.prompts import Prompts
 from adaroll_jax.sampling.rollouts import Rollouts
 from adaroll_jax.tasks.reward import make_verifier, timeouts
 from adaroll_jax.tasks.splits import split_questions
 from adaroll_jax.tasks.task import Task
-from adaroll_jax.training.base_model import open_model
-from adaroll_jax.training.config import Config
-from adaroll_jax.training.generator import Generator
 from adaroll_jax.training.host_memory import release_freed_memory
-from adaroll_jax.training.idle_settings import idle_settings
-from adaroll_jax.training.mesh import make_mesh
-from adaroll_jax.training.metrics import evaluation_metrics, rollout_metrics
-from adaroll_jax.training.progress import Progress
-from adaroll_jax.training.randomness import Stream, batch_at, sampling_key
+from adaroll_jax.training.metrics import rollout_metrics
 from adaroll_jax.training.warm_start import warm_start
 
 logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]  # of a log
 SAMPLES_KEPT = 4  # held-out questions whose first completion is logged at each evaluation
-
-
-class State(NamedTuple):
-    """All that a run carries forwards. Its data position and randomness follow from `step`."""
-
-    step: int
-    learner: Learner
-    allocator: AllocatorState
 
 
 class Trainer:

@@ -12,12 +12,12 @@ from adaroll_jax.allocation.uniform import fill_evenly
 from adaroll_jax.grpo.batch import Batch
 from adaroll_jax.grpo.update import Update
 from adaroll_jax.model.architecture import Architecture
+from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import Prompts
 from adaroll_jax.sampling.sampler import Sampler
 from adaroll_jax.sampling.stopwatch import Stopwatch
-from adaroll_jax.training.mesh import make_mesh
 from experiments.speed.hardware import weight_counts
 
 GROUP_SIZE = 8

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from adaroll_jax import Config
-from adaroll_jax.cli.gin_loader import load_config, override_config
+from adaroll_jax.config.gin_loader import load_config, override_config
 
 ARMS = Path(__file__).parent / "arms"
 # On `tiny`: a shorter run, and one wave for the allocators that need no more.

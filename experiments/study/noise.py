@@ -17,8 +17,8 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from adaroll_jax.grpo.batch import Batch
-from adaroll_jax.training.progress import Progress
-from adaroll_jax.training.randomness import Stream, batch_at, sampling_key
+from adaroll_jax.progress import Progress
+from adaroll_jax.randomness import Stream, batch_at, sampling_key
 from adaroll_jax.training.trainer import Trainer
 from experiments.study.configs import arm_config
 

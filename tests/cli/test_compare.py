@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from adaroll_jax.training.run_folder import RunFolder
+from adaroll_jax.runs.folder import RunFolder
 from tests.cli.commands import adaroll
 from tests.runs import contents, quick_settings
 

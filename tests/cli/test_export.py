@@ -10,8 +10,8 @@ import transformers
 
 from adaroll_jax import train
 from adaroll_jax.model import lora
-from adaroll_jax.training import export
-from adaroll_jax.training.stored_model import find_run, open_stored, stored_config
+from adaroll_jax.runs import export
+from adaroll_jax.runs.stored_model import find_run, open_stored, stored_config
 from tests.cli.commands import adaroll
 from tests.models import load, load_reference, logits_of, write_model
 from tests.runs import contents, quick_config

@@ -1,8 +1,8 @@
 import pytest
 
 from adaroll_jax import Beta, Config, Data, InputError, Mixture
-from adaroll_jax.cli.gin_loader import load_config
-from adaroll_jax.cli.presets import preset_names
+from adaroll_jax.config.gin_loader import load_config
+from adaroll_jax.config.presets import preset_names
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from adaroll_jax.cli.gin_loader import load_config
+from adaroll_jax.config.gin_loader import load_config
 from adaroll_jax.model.architecture import LLAMA_3_2_3B, TINY_ARCHITECTURE
+from adaroll_jax.model.base_model import shapes_of
 from adaroll_jax.planning.slices import find_slice
-from adaroll_jax.training.base_model import shapes_of
 from tests.cli.commands import adaroll
 
 

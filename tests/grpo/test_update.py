@@ -8,9 +8,9 @@ import torch
 
 from adaroll_jax import Objective, Optimizer
 from adaroll_jax.grpo.update import Update
+from adaroll_jax.runs.checkpoints import Checkpoints
+from adaroll_jax.runs.state import State
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.training.checkpoints import Checkpoints
-from adaroll_jax.training.trainer import State
 from tests.grpo import naive
 from tests.models import WORDS, load, load_reference, write_model
 

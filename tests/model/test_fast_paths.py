@@ -10,8 +10,8 @@ from adaroll_jax import InputError, Mesh
 from adaroll_jax.model.attention import Context, KeyValues, attend_rows, plain_attention
 from adaroll_jax.model.decoder import decoding_weights, next_logits
 from adaroll_jax.model.kernels import cudnn_attention, splash_attention
+from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.sampling.pool import empty_pool
-from adaroll_jax.training.mesh import make_mesh
 from tests.models import load, logits_of, write_model
 
 

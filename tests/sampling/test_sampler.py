@@ -11,9 +11,9 @@ from adaroll_jax import Allocation, Objective
 from adaroll_jax.allocation.uniform import fill_evenly
 from adaroll_jax.grpo.batch import Batch
 from adaroll_jax.grpo.gradient import Gradient
+from adaroll_jax.randomness import Stream, sampling_key
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import Prompts
-from adaroll_jax.training.randomness import Stream, sampling_key
 from tests.models import WORDS, load_reference, make_sampler, sample
 
 PROMPTS = [[0, 7, 8, 9, 10, 11], [5], [0, 2, 1, 12]]  # stop tokens inside one, and no prefix in one

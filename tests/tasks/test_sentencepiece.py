@@ -7,8 +7,8 @@ import sentencepiece
 import tokenizers
 import transformers
 
-from adaroll_jax.tasks.question import Turn
-from adaroll_jax.tasks.tokenizer import Tokenizer
+from adaroll_jax.model.chat import Turn
+from adaroll_jax.model.tokenizer import Tokenizer
 
 TEXTS = ["What is 12 + 30?", "Café costs $3.50\nso what?", "hi"]
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}<go>"

@@ -17,8 +17,8 @@ import numpy as np
 import pytest
 
 from adaroll_jax import Config, InputError, train
+from adaroll_jax.progress import Progress
 from adaroll_jax.tasks.reward import closing, settled
-from adaroll_jax.training.progress import Progress
 from adaroll_jax.training.trainer import Trainer
 from tests.allocation.waves import run_in_waves
 from tests.models import write_model

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from adaroll_jax import train
-from adaroll_jax.training.checkpoints import Checkpoints
-from adaroll_jax.training.run_folder import RunFolder
+from adaroll_jax.runs.checkpoints import Checkpoints
+from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.training.trainer import Trainer
 from experiments.kill_and_resume import differences, kill_repeatedly
 from tests import runs

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from adaroll_jax import train
-from adaroll_jax.cli.gin_loader import load_config
+from adaroll_jax.config.gin_loader import load_config
 
 
 @pytest.mark.slow

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from adaroll_jax import InputError, train
-from adaroll_jax.allocation.settings import STRATEGIES
 from adaroll_jax.allocation.uniform import Uniform, fill_evenly
-from adaroll_jax.cli.gin_loader import load_config
-from adaroll_jax.training.checkpoints import Checkpoints
-from adaroll_jax.training.locks import occupy
-from adaroll_jax.training.run_folder import RunFolder
+from adaroll_jax.config.allocation import STRATEGIES
+from adaroll_jax.config.gin_loader import load_config
+from adaroll_jax.runs.checkpoints import Checkpoints
+from adaroll_jax.runs.folder import RunFolder
+from adaroll_jax.runs.locks import occupy
 from adaroll_jax.training.trainer import Trainer
 from tests.runs import contents, quick_config, untimed
 

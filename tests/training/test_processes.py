@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from adaroll_jax import train
-from adaroll_jax.training.run_folder import RunFolder
+from adaroll_jax.runs.folder import RunFolder
 from experiments.kill_and_resume import command
 from tests.cli.commands import adaroll
 from tests.runs import quick_config, quick_settings

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 
+from adaroll_jax.evaluation.accuracy import pass_at_k
+from adaroll_jax.progress import Progress
+from adaroll_jax.randomness import Stream, batch_at
 from adaroll_jax.sampling.prompts import Prompts
-from adaroll_jax.training.metrics import pass_at_k
-from adaroll_jax.training.progress import Progress
-from adaroll_jax.training.randomness import Stream, batch_at
 from adaroll_jax.training.trainer import Trainer
 from tests.runs import quick_config
 

@@ -5,15 +5,14 @@ import os
 from functools import partial
 
 from adaroll_jax.checks import InputError, user_path
+from adaroll_jax.config.config import Config
+from adaroll_jax.model.base_model import BaseModel, open_model
+from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network, Params
-from adaroll_jax.model.settings import Model
+from adaroll_jax.model.settings import Mesh, Model
 from adaroll_jax.paths import any_path, in_bucket
-from adaroll_jax.training.base_model import BaseModel, open_model
-from adaroll_jax.training.checkpoints import Checkpoints
-from adaroll_jax.training.config import Config
-from adaroll_jax.training.mesh import make_mesh
-from adaroll_jax.training.run_folder import RunFolder
-from adaroll_jax.training.settings import Mesh
+from adaroll_jax.runs.checkpoints import Checkpoints
+from adaroll_jax.runs.folder import RunFolder
 
 
 def find_run(source: str | os.PathLike[str]) -> RunFolder | None:

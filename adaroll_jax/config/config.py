@@ -6,13 +6,13 @@ import typing
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from adaroll_jax.allocation.settings import Allocation
 from adaroll_jax.checks import InputError, Settings, check_name
+from adaroll_jax.config.allocation import Allocation
+from adaroll_jax.config.settings import Run, WarmStart
 from adaroll_jax.grpo.settings import Objective, Optimizer
-from adaroll_jax.model.settings import Model
+from adaroll_jax.model.settings import Mesh, Model
 from adaroll_jax.sampling.settings import Sampling
 from adaroll_jax.tasks.settings import Data
-from adaroll_jax.training.settings import Mesh, Run, WarmStart
 
 
 @dataclass(frozen=True, kw_only=True)

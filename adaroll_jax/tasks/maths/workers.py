@@ -11,7 +11,7 @@ import threading
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from adaroll_jax.tasks.grading import Formulas
+from adaroll_jax.tasks.maths.grading import Formulas
 
 START_SECONDS = 120
 
@@ -20,7 +20,7 @@ class _Worker:
     """A fresh interpreter: a fork would copy JAX's threads, and a spawn would rerun __main__."""
 
     def __init__(self, deadline: float) -> None:
-        command = [sys.executable, "-P", "-m", "adaroll_jax.tasks.algebra", str(deadline)]
+        command = [sys.executable, "-P", "-m", "adaroll_jax.tasks.maths.algebra", str(deadline)]
         paths = os.pathsep.join(filter(None, sys.path))
         # A fixed hash seed, since the order of SymPy's sets can decide what it manages to prove.
         environment = os.environ | {"PYTHONHASHSEED": "0", "PYTHONPATH": paths}

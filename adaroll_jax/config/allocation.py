@@ -9,8 +9,8 @@ from adaroll_jax.allocation.knapsack import Knapsack
 from adaroll_jax.allocation.oversampling import DynamicSampling, ReinforceAda
 from adaroll_jax.allocation.protocol import Allocator
 from adaroll_jax.allocation.uniform import Uniform
-from adaroll_jax.allocation.utility import check_utility
 from adaroll_jax.checks import InputError, Settings
+from adaroll_jax.config.utility import check_utility
 from adaroll_solver import Beta, Mixture, Utility
 from adaroll_solver.solve import DEFAULT_PRIOR
 

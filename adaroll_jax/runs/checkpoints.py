@@ -17,8 +17,8 @@ from adaroll_jax.grpo.update import Learner
 from adaroll_jax.model import lora
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.paths import resolved
-from adaroll_jax.training.run_folder import is_whole
-from adaroll_jax.training.trainer import State
+from adaroll_jax.runs.folder import is_whole
+from adaroll_jax.runs.state import State
 
 logger = logging.getLogger(__name__)
 

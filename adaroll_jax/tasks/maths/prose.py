@@ -3,7 +3,13 @@
 import re
 from fractions import Fraction
 
-from adaroll_jax.tasks.numbers import NUMBER, after_working, normalise, number_in, plain_number
+from adaroll_jax.tasks.maths.numbers import (
+    NUMBER,
+    after_working,
+    normalise,
+    number_in,
+    plain_number,
+)
 
 _MARKER = re.compile(r"####|(?i:\banswer(?: is\b:?| ?:))|(?m:^)A:(?=[^\n]*+\s*+\Z)")
 _LIST_ITEM = re.compile(r"\d+[.)] +\w")

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from adaroll_jax.checks import InputError, first_line
-from adaroll_jax.tasks.csv_rows import csv_rows
-from adaroll_jax.tasks.json_rows import json_rows
+from adaroll_jax.tasks.files.csv_rows import csv_rows
+from adaroll_jax.tasks.files.json_rows import json_rows
 
 Rows = Iterable[tuple[str, Any]]  # where each row stands, and the row
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from adaroll_jax.checks import InputError, first_line
+from adaroll_jax.config.config import Config
+from adaroll_jax.config.settings import Run
 from adaroll_jax.paths import in_bucket, local_folder, resolved, upload, write_text
-from adaroll_jax.training.config import Config
-from adaroll_jax.training.logs import UPLOAD_SECONDS
-from adaroll_jax.training.settings import Run
+from adaroll_jax.runs.logs import UPLOAD_SECONDS
 
 Write = Callable[[int, dict[str, float]], None]  # of (step, figures)
 

@@ -11,11 +11,11 @@ import jax
 
 from adaroll_jax import hosts
 from adaroll_jax.checks import InputError
+from adaroll_jax.config.config import Config
 from adaroll_jax.paths import local_folder, write_text
-from adaroll_jax.training.config import Config
-from adaroll_jax.training.locks import occupy
-from adaroll_jax.training.run_folder import RunFolder
-from adaroll_jax.training.trackers import check_trackers, trackers
+from adaroll_jax.runs.folder import RunFolder
+from adaroll_jax.runs.locks import occupy
+from adaroll_jax.runs.trackers import check_trackers, trackers
 
 Row = dict[str, Any]
 SHARING_SECONDS = 10  # for a network file system to show a new file

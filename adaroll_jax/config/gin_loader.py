@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 from gin import config_parser
 
 from adaroll_jax.checks import InputError, check_name, first_line, user_path
-from adaroll_jax.cli.presets import PRESETS, preset_names
+from adaroll_jax.config.config import SECTIONS, Config
+from adaroll_jax.config.presets import PRESETS, preset_names
 from adaroll_jax.paths import any_path, in_bucket
-from adaroll_jax.tasks.text import plain_newlines, read_text
-from adaroll_jax.training.config import SECTIONS, Config
+from adaroll_jax.tasks.files.text import plain_newlines, read_text
 
 _CLASSES = {section.__name__: section for section in SECTIONS.values()}
 

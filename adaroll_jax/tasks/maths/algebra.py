@@ -18,7 +18,7 @@ import math_verify
 import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig
 
-from adaroll_jax.tasks.numbers import FACTOR
+from adaroll_jax.tasks.maths.numbers import FACTOR
 
 MOST_MEMORY = 4 * 2**30  # bytes
 DIGITS = 60

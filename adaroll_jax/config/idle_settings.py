@@ -1,6 +1,6 @@
 """Settings that others switch off. They are not refused, since a comparison's arms share them."""
 
-from adaroll_jax.training.config import Config
+from adaroll_jax.config.config import Config
 
 _ADAROLL_ONLY = "utility prior waves block_size refit_every refit_window history_discount"
 _UNREAD = {

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from adaroll_jax.checks import InputError
-from adaroll_jax.tasks.text import LARGEST_ROW, read_text
+from adaroll_jax.tasks.files.text import LARGEST_ROW, read_text
 
 logger = logging.getLogger(__name__)
 

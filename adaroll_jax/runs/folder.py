@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from adaroll_jax.checks import InputError, first_line
+from adaroll_jax.config.config import Config
 from adaroll_jax.paths import any_path, in_bucket, write_text
-from adaroll_jax.training.config import Config
-from adaroll_jax.training.logs import Log
+from adaroll_jax.runs.logs import Log
 
 FORMAT_VERSION = 1
 # These change how long a run is or where it is computed, and not what it computes.

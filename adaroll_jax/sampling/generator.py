@@ -9,7 +9,10 @@ import numpy as np
 from adaroll_jax.allocation.protocol import Tally
 from adaroll_jax.allocation.uniform import fill_evenly
 from adaroll_jax.checks import InputError
+from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.network import Params
+from adaroll_jax.progress import Progress
+from adaroll_jax.randomness import Stream, sampling_key
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import Prompts
 from adaroll_jax.sampling.rollouts import Rollouts
@@ -17,9 +20,6 @@ from adaroll_jax.sampling.sampler import Choose, Sampler
 from adaroll_jax.sampling.settings import Sampling
 from adaroll_jax.tasks.reward import Verdict, Verifier
 from adaroll_jax.tasks.task import Task
-from adaroll_jax.training.base_model import BaseModel
-from adaroll_jax.training.progress import Progress
-from adaroll_jax.training.randomness import Stream, sampling_key
 
 _shared_sampler = lru_cache(maxsize=16)(Sampler)  # so that a process's runs compile it once
 

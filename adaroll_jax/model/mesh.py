@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import jax
 
 from adaroll_jax.checks import InputError
+from adaroll_jax.model.settings import Mesh
 from adaroll_jax.model.sharding import MESH_AXES
-from adaroll_jax.training.settings import Mesh
 
 
 def make_mesh(settings: Mesh, over: Sequence[jax.Device] | None = None) -> jax.sharding.Mesh:

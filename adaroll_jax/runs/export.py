@@ -15,9 +15,9 @@ import safetensors.numpy
 import tokenizers
 
 from adaroll_jax.checks import InputError, check_name, user_path
+from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.weights import hugging_face_tensors
-from adaroll_jax.training.base_model import BaseModel
-from adaroll_jax.training.stored_model import find_run, open_stored, stored_config
+from adaroll_jax.runs.stored_model import find_run, open_stored, stored_config
 
 SHARD_BYTES = 5 * 10**9
 _COPIED = (

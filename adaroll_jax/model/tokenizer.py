@@ -13,8 +13,8 @@ import jinja2.sandbox
 import tokenizers
 
 from adaroll_jax.checks import InputError, first_line
-from adaroll_jax.tasks.question import Turn
-from adaroll_jax.tasks.sentencepiece_backend import FILE_NAMES, SentencePieceBackend
+from adaroll_jax.model.chat import Turn
+from adaroll_jax.model.sentencepiece_backend import FILE_NAMES, SentencePieceBackend
 
 TEXTS_AT_ONCE = 1024  # an encoding takes far more memory than the ids that are kept of it
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from adaroll_jax.evaluation.accuracy import mean_with_interval
 from adaroll_jax.sampling.rollouts import Rollouts
-from adaroll_jax.training.metrics import mean_with_interval
 from adaroll_solver import Beta
 
 if TYPE_CHECKING:

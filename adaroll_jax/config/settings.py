@@ -1,4 +1,4 @@
-"""A run's length and schedule, its devices, and its supervised warm start."""
+"""A run's length and schedule, and its supervised warm start."""
 
 from dataclasses import dataclass
 
@@ -26,16 +26,6 @@ class Run(Settings):
         self.require("seed", 0 <= self.seed < 2**32, "from 0 to 2^32 - 1")
         self.require_at_least(1, "keep_checkpoints")
         self.require("eval_samples", self.eval_samples >= 8, "8 or more, for pass@8")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Mesh(Settings):
-    data: int = 1  # copies of the weights
-    fsdp: int | None = None  # pieces of each copy; None: as many as the devices allow
-    tensor: int = 1  # devices that share each row's arithmetic
-
-    def check(self) -> None:
-        self.require_at_least(1, "data", "fsdp", "tensor")
 
 
 @dataclass(frozen=True, kw_only=True)

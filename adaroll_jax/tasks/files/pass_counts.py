@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from adaroll_jax.checks import InputError, existing_file, some_of
-from adaroll_jax.tasks.rows import column_name, file_rows, is_given
+from adaroll_jax.tasks.files.rows import column_name, file_rows, is_given
 
 logger = logging.getLogger(__name__)
 

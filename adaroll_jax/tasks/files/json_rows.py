@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from adaroll_jax.checks import InputError
-from adaroll_jax.tasks.text import read_text
+from adaroll_jax.tasks.files.text import read_text
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

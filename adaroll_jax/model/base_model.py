@@ -12,8 +12,8 @@ from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.lora import Lora
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.settings import TINY, Model
+from adaroll_jax.model.tokenizer import Tokenizer
 from adaroll_jax.model.weights import StoredWeights
-from adaroll_jax.tasks.tokenizer import Tokenizer
 
 _shared_network = lru_cache(maxsize=16)(Network)  # compiled programs are kept by their network
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-PRESETS = Path(__file__).parent.parent / "presets"
+PRESETS = Path(__file__).parent
 
 
 def preset_names() -> list[str]:

@@ -1,0 +1,1 @@
+"""A run's settings, the gin loader and the presets. Here names become objects."""

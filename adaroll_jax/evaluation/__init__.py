@@ -1,0 +1,1 @@
+"""pass@k and difficulty, for the trainer and the commands alike."""

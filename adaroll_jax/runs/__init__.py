@@ -1,0 +1,1 @@
+"""A run's folder: its logs, checkpoints and lock, and the models that it holds."""
