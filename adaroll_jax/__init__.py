@@ -24,10 +24,16 @@ if TYPE_CHECKING:
     from adaroll_jax.tasks.reward import grade as grade
     from adaroll_jax.tasks.settings import Data as Data
     from adaroll_jax.training.loop import train as train
+    from adaroll_solver import Allocator as Allocator
     from adaroll_solver import Beta as Beta
+    from adaroll_solver import Curriculum as Curriculum
+    from adaroll_solver import Feedback as Feedback
     from adaroll_solver import Mixture as Mixture
+    from adaroll_solver import Outcomes as Outcomes
     from adaroll_solver import Policy as Policy
     from adaroll_solver import Simulation as Simulation
+    from adaroll_solver import Tally as Tally
+    from adaroll_solver import TrainingSet as TrainingSet
     from adaroll_solver import Utility as Utility
     from adaroll_solver import fit_prior as fit_prior
     from adaroll_solver import load_policy as load_policy
@@ -49,10 +55,16 @@ _EXPORTS = {
     "adaroll_jax.training.loop": ["train"],
     "adaroll_jax.config.settings": ["Run", "WarmStart"],
     "adaroll_solver": [
+        "Allocator",
         "Beta",
+        "Curriculum",
+        "Feedback",
         "Mixture",
+        "Outcomes",
         "Policy",
         "Simulation",
+        "Tally",
+        "TrainingSet",
         "Utility",
         "fit_prior",
         "load_policy",

@@ -69,10 +69,13 @@ class Progress:
         if not hosts.is_leader():
             return
         step, sizes = metrics["step"], metrics["group_sizes"]
-        self._statuses["Training"] = (
-            f"accuracy {metrics['accuracy'] or 0:.2f}, groups of {min(sizes)} to {max(sizes)}, "
-            f"{metrics['mixed_groups']:.0%} with a gradient"
-        )
+        figure = "reward" if metrics["accuracy"] is None else "accuracy"
+        status = f"{figure} {metrics[figure] or 0:.2f}, groups of {min(sizes)} to {max(sizes)}"
+        if "in_play" in metrics:
+            status += f", {metrics['in_play']:.0%} of the questions in play"
+        elif max(sizes) > 1:
+            status += f", {metrics['mixed_groups']:.0%} mixed"
+        self._statuses["Training"] = status
         if metrics["grad_norm"] is None:
             logger.warning("Step %d made no update: its gradient was not finite.", step)
         if late := metrics["grading_timeouts"]:

@@ -1,16 +1,19 @@
 """Kills a run with SIGKILL at random moments, and compares its end with an unbroken run's.
 
 python -m experiments.kill_and_resume --kills 20
+python -m experiments.kill_and_resume --config my.gin --kills 1 --most-steps 2 --processes 2
 """
 
 import argparse
+import contextlib
 import os
 import random
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,12 +39,35 @@ SETTINGS = [
 MOST_STEPS = 8  # that a restart logs before the random wait for its kill
 
 
-def command(folder: Path | str, settings: Sequence[str]) -> list[str]:
+def command(folder: Path | str, settings: Sequence[str], config: str = "tiny") -> list[str]:
     options = [word for setting in settings for word in ("--gin_param", setting)]
-    return [sys.executable, "-m", "adaroll_jax", "train", "tiny", f"--workdir={folder}", *options]
+    return [sys.executable, "-m", "adaroll_jax", "train", config, f"--workdir={folder}", *options]
 
 
-def kill_repeatedly(folder: Path, settings: Sequence[str], kills: int, seed: int = 0) -> int:
+@contextlib.contextmanager
+def started(words: list[str], count: int) -> Iterator[list[subprocess.Popen[bytes]]]:
+    """`count` processes of one run, on loopback. Any that are left at the end get SIGKILL."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", f"--num-processes={count}"]
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for index in range(count):
+            flags = [*cluster, f"--process-id={index}"] if count > 1 else []
+            processes.append(stack.enter_context(subprocess.Popen(words + flags)))
+            stack.callback(processes[-1].kill)
+        yield processes
+
+
+def kill_repeatedly(
+    folder: Path,
+    settings: Sequence[str],
+    kills: int,
+    seed: int = 0,
+    *,
+    config: str = "tiny",
+    processes: int = 1,
+    most_steps: int = MOST_STEPS,
+) -> int:
     """Every other kill waits for a save to be under way. Gives how many left one half written."""
     rng, run, half_written = random.Random(seed), RunFolder(folder), 0
 
@@ -49,8 +75,8 @@ def kill_repeatedly(folder: Path, settings: Sequence[str], kills: int, seed: int
         return not all(map(is_whole, run.checkpoints.glob("*")))
 
     for kill in range(kills):
-        known, wanted = run.metrics.rows(), rng.randint(1, MOST_STEPS)
-        with subprocess.Popen(command(folder, settings)) as process:
+        known, wanted = run.metrics.rows(), rng.randint(1, most_steps)
+        with started(command(folder, settings, config), processes) as (process, *_):
             # A restart first drops lines. A new one differs from any old one, if only in its times.
             while process.poll() is None:
                 if sum(row not in known for row in run.metrics.rows()) >= wanted:
@@ -59,7 +85,6 @@ def kill_repeatedly(folder: Path, settings: Sequence[str], kills: int, seed: int
             time.sleep(rng.uniform(0, 0.2))
             while process.poll() is None and kill % 2 == 0 and not saving():
                 time.sleep(0.001)
-            process.kill()
         if process.returncode != -9:
             raise RuntimeError(f"the run ended with status {process.returncode} before kill {kill}")
         half_written += saving()
@@ -90,14 +115,24 @@ def differences(first: Path, second: Path) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Kills and resumes a run of tiny.")
-    parser.add_argument("--kills", type=int, default=20)
-    kills = parser.parse_args().kills
+    parser = argparse.ArgumentParser(description="Kills and resumes a run.")
+    add = parser.add_argument
+    add("--kills", type=int, default=20)
+    add("--config", help="a .gin file or a preset (default: tiny, with all that can be saved)")
+    add("--processes", type=int, default=1)
+    add("--most-steps", type=int, default=MOST_STEPS, help="between two kills")
+    arguments = parser.parse_args()
+    kills, count = arguments.kills, arguments.processes
+    config, settings = (arguments.config, []) if arguments.config else ("tiny", SETTINGS)
     with tempfile.TemporaryDirectory() as scratch:
         broken, unbroken = Path(scratch, "broken"), Path(scratch, "unbroken")
-        half_written = kill_repeatedly(broken, SETTINGS, kills)
+        half_written = kill_repeatedly(
+            broken, settings, kills, config=config, processes=count, most_steps=arguments.most_steps
+        )
         for folder in (broken, unbroken):
-            subprocess.run(command(folder, SETTINGS), check=True)
+            with started(command(folder, settings, config), count) as processes:
+                if any(process.wait() for process in processes):
+                    sys.exit("The run failed.")
         found = differences(broken, unbroken)
     print(f"{kills} kills, of which {half_written} left a checkpoint half written.")
     print(f"Differences from an unbroken run: {', '.join(found) or 'none'}")

@@ -16,8 +16,7 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 
 import numpy as np
 
-from adaroll_jax import Allocation, Beta, fit_prior, solve_policy
-from adaroll_jax.allocation.protocol import Tally
+from adaroll_jax import Allocation, Beta, Outcomes, Tally, TrainingSet, fit_prior, solve_policy
 from adaroll_jax.tasks.files.pass_counts import read_pass_counts
 from adaroll_solver.forecast import forecast, uniform_shares
 
@@ -47,15 +46,19 @@ def model_row(file: str) -> str:
 def mixed_by_epoch(settings: Allocation, all_rates: np.ndarray, seed: int) -> np.ndarray:
     """Drives the trainer's own allocator, with a model that does not learn."""
     rng, allocator = np.random.default_rng(seed), settings.allocator()
-    rates, state, shares = rng.choice(all_rates, QUESTIONS), allocator.init(QUESTIONS), []
+    rates, known = rng.choice(all_rates, QUESTIONS), TrainingSet(QUESTIONS)
+    state, shares = allocator.init(known), []
     order = np.concatenate([rng.permutation(QUESTIONS) for _ in range(EPOCHS)])
     for questions in order.reshape(-1, B):
-        tally = Tally.empty(B)
-        while len(wave := allocator.choose(state, questions, tally, allocator.max_in_flight)):
+        tally = Tally(QUESTIONS)
+        tally.open(questions, G)
+        while len(wave := allocator.choose(state, known, tally, allocator.max_in_flight)):
             for j, won in zip(wave, rng.random(len(wave)) < rates[questions[wave]], strict=True):
                 tally.start(j)
                 tally.finish(j, won)
-        state = allocator.update(state, questions, tally)
+        state, _ = allocator.update(
+            state, known, tally, Outcomes(*np.zeros((4, 0)))
+        )  # reads the tally
         shares.append(((tally.successes > 0) & (tally.failures > 0)).mean())
     return np.reshape(shares, (EPOCHS, -1)).mean(axis=1)
 

@@ -73,3 +73,17 @@ def llama(llama_folder):
     from tests.models import load
 
     return load(llama_folder)
+
+
+@pytest.fixture
+def compilations():
+    """Grows by one for each program that is traced or compiled."""
+    events = []
+
+    def listen(event, duration, **_):
+        if event.endswith(("jaxpr_trace_duration", "backend_compile_duration")):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,17 +1,17 @@
 """Small models for tests."""
 
-from functools import partial
+import dataclasses
 
 import jax
+import numpy as np
 import tokenizers
 import torch
 import transformers
 
-from adaroll_jax import Mesh, Model, Sampling
-from adaroll_jax.allocation.uniform import fill_evenly
+from adaroll_jax import Mesh, Model, Sampling, Tally
 from adaroll_jax.model.base_model import open_model
 from adaroll_jax.model.mesh import make_mesh
-from adaroll_jax.sampling.prompts import Prompts
+from adaroll_jax.sampling.prompts import PromptSet
 from adaroll_jax.sampling.sampler import Sampler
 
 WORDS = ["<s>", "</s>", "<turn>", "<unk>", "hi", "user", "assistant", *"0123456789+-*="]
@@ -92,9 +92,24 @@ def make_sampler(model, distribution, stop_ids=None, **changes):
     return Sampler(model.network, distribution, stop_ids, Sampling(**settings))
 
 
-def sample(sampler, params, prompts, group_size, *, key=None, pads=0, limit=None):
+def opened(count, sizes=0):
+    tally = Tally(count)
+    tally.open(np.arange(count), sizes)
+    return tally
+
+
+def sample(sampler, params, prompts, group_size, *, key=None, pads=0, limit=None, room=None):
     """The padded prompts, and ungraded groups of the given size or sizes."""
-    padded = Prompts.pad(prompts, len(prompts), max(map(len, prompts)) + pads)
-    choose = partial(fill_evenly, group_size=group_size)
-    key = jax.random.key(0) if key is None else key
-    return padded, sampler.sample(params, padded, key, choose, lambda *_: 0, limit)
+    known, tally = PromptSet.of(prompts), opened(len(prompts), group_size)
+    known = dataclasses.replace(known, longest=known.longest + pads)
+    rollouts = sampler.sample(
+        params,
+        known,
+        jax.random.key(0) if key is None else key,
+        tally,
+        lambda tally, count: tally.fill(tally.planned, count),
+        lambda *_: 0,
+        room=room or len(prompts),
+        limit=limit,
+    )
+    return known.padded(tally.questions, len(prompts)), rollouts

@@ -24,10 +24,9 @@ def find_user_modules(*names: str | None) -> None:
 
 
 def find_config_modules(config: "Config") -> None:
-    objective = config.objective
-    find_user_modules(
-        config.data.reward, config.allocation.utility, objective.name, objective.advantage
-    )
+    allocation, objective = config.allocation, config.objective
+    find_user_modules(config.data.reward, allocation.strategy, allocation.utility)
+    find_user_modules(objective.name, objective.advantage)
 
 
 def output_file(option: str, name: str | None, suffixes: Sequence[str] = ()) -> Path | None:

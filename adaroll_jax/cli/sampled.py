@@ -75,8 +75,8 @@ class Sampled:
         self._generator = Generator(
             self._model,
             dataclasses.replace(config.sampling, slots=slots),
+            self.task.prompts,
             batch_size=min(batch_size, len(self.task)),
-            longest_prompt=max(map(len, self.task.prompts)),
         )
         self.faults: dict[str, float] = {}  # known once all the batches are in
 

@@ -1,28 +1,47 @@
 """The budget of a step, and the strategy that spends it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import ast
+import dataclasses
+import inspect
+import json
+import logging
+from dataclasses import dataclass, field
 from typing import Any
 
-from adaroll_jax.allocation.adaroll import AdaRoll
-from adaroll_jax.allocation.knapsack import Knapsack
-from adaroll_jax.allocation.oversampling import DynamicSampling, ReinforceAda
-from adaroll_jax.allocation.protocol import Allocator
-from adaroll_jax.allocation.uniform import Uniform
-from adaroll_jax.checks import InputError, Settings
-from adaroll_jax.config.utility import check_utility
-from adaroll_solver import Beta, Mixture, Utility
+from adaroll_jax.checks import (
+    InputError,
+    Settings,
+    as_input_error,
+    check_reference,
+    find_named,
+)
+from adaroll_jax.config.utility import check_utility, load_utility
+from adaroll_solver import Allocator, Beta, Mixture, Utility
+from adaroll_solver.allocation.adaroll import AdaRoll
+from adaroll_solver.allocation.curriculum import DEFAULT_FOCUS, LARGEST_FOCUS, CurriculumAllocator
+from adaroll_solver.allocation.dynamic_sampling import DynamicSampling
+from adaroll_solver.allocation.knapsack import Knapsack
+from adaroll_solver.allocation.mopps import MoPPS
+from adaroll_solver.allocation.reinforce_ada import ReinforceAda
+from adaroll_solver.allocation.spo import SingleStream
+from adaroll_solver.allocation.uniform import Uniform
 from adaroll_solver.solve import DEFAULT_PRIOR
+
+logger = logging.getLogger(__name__)
 
 LARGEST_BUDGET = 2**20
 
-STRATEGIES: dict[str, Callable[["Allocation"], Allocator]] = {
+STRATEGIES: dict[str, type[Allocator]] = {
+    "curriculum": CurriculumAllocator,
     "adaroll": AdaRoll,
     "uniform": Uniform,
     "reinforce_ada": ReinforceAda,
     "knapsack": Knapsack,
     "dynamic_sampling": DynamicSampling,
+    "spo": SingleStream,
+    "mopps": MoPPS,
 }
+WITH_OWN_BASELINES = ("curriculum", "spo")  # so a group may be a single rollout
 
 
 def _prior(value: Any) -> Beta | Mixture:
@@ -38,9 +57,19 @@ def _prior(value: Any) -> Beta | Mixture:
         ) from None
 
 
+def _is_plain(options: dict[Any, Any]) -> bool:
+    """Whether both run.json and config.gin can hold it."""
+    try:
+        json.dumps(options, allow_nan=False)
+        ast.literal_eval(repr(options))
+    except (TypeError, ValueError, SyntaxError):
+        return False
+    return all(isinstance(name, str) for name in options)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Allocation(Settings):
-    strategy: str = "adaroll"
+    strategy: str = "adaroll"  # a name, or "module:name" of an Allocator class
     batch_size: int = 16  # B, questions a step
     group_size: int = 8  # G, the mean; a step spends N = B·G rollouts
     min_group: int = 2
@@ -53,6 +82,8 @@ class Allocation(Settings):
     refit_window: int = 1024  # the number of recent groups
     history_discount: float = 0.0  # the weight that a question's outcomes keep at its next visit
     max_draws: int = 4  # dynamic sampling gives up after this many times B questions
+    focus: float = DEFAULT_FOCUS  # the curriculum asks at the rate E[p(1 − p)] to this power
+    options: dict = field(default_factory=dict, hash=False)  # more arguments for the allocator
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "prior", _prior(self.prior))
@@ -64,7 +95,9 @@ class Allocation(Settings):
         super().__post_init__()
 
     def check(self) -> None:
-        self.require_one_of("strategy", STRATEGIES)
+        check_reference("Allocation.strategy", self.strategy, STRATEGIES)
+        self.require("focus", 0 <= self.focus <= LARGEST_FOCUS, f"from 0 to {LARGEST_FOCUS}")
+        self.require("options", _is_plain(self.options), "a dict of names and plain values")
         check_utility("Allocation.utility", self.utility)
         self.require_at_least(1, "batch_size", "group_size", "min_group", "max_group", "waves")
         self.require_at_least(1, "block_size", "refit_window", "max_draws")
@@ -91,7 +124,8 @@ class Allocation(Settings):
             self.require(
                 name, most <= 4 * LARGEST_BUDGET, f"within {4 * LARGEST_BUDGET} rollouts in all"
             )
-        if self.min_group > self.group_size:
+        needs_groups = self.strategy in STRATEGIES and self.strategy not in WITH_OWN_BASELINES
+        if needs_groups and self.min_group > self.group_size:
             raise InputError(
                 f"Allocation: {budget} cannot give {self.batch_size} questions min_group = "
                 f"{self.min_group} each. Lower min_group, or raise group_size."
@@ -110,5 +144,43 @@ class Allocation(Settings):
     def largest_group(self) -> int:
         return self.max_group or 4 * self.group_size
 
+    def taken_settings(self) -> list[str]:
+        """The fields that the allocator's constructor names, and so is passed."""
+        named = {"batch_size", "group_size", *inspect.signature(self._class()).parameters}
+        return [x.name for x in dataclasses.fields(self) if x.name in named - {"options"}]
+
     def allocator(self) -> Allocator:
-        return STRATEGIES[self.strategy](self)
+        kind, given = self._class(), {name: getattr(self, name) for name in self.taken_settings()}
+        if twice := sorted(given.keys() & self.options.keys()):
+            raise InputError(
+                f"Allocation.options cannot hold {twice[0]!r}: set Allocation.{twice[0]}"
+            )
+        if "utility" in given:
+            given["utility"] = load_utility("Allocation.utility", self.utility)
+        signature = inspect.signature(kind)
+        try:
+            signature.bind(**given, **self.options)
+        except TypeError as error:
+            raise InputError(
+                f"Allocation.strategy {self.strategy!r} cannot be made with Allocation.options = "
+                f"{self.options!r}: {error}. It takes {', '.join(signature.parameters)}."
+            ) from None
+        with as_input_error("Allocation: "):
+            made = kind(**given, **self.options)
+        if not hasattr(made, "most_rollouts"):
+            raise InputError(
+                f"Allocation.strategy {self.strategy!r} must call "
+                "super().__init__(batch_size=batch_size, group_size=group_size)"
+            )
+        if isinstance(made, AdaRoll) and made.policy.method == "uniform" and not made.policy.exact:
+            logger.warning("Groups will be equal: these settings give no better policy.")
+        return made
+
+    def _class(self) -> type[Allocator]:
+        found = find_named("Allocation.strategy", self.strategy, STRATEGIES)
+        if not (isinstance(found, type) and issubclass(found, Allocator)):
+            raise InputError(
+                f"Allocation.strategy {self.strategy!r} must be a subclass of "
+                f"adaroll_solver.Allocator, not {found!r}"
+            )
+        return found

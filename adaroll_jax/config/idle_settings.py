@@ -1,20 +1,13 @@
 """Settings that others switch off. They are not refused, since a comparison's arms share them."""
 
+from adaroll_jax.config.allocation import WITH_OWN_BASELINES
 from adaroll_jax.config.config import Config
 
-_ADAROLL_ONLY = "utility prior waves block_size refit_every refit_window history_discount"
-_UNREAD = {
-    "adaroll": "max_draws",
-    "uniform": f"{_ADAROLL_ONLY} max_draws max_group",
-    "knapsack": f"{_ADAROLL_ONLY} max_draws",
-    "reinforce_ada": f"{_ADAROLL_ONLY} max_draws",
-    "dynamic_sampling": f"{_ADAROLL_ONLY} max_group",
-}
 # (a setting, the value at which it switches others off, those others)
 _SWITCHES = [
     *(
-        ("Allocation.strategy", strategy, [f"Allocation.{name}" for name in names.split()])
-        for strategy, names in _UNREAD.items()
+        ("Allocation.strategy", strategy, ["Objective.advantage", "Objective.weighting"])
+        for strategy in WITH_OWN_BASELINES
     ),
     ("Allocation.refit_every", 0, ["Allocation.refit_window"]),
     ("Model.lora_rank", 0, ["Model.lora_alpha"]),
@@ -23,10 +16,20 @@ _SWITCHES = [
 
 def idle_settings(config: Config) -> dict[str, str]:
     """Those that were changed from their defaults to no effect, each with the cause."""
-    given, defaults = config.bindings(), Config().bindings()
+    given, allocation = config.bindings(), config.allocation
+    # The default advantage follows the objective's name.
+    defaults = Config.from_bindings({"Objective.name": config.objective.name}).bindings()
+    read = ["strategy", "options", *allocation.taken_settings()]
+    if allocation.strategy not in WITH_OWN_BASELINES:
+        read.append("min_group")  # by the log's accuracy
+    unread = [f"Allocation.{name}" for name in vars(allocation) if name not in read]
+    switches = [("Allocation.strategy", allocation.strategy, unread), *_SWITCHES]
+    if not config.objective.skips_rollouts:
+        cause = "Objective.kl" if config.objective.kl else "Objective.name"
+        switches.append((cause, given[cause], ["Objective.skip_below"]))
     return {
         name: f"{switch} = {off!r}"
-        for switch, off, names in reversed(_SWITCHES)
+        for switch, off, names in reversed(switches)
         for name in names
         if given[switch] == off and given[name] != defaults[name]
     }

@@ -24,7 +24,9 @@ class Batch(NamedTuple):
     logprobs: chex.Array  # [N, T], at which the tokens were sampled
     rewards: chex.Array  # [N]
     valid: chex.Array  # [N]; a rollout that is not valid plays no part
-    trained: chex.Array | None = None  # [N]; the others only count towards their group's baseline
+    weights: chex.Array | None = None  # [N], on the advantage; at 0 it only serves its group's mean
+    baselines: chex.Array | None = None  # [N], in place of the objective's advantage
+    draws: chex.Array | None = None  # [N], uniform on [0, 1), for `Objective.skip_below`
 
     def padded(self, rows: int) -> Self:
         """With rollouts that are not valid, so that batches of any size compile once."""
@@ -44,6 +46,9 @@ class Weighted(NamedTuple):
     weight: chex.Array  # [N, T]
     advantage: chex.Array  # [N]
 
+    def narrowed(self, width: int) -> Self:
+        return jax.tree.map(lambda x: x[:, :width] if x.ndim > 1 else x, self)
+
 
 def overlong_penalty(lengths: np.ndarray, limit: int, margin: int) -> np.ndarray:
     """DAPO's: 0 up to `margin` tokens short of the limit, and then falling evenly to −1."""
@@ -51,18 +56,33 @@ def overlong_penalty(lengths: np.ndarray, limit: int, margin: int) -> np.ndarray
 
 
 def weigh(batch: Batch, objective: Objective) -> Weighted:
-    prompts, *arrays, trained = batch
+    prompts, *arrays, weights, baselines, draws = batch
     group_id, tokens, mask, sampled, rewards, valid = map(jnp.asarray, arrays)
     chex.assert_rank(tokens, 2)
     chex.assert_equal_shape([tokens, mask, sampled])
     chex.assert_shape([group_id, rewards, valid], tokens.shape[:1])
     groups = Groups(group_id, valid & ~jnp.isnan(rewards), len(prompts.last_token))
-    in_loss = groups if trained is None else groups._replace(valid=groups.valid & trained)
-    mask &= in_loss.valid[:, None]
-    return Weighted(
-        jnp.where(mask, tokens, 0),
-        mask,
-        sampled,
-        objective.rule().average(mask, WEIGHTINGS[objective.weighting](in_loss)),
-        advantages(rewards, group_id, groups.num_groups, objective.advantage, groups.valid),
-    )
+    if baselines is None:
+        advantage = advantages(
+            rewards, group_id, groups.num_groups, objective.advantage, groups.valid
+        )
+        weighting = objective.weighting
+    else:
+        advantage, weighting = jnp.where(groups.valid, rewards - baselines, 0), "rollout"
+    if weights is not None:
+        groups = groups._replace(valid=groups.valid & (weights != 0))
+        advantage = jnp.where(groups.valid, advantage * weights, 0)
+    if draws is not None and objective.skip_below and objective.skips_rollouts:
+        advantage = thinned(advantage, objective.skip_below, jnp.asarray(draws))
+    mask &= groups.valid[:, None]
+    weight = objective.rule().average(mask, WEIGHTINGS[weighting](groups))
+    return Weighted(jnp.where(mask, tokens, 0), mask, sampled, weight, advantage)
+
+
+def thinned(advantage: jax.Array, least: float, draws: jax.Array) -> jax.Array:
+    """An advantage A below `least` in size becomes ±`least` with chance |A|/`least`, or else 0.
+
+    Each built-in loss is proportional to A while A keeps its sign, so its mean is unchanged.
+    """
+    size = jnp.abs(advantage)
+    return jnp.where(draws * least < size, jnp.sign(advantage) * jnp.maximum(size, least), 0)

@@ -46,7 +46,7 @@ def packed_logprobs(
     targets, offsets = packed(tokens), packed(position)
     first = jnp.asarray(prompts.last_token)[prompt, None]
     inputs = jnp.where(offsets == 0, first, jnp.roll(targets, 1, axis=1))
-    before = Context(prefixes, jnp.asarray(prompts.prefix_length)[prompt], prompt)
+    before = Context(prefixes, jnp.asarray(prompts.context_length)[prompt], prompt)
     hidden, _, sink = network.bind(params)(inputs, before, offsets, sink)
     scores = _scores(network, distribution, params, hidden, targets)
     return jnp.where(mask, scores[row, jnp.where(mask, place, 0)], 0), sink

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from adaroll_jax.grpo.batch import Weighted
 from adaroll_jax.grpo.logprobs import packed_logprobs
@@ -15,7 +16,7 @@ from adaroll_jax.model.attention import KeyValues
 from adaroll_jax.model.lora import join
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.prompts import prefill
+from adaroll_jax.sampling.prompts import prefill, prefill_shared
 
 Metrics = dict[str, jax.Array]
 
@@ -24,11 +25,32 @@ class Totals(NamedTuple):
     metrics: Metrics  # sums over rollouts
     gradient: Params  # of the one named "loss"
     logprobs: jax.Array  # [N, T], as this pass computed them
+    shared_gradient: KeyValues | None  # for `Shared.policy`; `add_shared` takes it to the weights
 
 
-def no_totals(params: Params, batch: Weighted, objective: Objective) -> Totals:
+class Shared(NamedTuple):
+    """The keys and values of the tokens that all prompts start with. None if there are none."""
+
+    policy: KeyValues | None = None
+    reference: KeyValues | None = None
+
+
+def compute_shared(
+    params: Params,
+    reference: Params | None,
+    frozen: Params | None,
+    tokens: np.ndarray,
+    *,
+    network: Network,
+) -> Shared:
+    return Shared(
+        *(x and prefill_shared(network, join(x, frozen), tokens)[0] for x in (params, reference))
+    )
+
+
+def no_totals(params: Params, batch: Weighted, shared: Shared, objective: Objective) -> Totals:
     names = ["loss", "logprob_gap"] + ["kl"] * (objective.kl > 0)
-    zeros = jax.tree.map(jnp.zeros_like, (params, batch.sampled))
+    zeros = _zeros((params, batch.sampled, shared.policy))
     return Totals(dict.fromkeys(names, jnp.zeros(())), *zeros)
 
 
@@ -37,6 +59,7 @@ def add_bundle(
     params: Params,
     reference: Params | None,
     frozen: Params | None,
+    shared: Shared,
     batch: Weighted,
     bundle: Bundle,
     first: bool,
@@ -54,12 +77,15 @@ def add_bundle(
     """
     score = partial(packed_logprobs, network, distribution, bundle.prompts)
     (prefixes, _), through_prompts = jax.vjp(
-        lambda p: prefill(network, join(p, frozen), bundle.prompts, p["layers"]), params
+        lambda p, start: prefill(network, join(p, frozen), bundle.prompts, start, p["layers"]),
+        params,
+        shared.policy,
     )
     if objective.kl:
         assert reference is not None, "the KL term needs reference weights"
         reference = join(reference, frozen)
-        score_reference = partial(score, reference, prefill(network, reference, bundle.prompts)[0])
+        anchors, _ = prefill(network, reference, bundle.prompts, shared.reference)
+        score_reference = partial(score, reference, anchors)
 
     def part(at: jax.Array, params: Params, prefixes: KeyValues) -> tuple[Any, Any]:
         members, prompt = jnp.asarray(bundle.members)[at], jnp.asarray(bundle.prompt)[at]
@@ -90,18 +116,39 @@ def add_bundle(
         )
         gradient, for_prefixes = backward((1.0, totals.gradient["layers"]))
         members = jnp.asarray(bundle.members)[at].ravel()
-        totals = Totals(
-            jax.tree.map(jnp.add, totals.metrics, metrics),
-            _added(totals.gradient, gradient),
-            totals.logprobs.at[members].set(logprobs, mode="drop", wrap_negative_indices=False),
+        place = totals.logprobs.at[members, : logprobs.shape[1]]
+        totals = totals._replace(
+            metrics=jax.tree.map(jnp.add, totals.metrics, metrics),
+            gradient=_added(totals.gradient, gradient),
+            logprobs=place.set(logprobs, mode="drop", wrap_negative_indices=False),
         )
         return totals, jax.tree.map(jnp.add, prefix_gradient, for_prefixes)
 
-    zeros = jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), prefixes)
-    totals, prefix_gradient = jax.lax.fori_loop(0, bundle.used, accumulate, (totals, zeros))
+    totals, prefix_gradient = jax.lax.fori_loop(
+        0, bundle.used, accumulate, (totals, _zeros(prefixes))
+    )
     prefix_gradient = jax.tree.map(lambda x: x.astype(network.dtype), prefix_gradient)
-    (gradient,) = through_prompts((prefix_gradient, totals.gradient["layers"]))
+    gradient, for_shared = through_prompts((prefix_gradient, totals.gradient["layers"]))
+    return totals._replace(
+        gradient=_added(totals.gradient, gradient),
+        shared_gradient=jax.tree.map(jnp.add, totals.shared_gradient, for_shared),
+    )
+
+
+def add_shared(
+    totals: Totals, params: Params, frozen: Params | None, tokens: np.ndarray, *, network: Network
+) -> Totals:
+    """`totals` after one backward pass through the shared tokens, for all the bundles together."""
+    _, backward = jax.vjp(
+        lambda p: prefill_shared(network, join(p, frozen), tokens, p["layers"]), params
+    )
+    for_shared = jax.tree.map(lambda x: x.astype(network.dtype), totals.shared_gradient)
+    (gradient,) = backward((for_shared, totals.gradient["layers"]))
     return totals._replace(gradient=_added(totals.gradient, gradient))
+
+
+def _zeros(tree: Any) -> Any:
+    return jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), tree)
 
 
 def _added(total: Params, new: Params) -> Params:

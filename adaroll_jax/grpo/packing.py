@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adaroll_jax.sampling.buckets import prompts_at_once
+from adaroll_jax.sampling.buckets import bucket, prompts_at_once
 from adaroll_jax.sampling.prompts import Prompts
 
 MOST_IN_A_ROW = 4
@@ -24,6 +24,20 @@ class Bundle(NamedTuple):
     used: np.ndarray  # micro-batches; a value and not a shape, so nothing recompiles
     prompt: np.ndarray  # [M, R], the row's place in `prompts`
     members: np.ndarray  # [M, R, MOST_IN_A_ROW], its rollouts, and then −1
+
+
+def row_widths(group_id: np.ndarray, lengths: np.ndarray, limit: int) -> np.ndarray:
+    """[N], the width of each rollout's row: a bucket that holds the longest of them all.
+
+    A group that would leave half or more of its one row empty, as single rollouts often do, gets
+    a row of about a half or a quarter of that.
+    """
+    widest = bucket(int(lengths.max()), limit, per_doubling=2)
+    needed, widths = np.bincount(group_id, lengths)[group_id], np.full(len(lengths), widest)
+    for part in (2, 4):
+        if 2 * (narrower := bucket(widest // part, widest, per_doubling=2)) <= widest:
+            widths[needed <= narrower] = narrower
+    return widths
 
 
 def pack_rows(rollouts: list[int], lengths: list[int], width: int) -> list[list[int]]:

@@ -18,6 +18,7 @@ class Objective(Settings):
     weighting: str = "question"  # what weighs the same when groups are unequal
     kl: float = 0.0  # the weight of the KL divergence from the model at step 0
     overlong_tokens: int = 0  # DAPO's penalty falls to −1 over this many tokens before the limit
+    skip_below: float = 0.0  # a smaller advantage is raised to this or skipped, keeping its mean
 
     def __post_init__(self) -> None:
         if self.advantage == "auto":
@@ -28,9 +29,14 @@ class Objective(Settings):
         check_reference("Objective.name", self.name, OBJECTIVES)
         check_reference("Objective.advantage", self.advantage, ADVANTAGES)
         self.require_one_of("weighting", WEIGHTINGS)
-        self.require_at_least(0, "kl", "overlong_tokens")
+        self.require_at_least(0, "kl", "overlong_tokens", "skip_below")
         if self.advantage == "multi_scale":
             self.require("overlong_tokens", not self.overlong_tokens, "0: multi_scale needs 0 or 1")
+
+    @property
+    def skips_rollouts(self) -> bool:
+        """Whether a rollout with no advantage has no gradient. An entropy bonus would give one."""
+        return not self.kl and self.name in OBJECTIVES
 
     def rule(self) -> Rule:
         """A user's plain function is a surrogate, averaged as GRPO's is."""

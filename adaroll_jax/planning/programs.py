@@ -1,6 +1,5 @@
 """A step's own programs, compiled at the largest shapes that a config allows."""
 
-import dataclasses
 import math
 import re
 from collections.abc import Iterator
@@ -9,17 +8,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from adaroll_jax.allocation.protocol import Oversampling
 from adaroll_jax.config.config import Config
 from adaroll_jax.grpo.batch import Batch
+from adaroll_jax.grpo.loss import Shared
 from adaroll_jax.grpo.packing import plan_bundles
 from adaroll_jax.grpo.update import Update
 from adaroll_jax.model.network import Network
 from adaroll_jax.model.sharding import sharding
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.pool import Admissions
+from adaroll_jax.sampling.programs import Programs
 from adaroll_jax.sampling.prompts import Prompts
-from adaroll_jax.sampling.slots import Programs
 
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -36,12 +35,12 @@ class Step:
     """Mirrors `Trainer.step` on shapes alone: the same programs, with the same arrays alive."""
 
     def __init__(self, config: Config, network: Network) -> None:
-        allocator, allocation = config.allocation.allocator(), config.allocation
-        more = allocator if isinstance(allocator, Oversampling) else None
-        self._questions = more.candidates if more else allocation.batch_size
-        self._rollouts = more.most_rollouts if more else allocation.budget
-        slots = min(config.sampling.slots, allocator.max_in_flight)
-        sampling = dataclasses.replace(config.sampling, slots=slots)
+        allocator = config.allocation.allocator()
+        self._questions, self._rollouts = allocator.most_groups, allocator.most_rollouts
+        sampling, self._room = (
+            config.sampling.under(allocator),
+            config.sampling.prompt_room(allocator),
+        )
         distribution = TokenDistribution(
             network.shape.vocab_size, sampling.temperature, sampling.top_p
         )
@@ -58,25 +57,23 @@ class Step:
     def phases(self) -> Iterator[str]:
         """Compiles each in turn, and names it first."""
         yield "prefill"
-        prefixes = self._prefill()
+        pages = self._prefill()
         yield "decode"
-        self._decode(prefixes)
+        self._decode(pages)
         yield "update"
         self._learn()
 
-    def _prefill(self) -> Any:
+    def _prefill(self, pages: Any = None, phase: str = "prefill", beside: Any = None) -> Any:
         programs, prompts = self._programs, self._prompts
-        rows = programs.prefill_rows(self._questions, prompts.width())
+        rows = programs.prefill_rows(self._room, prompts.width())
+        if pages is None:
+            shape = (math.ceil(self._room / rows) * rows, programs.positions(prompts.width()))
+            pages = _outputs(programs.no_pages.lower(*shape).compile())
         some = prompts.take(np.arange(rows), rows)
-        part, _ = self._run("prefill", programs.prefill, self.learner.weights, some)
-        if rows >= self._questions:
-            return part
-        wide = _outputs(programs.widen.lower(part, programs.positions(prompts.width())).compile())
-        parts = [
-            jax.tree.map(lambda x: x.update(), (part, wide))  # each is an array of its own
-            for _ in range(0, self._questions, rows)
-        ]
-        return self._run("prefill", programs.join, [x for _, x in parts], beside=parts)
+        page, _ = self._run(
+            phase, programs.prefill, self.learner.weights, some, beside=(pages, beside)
+        )
+        return self._run(phase, programs.write_page, pages, page, np.int32(0), beside=beside)
 
     def _decode(self, prefixes: Any) -> None:
         programs, settings = self._programs, self._programs.settings
@@ -90,6 +87,8 @@ class Step:
         resize = jax.jit(lambda *x: programs.resize_layer(*x, width))
         self._run("decode", resize, pool.cache[0], new.slot, beside=(pool, weights, prefixes))
         self._run("decode", programs.decode, pool, weights, np.float32(1), beside=prefixes)
+        if self._questions > self._room:  # later prompts are computed beside the pool
+            self._prefill(prefixes, "decode", beside=(pool, weights))
 
     def _learn(self) -> None:
         learner, gradient, count = self.learner, self._update.gradient, self._rollouts
@@ -98,7 +97,7 @@ class Step:
         rows = (tokens, tokens.astype(bool), tokens.astype(np.float32))
         batch = Batch(self._prompts, group_id, *rows, np.zeros(count), np.ones(count, bool))
         weighted = self._run("update", gradient.weigh, batch)
-        totals = self._run("update", gradient.no_totals, learner.params, weighted)
+        totals = self._run("update", gradient.no_totals, learner.params, weighted, Shared())
         bundles = plan_bundles(
             self._prompts,
             group_id,
@@ -107,7 +106,7 @@ class Step:
             micro_batch=min(self._config.optimizer.micro_batch, count),
             devices=self._programs.devices,
         )
-        models = (learner.params, learner.reference, learner.frozen)
+        models = (learner.params, learner.reference, learner.frozen, Shared())
         self._run("update", gradient.add_bundle, totals, *models, weighted, next(bundles), True)
         self._run("update", self._update.apply, learner, totals.gradient)
 

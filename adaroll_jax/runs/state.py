@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from adaroll_jax.allocation.protocol import AllocatorState
 from adaroll_jax.grpo.update import Learner
+from adaroll_solver.allocation.protocol import State as AllocatorState
 
 
 class State(NamedTuple):

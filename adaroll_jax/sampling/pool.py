@@ -33,7 +33,7 @@ class Admissions(NamedTuple):
 
     used: jax.Array
     slot: jax.Array
-    question: jax.Array  # its place in the batch
+    group: jax.Array  # numbered in order of opening
     rollout: jax.Array  # its place in its group
     limit: jax.Array
     source: jax.Array  # its prompt's row of keys and values
@@ -109,7 +109,7 @@ def admit(
         limit=pool.limit.at[slot].set(new.limit, mode="drop"),
         running=pool.running.at[slot].set(True, mode="drop"),
         next_input=pool.next_input.at[slot].set(new.first_input, mode="drop"),
-        key=pool.key.at[slot].set(keys(new.question, new.rollout), mode="drop"),
+        key=pool.key.at[slot].set(keys(new.group, new.rollout), mode="drop"),
     )
     return _laid_out(network, pool)
 

@@ -1,14 +1,18 @@
-"""A batch of prompts, each computed once however many rollouts continue it."""
+"""Prompts as the model takes them. Each is computed once, and so is a start that all share."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import jax.numpy as jnp
 import numpy as np
 
-from adaroll_jax.model.attention import KeyValues
+from adaroll_jax.model.attention import Context, KeyValues
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.sharding import KEY_VALUE_AXES, constrain
 from adaroll_jax.sampling.buckets import bucket
+
+SHORTEST_SHARED = 8  # tokens; fewer do not repay a pass of their own
 
 
 def pad_rows(rows: Sequence[Sequence[int]], height: int, width: int) -> tuple[np.ndarray, ...]:
@@ -25,16 +29,25 @@ class Prompts(NamedTuple):
     So every logit comes from a rollout's own row, and keys and values are all that is shared.
     """
 
-    prefix: np.ndarray  # [B, P], all but the last token
+    prefix: np.ndarray  # [B, P], the tokens between the shared ones and the last
     prefix_length: np.ndarray  # [B]
     last_token: np.ndarray  # [B]
+    shared: np.ndarray  # [H], the tokens that every prompt starts with; H may be 0
 
     @classmethod
-    def pad(cls, prompts: Sequence[Sequence[int]], batch_size: int, longest: int) -> Self:
+    def pad(
+        cls, prompts: Sequence[Sequence[int]], batch_size: int, longest: int, shared: int = 0
+    ) -> Self:
         """In the shapes that fit any `batch_size` prompts of up to `longest` tokens."""
-        prefix, lengths = pad_rows([ids[:-1] for ids in prompts], batch_size, max(longest - 1, 1))
+        width = max(longest - 1 - shared, 1)
+        prefix, lengths = pad_rows([ids[shared:-1] for ids in prompts], batch_size, width)
         last, _ = pad_rows([ids[-1:] for ids in prompts], batch_size, 1)
-        return cls(prefix, lengths, last[:, 0])
+        return cls(prefix, lengths, last[:, 0], np.array(prompts[0][:shared], np.int32))
+
+    @property
+    def context_length(self) -> np.ndarray:
+        """[B]: the positions before a rollout's first input."""
+        return len(self.shared) + self.prefix_length
 
     def width(self) -> int:
         """The bucket that holds the longest prefix."""
@@ -42,14 +55,59 @@ class Prompts(NamedTuple):
 
     def take(self, places: np.ndarray, height: int) -> Self:
         """Those prompts, repeated up to `height` rows, and no wider than they need."""
-        taken = type(self)(*(x[np.resize(places, height)] for x in self))
-        return taken._replace(prefix=taken.prefix[:, : taken.width()])
+        prefix, length, last = (x[np.resize(places, height)] for x in self[:3])
+        taken = type(self)(prefix, length, last, self.shared)
+        return taken._replace(prefix=prefix[:, : taken.width()])
+
+
+@dataclass(frozen=True)
+class PromptSet:
+    """The prompts that a step may open, by question."""
+
+    ids: Sequence[Sequence[int]]
+    longest: int
+    shared: int = 0  # how many tokens they all start with
+
+    @classmethod
+    def of(cls, ids: list[list[int]]) -> Self:
+        first, last, most = min(ids), max(ids), min(map(len, ids)) - 1  # the rest sort between
+        shared = next((at for at in range(most) if first[at] != last[at]), most)
+        return cls(ids, max(map(len, ids)), shared if shared >= SHORTEST_SHARED else 0)
+
+    def padded(self, questions: np.ndarray, height: int) -> Prompts:
+        return Prompts.pad([self.ids[i] for i in questions], height, self.longest, self.shared)
+
+
+def prefill_shared(
+    network: Network, params: Params, shared: np.ndarray, sink: Params | None = None
+) -> tuple[KeyValues, Params | None]:
+    """The keys and values of the shared tokens [H], as one row; and the sink."""
+    _, key_values, sink = network.bind(params)(jnp.asarray(shared)[None], sink=sink)
+    return constrain(network.mesh, key_values, KEY_VALUE_AXES), sink
 
 
 def prefill(
-    network: Network, params: Params, prompts: Prompts, sink: Params | None = None
+    network: Network,
+    params: Params,
+    prompts: Prompts,
+    shared: KeyValues | None = None,
+    sink: Params | None = None,
 ) -> tuple[KeyValues, Params | None]:
-    """The keys and values of the prompts' prefixes, a row for each prompt; and the sink."""
-    prefix = constrain(network.mesh, prompts.prefix, ["rows"])
-    _, key_values, sink = network.bind(params)(prefix, sink=sink)
-    return constrain(network.mesh, key_values, KEY_VALUE_AXES), sink
+    """The keys and values of all but the last token, a row for each prompt; and the sink.
+
+    `shared` comes from `prefill_shared`, and is None if the prompts share nothing.
+    """
+    assert (shared is None) == (len(prompts.shared) == 0)
+    prefix, first = (
+        constrain(network.mesh, prompts.prefix, ["rows"]),
+        jnp.zeros_like(prompts.last_token),
+    )
+    before = shared and Context(shared, first + len(prompts.shared), first)
+    _, own, sink = network.bind(params)(prefix, before, sink=sink)
+    if shared:
+        keys, values = (jnp.repeat(x, len(prefix), axis=1) for x in shared)
+        own = KeyValues(
+            jnp.concatenate([keys, own.keys], axis=-1),
+            jnp.concatenate([values, own.values], axis=-2),
+        )
+    return constrain(network.mesh, own, KEY_VALUE_AXES), sink

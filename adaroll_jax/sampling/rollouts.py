@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from adaroll_jax.allocation.protocol import Tally
+from adaroll_solver import Tally
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    """N flat rollouts, ordered by question and then by when they started."""
+    """N flat rollouts, ordered by group and then by when they started."""
 
-    group_id: np.ndarray  # [N], the question's place in the batch
+    group_id: np.ndarray  # [N], numbered in order of opening
     number: np.ndarray  # [N], the rollout's place in its group
     tokens: np.ndarray  # [N, T], 0 beyond `length`
     logprobs: np.ndarray  # [N, T], under the distribution that was sampled; 0 beyond `length`

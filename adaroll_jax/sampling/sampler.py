@@ -5,17 +5,19 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from adaroll_jax.allocation.protocol import Tally
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.prompts import Prompts
+from adaroll_jax.sampling.programs import Programs
+from adaroll_jax.sampling.prompt_cache import PromptCache
+from adaroll_jax.sampling.prompts import PromptSet
 from adaroll_jax.sampling.rollouts import Rollouts
 from adaroll_jax.sampling.settings import Sampling
-from adaroll_jax.sampling.slots import Limit, Programs, Slots
+from adaroll_jax.sampling.slots import Limit, Slots
 from adaroll_jax.sampling.stopwatch import Stopwatch
 from adaroll_jax.sampling.verdicts import Grade, Verdicts
+from adaroll_solver import Tally
 
-Choose = Callable[[Tally, int], np.ndarray]  # (the tally, free slots) → questions to start
+Choose = Callable[[Tally, int], np.ndarray]  # (the tally, free slots) → the group of each to start
 
 
 class Sampler:
@@ -32,35 +34,51 @@ class Sampler:
     def sample(
         self,
         params: Params,
-        prompts: Prompts,
+        prompts: PromptSet,
         key: jax.Array,
+        tally: Tally,
         choose: Choose,
         grade: Grade,
+        *,
+        room: int,
         limit: Limit | None = None,
     ) -> Rollouts:
         """Runs rollouts until `choose` names no more and every one that started has finished.
 
-        A token's randomness is addressed by (`key`, question, rollout, position), so a rollout
+        `choose` may open more groups than `tally` starts with. `room` prompts are held at once.
+        A token's randomness is addressed by (`key`, group, rollout, position), so a rollout
         does not depend on its slot or on what runs beside it. A verdict that does not come at once
         is worked out beside the next decode, and counts after it however soon it is ready.
         `limit` cuts rollouts short, which gives random weights the lengths of real answers.
         """
-        timed, tally = Stopwatch(), Tally.empty(len(prompts.last_token))
+        timed = Stopwatch()
         with timed("prefill"):
-            slots = Slots(self._programs, params, prompts, key)
+            cache = PromptCache(self._programs, params, prompts, tally, room)
+            cache.load()
+            slots = Slots(self._programs, params, cache, key)
         verdicts = Verdicts(grade, tally, self._capacity)
+
+        def start(waiting: list[tuple[int, int]]) -> None:
+            """Those whose prompts are held go first, since loading the others may drop them."""
+            slots.make_room([group for group, _ in waiting])
+            while waiting:
+                if ready := [x for x in waiting if x[0] in cache.rows]:
+                    slots.admit(ready, limit)
+                if waiting := [x for x in waiting if x[0] not in cache.rows]:
+                    with timed("prefill"):
+                        cache.load(group for group, _ in waiting)
 
         while True:
             with timed("allocation"):
                 chosen = choose(tally, self._capacity - len(slots))
-            new = [(int(question), tally.start(question)) for question in chosen]
+            new = [(int(group), tally.start(group)) for group in chosen]
             # With only verdicts left, the allocator may still want more once it knows them.
             if not (new or slots or verdicts.awaited):
                 break
             ended = []
             if new or slots:
                 with timed("decode"):
-                    slots.admit(new, limit)
+                    start(new)
                     ended = list(slots.decode())
             with timed("grading"):
                 verdicts.add(ended)

@@ -14,8 +14,9 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
-        """Adds the block's time to `phase`, and names it in a profiler's trace."""
-        started = time.perf_counter()
+        """Adds the block's time, less that of phases inside it, to `phase`. Names it in a trace."""
+        started, counted = time.perf_counter(), sum(self.seconds.values())
         with jax.profiler.TraceAnnotation(phase):
             yield
-        self.seconds[phase] += time.perf_counter() - started
+        inside = sum(self.seconds.values()) - counted
+        self.seconds[phase] += time.perf_counter() - started - inside

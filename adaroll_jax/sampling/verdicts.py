@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from adaroll_jax import hosts
-from adaroll_jax.allocation.protocol import Tally
 from adaroll_jax.sampling.slots import Finished
 from adaroll_jax.tasks.reward import Verdict, settled
+from adaroll_solver import Tally
 
-Grade = Callable[[int, Sequence[int]], Verdict]  # of (question, its completion)
+Grade = Callable[[int, Sequence[int]], Verdict]  # of (group, its completion)
 LATER = -1.0  # in place of a verdict that is still being worked out
 
 
@@ -35,7 +35,7 @@ class Verdicts:
         self._own = {}
         for place, rollout in zip(new, ended, strict=True):
             if place % jax.process_count() == jax.process_index():
-                verdict = self._grade(rollout.question, rollout.tokens[: rollout.length].tolist())
+                verdict = self._grade(rollout.group, rollout.tokens[: rollout.length].tolist())
                 if isinstance(verdict, Future):
                     self._own[place] = verdict
                 else:
@@ -47,16 +47,17 @@ class Verdicts:
                 self.awaited.append(place)
             else:
                 self.outcomes[place] = outcome
-                self._tally.finish(self.finished[place].question, outcome)
+                self._tally.finish(self.finished[place].group, outcome)
 
     def _shared(self, places: list[int], known: dict[int, float]) -> list[float]:
         own = np.zeros(2 * self._slots + 1, np.float32)  # one shape, so it compiles once
         own[: len(places)] = [known.get(place, LATER) for place in places]
-        own[-1] = zlib.crc32(self._tally.sizes.tobytes()) % 2**24  # exact in float32
+        allocated = np.append(self._tally.questions, self._tally.sizes)
+        own[-1] = zlib.crc32(allocated.tobytes()) % 2**24  # exact in float32
         everyones = hosts.gather(own)
         if (everyones[:, -1] != own[-1]).any():
             raise RuntimeError(
                 "the processes allocated rollouts differently. They need the same software and "
-                "kind of machine, and a utility without randomness."
+                "kind of machine, and an allocator and a utility with no randomness of their own."
             )
         return [float(everyones[place % len(everyones), at]) for at, place in enumerate(places)]

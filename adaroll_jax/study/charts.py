@@ -58,7 +58,7 @@ def mixed_groups(axes: Axes, arms: Arms) -> None:
             axes.plot(
                 *([x[part].mean() for part in parts] for x in (spent, shares)), marker=".", **style
             )
-    axes.set(xlabel="rollouts generated", ylabel="groups with a gradient", ylim=(0, 1.02))
+    axes.set(xlabel="rollouts generated", ylabel="groups with both outcomes", ylim=(0, 1.02))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 

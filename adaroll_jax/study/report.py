@@ -19,7 +19,7 @@ CHARTS: dict[str, Callable[[Axes, Arms], None]] = {
     "pass@1 against time": partial(charts.learning_curves, cost="seconds"),
     "pass@8 against rollouts": partial(charts.learning_curves, cost="rollouts", figure="pass@8"),
     "Group size against difficulty": charts.group_sizes,
-    "Groups with a gradient": charts.mixed_groups,
+    "Groups with both outcomes": charts.mixed_groups,
 }
 
 

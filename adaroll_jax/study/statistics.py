@@ -89,9 +89,7 @@ def describe(x: Estimate, form: str = ".3f", missing: str = "") -> str:
 def table(summary: dict[str, Any]) -> list[list[str]]:
     """A heading, and a row for each arm."""
     goal = f"to {summary['target']:.3f}"
-    rows = [
-        ["arm", "seeds", "rollouts", "pass@1", "paired difference", "pass@8", "with a gradient"]
-    ]
+    rows = [["arm", "seeds", "rollouts", "pass@1", "paired difference", "pass@8", "mixed groups"]]
     rows[0] += [f"rollouts {goal}", f"tokens {goal}"]
     for name, arm in summary["arms"].items():
         rows.append(

@@ -1,32 +1,42 @@
 """The figures that a run logs about its rollouts."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from adaroll_jax.checks import InputError
 from adaroll_jax.evaluation.accuracy import mean_or_none
 from adaroll_jax.sampling.rollouts import Rollouts
 from adaroll_jax.tasks.question import Question
 
 
 def rollout_metrics(
-    rollouts: Rollouts, questions: list[Question], min_group: int
+    rollouts: Rollouts, questions: list[Question], fair_rollouts: int
 ) -> dict[str, Any]:
+    """The first `fair_rollouts` of each group were drawn whatever the outcomes before them."""
     tally, outcome = rollouts.tally, rollouts.outcome
-    graded = ~np.isnan(outcome)
-    asked = tally.sizes > 0  # dynamic sampling is offered more questions than it uses
-    levels = [question.level for question, used in zip(questions, asked, strict=True) if used]
+    graded, asked = ~np.isnan(outcome), tally.sizes > 0
+    levels = [questions[number].level for number in tally.questions[asked]]
     return {
         "group_sizes": tally.sizes[asked].tolist(),
         "successes": tally.successes[asked].tolist(),
         "failures": tally.failures[asked].tolist(),
         **({"levels": levels} if set(levels) != {None} else {}),
         "reward": mean_or_none(outcome[graded]),
-        # Only the first min_group rollouts are drawn whatever the outcomes, so only they are fair.
-        "accuracy": mean_or_none(outcome[graded & (rollouts.number < min_group)]),
+        "accuracy": mean_or_none(outcome[graded & (rollouts.number < fair_rollouts)]),
         "mixed_groups": mean_or_none(((tally.successes > 0) & (tally.failures > 0))[asked]),
         "tokens": int(rollouts.length.sum()),
         "cut_off": mean_or_none(~rollouts.stopped),
         "ungraded": int((~graded).sum()),
         "occupancy": int(rollouts.length.sum()) / rollouts.slot_steps,
     }
+
+
+def with_allocators_own(row: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """An allocator that chooses its questions may give a better estimate of `accuracy`."""
+    if taken := sorted(row.keys() & own.keys() - {"accuracy"}):
+        raise InputError(
+            f"The allocator's metric {taken[0]!r} has a name that the log already uses"
+        )
+    return row | dict(own)

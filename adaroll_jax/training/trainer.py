@@ -1,16 +1,14 @@
 """The parts of a run, joined: one training step, and one evaluation."""
 
-import dataclasses
 import logging
 import math
 import time
-from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from adaroll_jax import hosts
-from adaroll_jax.allocation.protocol import Oversampling
 from adaroll_jax.checks import InputError
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.idle_settings import idle_settings
@@ -20,17 +18,19 @@ from adaroll_jax.grpo.update import Update
 from adaroll_jax.model.base_model import open_model
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.progress import Progress
-from adaroll_jax.randomness import Stream, batch_at, sampling_key
+from adaroll_jax.randomness import Stream, sampling_key, uniform_draws
 from adaroll_jax.runs.state import State
 from adaroll_jax.sampling.generator import Generator
-from adaroll_jax.sampling.prompts import Prompts
 from adaroll_jax.sampling.rollouts import Rollouts
+from adaroll_jax.sampling.stopwatch import Stopwatch
 from adaroll_jax.tasks.reward import make_verifier, timeouts
 from adaroll_jax.tasks.splits import split_questions
 from adaroll_jax.tasks.task import Task
+from adaroll_jax.training.allocator_step import AllocatorStep, initial_state
 from adaroll_jax.training.host_memory import release_freed_memory
-from adaroll_jax.training.metrics import rollout_metrics
+from adaroll_jax.training.metrics import rollout_metrics, with_allocators_own
 from adaroll_jax.training.warm_start import warm_start
+from adaroll_solver import Feedback, Outcomes, TrainingSet
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,6 @@ class Trainer:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.allocator = config.allocation.allocator()
-        self._oversampling = self.allocator if isinstance(self.allocator, Oversampling) else None
         config.objective.check_functions()
         training, held_out = split_questions(config.data)
         self.verifier = make_verifier(config.data)
@@ -54,10 +53,18 @@ class Trainer:
         self.held_out = Task.encode(held_out, tokenizer, config.data)
         self.generator = Generator(
             self.model,
-            dataclasses.replace(sampling, slots=min(sampling.slots, self.allocator.max_in_flight)),
+            sampling.under(self.allocator),
+            self.training.prompts + self.held_out.prompts,
             batch_size=config.allocation.batch_size,
-            longest_prompt=max(map(len, self.training.prompts + self.held_out.prompts)),
         )
+        self._prompts = self.generator.prompts(self.training)
+        self.questions = TrainingSet(
+            len(self.training),
+            config.run.seed,
+            prompt_tokens=np.array([len(x) - 1 - self._prompts.shared for x in self._prompts.ids]),
+            rollout_tokens=max(sampling.max_new_tokens / 2, 1),
+        )
+        initial_state(self.allocator, self.questions)
         self._check_sizes()
         for name, cause in idle_settings(config).items():
             logger.warning("%s has no effect with %s.", name, cause)
@@ -72,47 +79,74 @@ class Trainer:
             )
         else:
             params = self.model.load_params()
-        return State(0, self.update.init(params), self.allocator.init(len(self.training)))
+        return State(0, self.update.init(params), initial_state(self.allocator, self.questions))
 
     def state_shapes(self) -> State:
         """What a checkpoint is restored into."""
-        return State(0, self.update.learner_shapes, self.allocator.init(len(self.training)))
+        return State(0, self.update.learner_shapes, initial_state(self.allocator, self.questions))
 
     def step(self, state: State) -> tuple[State, Row]:
         """Samples N rollouts as the allocator says, and makes one update from them."""
         started, earlier_timeouts = time.perf_counter(), timeouts(self.verifier)
-        step, seed, allocation = state.step + 1, self.config.run.seed, self.config.allocation
-        offered = self._oversampling.candidates if self._oversampling else allocation.batch_size
-        questions = batch_at(seed, Stream.TRAINING, step, offered, len(self.training))
-        task = self.training.select(questions)
-        prompts, rollouts = self.generator.sample(
-            state.learner.weights,
-            task,
-            self.verifier,
-            sampling_key(seed, Stream.TRAINING, step),
-            partial(self.allocator.choose, state.allocator, questions),
+        timed, step = Stopwatch(), state.step + 1
+        with timed("allocation"):
+            allocation = AllocatorStep(self.allocator, state.allocator, self.questions, step)
+        rollouts = self.sample(
+            state, allocation, sampling_key(self.config.run.seed, Stream.TRAINING, step)
         )
+        with timed("allocation"):
+            allocator, feedback = allocation.finish(self.outcomes(rollouts))
         sampled = time.perf_counter()
         if self.model.folder and self.model.network.on_cpu:
             release_freed_memory()
 
-        learner, losses = self.update.step(state.learner, self._batch(prompts, rollouts))
-        updated = time.perf_counter()
+        learner, losses = self.update.step(state.learner, self.batch(rollouts, feedback))
+        fair = self.config.allocation.min_group if self.allocator.draws_evenly else 0
         metrics = {
             "step": step,
-            **rollout_metrics(rollouts, task.questions, allocation.min_group),
+            **rollout_metrics(rollouts, self.training.questions, fair),
             **{name: x if math.isfinite(x) else None for name, x in losses.items()},
             "grading_timeouts": int(hosts.gather(timeouts(self.verifier) - earlier_timeouts).sum()),
             "sampling_seconds": sampled - started,
-            **{f"{phase}_seconds": seconds for phase, seconds in rollouts.seconds.items()},
-            "update_seconds": updated - sampled,
+            **{
+                f"{x}_seconds": seconds + timed.seconds[x]
+                for x, seconds in rollouts.seconds.items()
+            },
+            "update_seconds": time.perf_counter() - sampled,
+            "seconds": time.perf_counter() - started,
         }
-        if "prior" in state.allocator:
-            metrics["prior"] = state.allocator["prior"].tolist()
-        allocator = self.allocator.update(state.allocator, questions, rollouts.tally)
-        metrics["allocation_seconds"] += time.perf_counter() - updated
-        metrics["seconds"] = time.perf_counter() - started
-        return State(step, learner, allocator), metrics
+        return State(step, learner, allocator), with_allocators_own(metrics, feedback.metrics)
+
+    def sample(self, state: State, allocation: AllocatorStep, key: jax.Array) -> Rollouts:
+        room = self.config.sampling.prompt_room(self.allocator)
+        asked = (self.training, self.verifier, key, allocation.tally, allocation.choose, room)
+        return self.generator.sample(state.learner.weights, *asked)
+
+    def outcomes(self, rollouts: Rollouts) -> Outcomes:
+        """Copies, since they go to the allocator."""
+        margin, limit = self.config.objective.overlong_tokens, rollouts.tokens.shape[1]
+        rewards = rollouts.outcome + overlong_penalty(rollouts.length, limit, margin)
+        return Outcomes(
+            *map(np.array, (rollouts.group_id, rollouts.outcome, rewards, rollouts.length))
+        )
+
+    def batch(self, rollouts: Rollouts, feedback: Feedback) -> Batch:
+        """In the shapes of the allocator's largest step, so that every step shares its programs."""
+        tally, group_id = rollouts.tally, rollouts.group_id
+        # A group shares its draw, so that skipping often spares its prompt too.
+        draws = uniform_draws(self.config.run.seed, Stream.SKIPPING, tally.step, len(tally))
+        return Batch(
+            self._prompts.padded(tally.questions, self.allocator.most_groups),
+            group_id,
+            rollouts.tokens,
+            rollouts.mask,
+            rollouts.logprobs,
+            self.outcomes(rollouts).reward,
+            valid=~np.isnan(rollouts.outcome),
+            weights=feedback.weights,
+            baselines=feedback.baselines,
+            draws=draws[group_id],
+        ).padded(self.allocator.most_rollouts)
 
     def evaluate(self, state: State, progress: Progress) -> tuple[Row, list[Row]]:
         """pass@k on the held-out questions, and a few completions. The random keys never change."""
@@ -141,17 +175,6 @@ class Trainer:
         ]
         return {"step": state.step, **metrics}, examples
 
-    def _batch(self, prompts: Prompts, rollouts: Rollouts) -> Batch:
-        rewards, outcome = rollouts.outcome, rollouts.outcome
-        if margin := self.config.objective.overlong_tokens:
-            rewards = outcome + overlong_penalty(rollouts.length, rollouts.tokens.shape[1], margin)
-        rows = (rollouts.group_id, rollouts.tokens, rollouts.mask, rollouts.logprobs)
-        batch = Batch(prompts, *rows, rewards, valid=~np.isnan(outcome))
-        if self._oversampling is None:
-            return batch
-        trained = self._oversampling.trained(rollouts.group_id, outcome)
-        return batch._replace(trained=trained).padded(self._oversampling.most_rollouts)
-
     def _check_sizes(self) -> None:
         config = self.config
         if config.run.eval_every and not self.held_out:
@@ -159,7 +182,7 @@ class Trainer:
                 "Data.source has too few questions to hold any out. "
                 "Give a Data.eval_source, or set Run.eval_every = 0."
             )
-        if len(self.training) < config.allocation.batch_size:
+        if self.allocator.draws_evenly and len(self.training) < config.allocation.batch_size:
             logger.warning(
                 "There are %d training questions for Allocation.batch_size = %d: batches will "
                 "repeat some, as separate groups.",

@@ -16,10 +16,11 @@ from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.network import Params
 from adaroll_jax.model.sharding import weight_shardings
 from adaroll_jax.progress import Progress
-from adaroll_jax.randomness import Stream, batch_at
+from adaroll_jax.randomness import Stream
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import Prompts, pad_rows, prefill
 from adaroll_jax.tasks.task import Task
+from adaroll_solver.allocation.training_set import batch_at
 
 RAMP_STEPS = 40
 ACCURACY_WINDOW = 10  # steps

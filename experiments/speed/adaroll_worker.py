@@ -11,9 +11,10 @@ import numpy as np
 
 from adaroll_jax import Config
 from adaroll_jax.progress import Progress
-from adaroll_jax.randomness import Stream, batch_at
+from adaroll_jax.randomness import Stream
 from adaroll_jax.tasks.reward import closing, settled
 from adaroll_jax.training.trainer import Trainer
+from adaroll_solver.allocation.training_set import batch_at
 from experiments.speed.hardware import CompileClock, step_operations
 from experiments.speed.job import LEARNING_RATE, PHASES, Job, MixedRewards, Turns
 

@@ -1,23 +1,22 @@
 """Steps on random weights and prompts, with answers of given lengths. Nothing is downloaded."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from adaroll_jax import Mesh, Model, Objective, Optimizer, Sampling
-from adaroll_jax.allocation.uniform import fill_evenly
 from adaroll_jax.grpo.batch import Batch
 from adaroll_jax.grpo.update import Update
 from adaroll_jax.model.architecture import Architecture
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.prompts import Prompts
+from adaroll_jax.sampling.prompts import PromptSet
 from adaroll_jax.sampling.sampler import Sampler
 from adaroll_jax.sampling.stopwatch import Stopwatch
+from adaroll_solver import Tally
 from experiments.speed.hardware import weight_counts
 
 GROUP_SIZE = 8
@@ -53,16 +52,24 @@ def random_steps(
         rng = np.random.default_rng(seed)
         sizes = rng.choice(uneven_lengths(90, 512), questions)
         ids = [rng.integers(shape.vocab_size, size=int(size)).tolist() for size in sizes]
-        prompts = Prompts.pad(ids, questions, 512)
+        prompts, tally = PromptSet(ids, 512), Tally(questions)
+        tally.open(np.arange(questions))
         limits = rng.choice(lengths, (questions, GROUP_SIZE))
-        choose = partial(fill_evenly, group_size=GROUP_SIZE)
         rollouts = sampler.sample(
-            learner.weights, prompts, jax.random.key(seed), choose, lambda *_: 0, limits.item
+            learner.weights,
+            prompts,
+            jax.random.key(seed),
+            tally,
+            lambda tally, count: tally.fill(GROUP_SIZE, count),
+            lambda *_: 0,
+            room=questions,
+            limit=limits.item,
         )
         timed = Stopwatch()
         if micro_batch:
             rows = (rollouts.group_id, rollouts.tokens, rollouts.mask, rollouts.logprobs)
-            batch = Batch(prompts, *rows, rollouts.number % 2.0, rollouts.length > 0)
+            padded = prompts.padded(tally.questions, questions)
+            batch = Batch(padded, *rows, rollouts.number % 2.0, rollouts.length > 0)
             with timed("update"):
                 learner, _ = update.step(learner, batch)
 

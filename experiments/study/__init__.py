@@ -1,1 +1,1 @@
-"""Does adaptive allocation learn more from the same rollouts? See docs/study.md."""
+"""Does moving rollouts within a batch learn more from the same rollouts? See docs/method.md."""

@@ -1,4 +1,4 @@
-"""Runs a part of the study of docs/study.md. The same command resumes it.
+"""Compares the allocators that divide a fixed batch. The same command resumes it.
 
 python -m experiments.study tiny --workdir runs/study
 python -m experiments.study smollm2 --workdir runs/study
@@ -54,7 +54,7 @@ def _tiny(workdir: Path) -> None:
 
     run_jobs(plan.tuning_jobs(), workdir)
     run_jobs(plan.testing_jobs(plan.tuning_results(workdir)), workdir)
-    found = summary.write_summary(workdir, HERE / "tiny.json", HERE.parents[1] / "docs/study.png")
+    found = summary.write_summary(workdir, HERE / "tiny.json", workdir / "curves.png")
     _print(summary.tables(found))
 
 

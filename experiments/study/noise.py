@@ -11,14 +11,12 @@ import os
 
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 
-from functools import partial
-
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from adaroll_jax.grpo.batch import Batch
 from adaroll_jax.progress import Progress
-from adaroll_jax.randomness import Stream, batch_at, sampling_key
+from adaroll_jax.randomness import Stream, sampling_key
+from adaroll_jax.training.allocator_step import AllocatorStep
 from adaroll_jax.training.trainer import Trainer
 from experiments.study.configs import arm_config
 
@@ -38,19 +36,11 @@ SEEDS, BATCHES = (100, 101), 60
 
 def gradients(trainer: Trainer) -> np.ndarray:
     """[batches, 2, weights]."""
-    state, task = trainer.initial_state(Progress()), trainer.training
-    size, seed = trainer.config.allocation.batch_size, trainer.config.run.seed
-    found = []
+    state, seed, found = trainer.initial_state(Progress()), trainer.config.run.seed, []
     for draw in range(2 * BATCHES):
-        questions = batch_at(seed, Stream.TRAINING, draw // 2 + 1, size, len(task))
-        prompts, x = trainer.generator.sample(
-            state.learner.weights,
-            task.select(questions),
-            trainer.verifier,
-            sampling_key(seed, Stream.TRAINING, draw),
-            partial(trainer.allocator.choose, state.allocator, questions),
-        )
-        batch = Batch(prompts, x.group_id, x.tokens, x.mask, x.logprobs, x.outcome, x.length > 0)
+        step = AllocatorStep(trainer.allocator, state.allocator, trainer.questions, draw // 2 + 1)
+        rollouts = trainer.sample(state, step, sampling_key(seed, Stream.TRAINING, draw))
+        batch = trainer.batch(rollouts, step.finish(trainer.outcomes(rollouts))[1])
         found.append(ravel_pytree(trainer.update.gradient(state.learner.params, None, batch)[1])[0])
     return np.reshape(found, (BATCHES, 2, -1))
 

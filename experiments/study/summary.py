@@ -52,7 +52,7 @@ def write_summary(workdir: Path, out: Path, picture: Path) -> dict[str, Any]:
 
 
 def tables(summary: dict[str, Any]) -> Iterator[list[list[str]]]:
-    """Those of docs/study.md, each with its heading first."""
+    """Each has its heading first."""
 
     def results(part: dict[str, Any], arms: list[str]) -> list[list[str]]:
         rows = [

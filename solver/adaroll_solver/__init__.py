@@ -1,5 +1,9 @@
 """Decides which question gets the next rollout. Knows nothing of language models."""
 
+from adaroll_solver.allocation.protocol import Allocator, Feedback, Outcomes
+from adaroll_solver.allocation.tally import Tally
+from adaroll_solver.allocation.training_set import TrainingSet
+from adaroll_solver.curriculum import Curriculum, CurriculumBatch
 from adaroll_solver.fitting import fit_prior
 from adaroll_solver.policy import Policy, load_policy
 from adaroll_solver.priors import Beta, Mixture
@@ -8,10 +12,17 @@ from adaroll_solver.solve import solve_policy
 from adaroll_solver.utilities import Utility
 
 __all__ = [
+    "Allocator",
     "Beta",
+    "Curriculum",
+    "CurriculumBatch",
+    "Feedback",
     "Mixture",
+    "Outcomes",
     "Policy",
     "Simulation",
+    "Tally",
+    "TrainingSet",
     "Utility",
     "fit_prior",
     "load_policy",

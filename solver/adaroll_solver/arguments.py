@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 
-def whole_number(name: str, value: object, at_least: int) -> int:
+def whole_number(name: str, value: object, at_least: int, at_most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:
         raise ValueError(f"{name} must be a whole number, {at_least} or more, not {value!r}")
+    if at_most is not None and int(value) > at_most:
+        raise ValueError(f"{name} must be at most {at_most:,}, not {int(value):,}")
     return int(value)
 
 

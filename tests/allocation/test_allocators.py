@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 
 from adaroll_jax import Allocation, Beta, InputError, Utility
-from tests.allocation.waves import run_in_waves
+from tests.allocation.waves import InOrder, play
 
 
 def sizes_for(settings, outcome):
-    allocator, questions = settings.allocator(), np.arange(settings.batch_size)
-    return run_in_waves(allocator, allocator.init(100), questions, outcome).sizes.tolist()
+    return play(settings.allocator(), InOrder(100), outcome).tally.sizes.tolist()
 
 
 def first_never_solved(question, number):
@@ -62,6 +61,12 @@ def test_ungraded_rollouts_spend_the_budget_and_say_nothing():
         ({"history_discount": 1.5}, "from 0 to 1"),
         ({"history_discount": 0.5, "group_size": 64}, "max_group of at most 128"),
         ({"strategy": "unifrom"}, "Did you mean 'uniform'"),
+        ({"strategy": "math:pi"}, "must be a subclass of adaroll_solver.Allocator"),
+        ({"strategy": "curriculum", "focus": -1}, "focus must be from 0 to 16"),
+        ({"strategy": "spo", "options": {"discont": 1}}, "'discont'. It takes .*discount"),
+        ({"strategy": "spo", "options": {"discount": 2}}, "Allocation: discount"),
+        ({"strategy": "curriculum", "options": {"focus": 1}}, "set Allocation.focus"),
+        ({"options": {"rates": np.ones(2)}}, "plain values"),
     ],
 )
 def test_impossible_settings_are_refused(settings, cause):

@@ -7,28 +7,28 @@ import numpy as np
 import pytest
 
 from adaroll_jax import Allocation, Beta, Mixture, fit_prior
-from adaroll_jax.allocation import following
-from adaroll_jax.allocation.protocol import Tally
+from adaroll_solver import Tally
+from adaroll_solver.allocation import following
 from adaroll_solver.priors import as_rows
-from tests.allocation.waves import run_in_waves
+from tests.allocation.waves import InOrder, play
 
 pytestmark = pytest.mark.usefixtures("optimised")
 
 RATES = np.random.default_rng(0).beta(3, 0.6, size=64)  # a model that is mostly right
+QUESTIONS = InOrder(64)
 
 
 def step(allocator, state, number):
     """Half of the questions, with outcomes that depend on the step's number alone."""
-    questions = np.arange(32) + 32 * (number % 2)
-    outcomes = np.random.default_rng(number).random((32, 12)) < RATES[questions, None]
-    tally = run_in_waves(allocator, state, questions, outcomes.item)
-    return allocator.update(state, questions, tally), tally
+    outcomes = np.random.default_rng(number).random((64, 12)) < RATES[:, None]
+    played = play(allocator, QUESTIONS, outcomes.item, state, number)
+    return played.state, played.tally
 
 
 def run(steps, state=None, first=1, **settings):
     """The state before each step and after the last, and each step's tally."""
     allocator = Allocation(batch_size=32, group_size=5, max_group=12, **settings).allocator()
-    states, tallies = [state or allocator.init(64)], []
+    states, tallies = [state or allocator.init(QUESTIONS)], []
     for number in range(first, first + steps):
         state, tally = step(allocator, states[-1], number)
         states.append(state)
@@ -60,10 +60,11 @@ def test_a_step_does_not_wait_for_the_fit_that_it_starts(monkeypatch):
 
     monkeypatch.setattr(following, "fit_prior", slow_fit)
     allocator = Allocation(batch_size=32, group_size=5, max_group=12, refit_every=2).allocator()
-    state = allocator.init(64)
+    state = allocator.init(QUESTIONS)
     for number in (1, 2):
         state, _ = step(allocator, state, number)
-    assert len(allocator.choose(state, np.arange(32), Tally.empty(32), 8)) == 8
+    allocator.plan(state, QUESTIONS, tally := Tally(64, step=3))
+    assert len(allocator.choose(state, QUESTIONS, tally, 8)) == 8
     assert not threads
     may_finish.set()
     state, _ = step(allocator, state, 3)
@@ -91,13 +92,13 @@ def test_a_new_allocator_goes_on_exactly_from_any_state(settings):
 def test_history_is_discounted_at_each_visit_and_changes_the_groups():
     states, tallies = run(3, history_discount=0.5)
     first, _, third = (np.array([tally.successes, tally.failures]) for tally in tallies)
-    np.testing.assert_array_equal(states[-1]["history"][:, 32:], first / 4 + third / 2)
+    np.testing.assert_array_equal(states[-1]["history"][:, :32], first / 4 + third / 2)
     _, plain = run(3)
     assert [(a.sizes == b.sizes).all() for a, b in zip(plain, tallies, strict=True)] == [1, 1, 0]
 
 
 def test_a_question_twice_in_a_batch_is_discounted_once():
     allocator = Allocation(batch_size=2, max_group=12, history_discount=0.5).allocator()
-    tally = Tally(np.array([1, 3]), np.array([7, 5]), np.zeros(2, int))
-    state = allocator.update(allocator.init(2), np.array([1, 1]), tally)
-    assert state["history"].tolist() == [[0, 2], [0, 6]]
+    played = play(allocator, InOrder(1), lambda _, number: number < 2)
+    assert played.tally.questions.tolist() == [0, 0]
+    assert played.state["history"].tolist() == [[2], [6]]

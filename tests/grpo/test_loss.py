@@ -14,7 +14,8 @@ import torch
 from adaroll_jax import Objective
 from adaroll_jax.grpo.batch import Batch
 from adaroll_jax.grpo.gradient import Gradient
-from adaroll_jax.grpo.packing import plan_bundles
+from adaroll_jax.grpo.loss import Shared
+from adaroll_jax.grpo.packing import plan_bundles, row_widths
 from adaroll_jax.model.network import Network
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import Prompts
@@ -140,8 +141,10 @@ def test_temporaries_stay_far_below_the_full_logits(llama):
     sizes = {"width": length, "micro_batch": rows, "devices": 1}
     (bundle,) = plan_bundles(batch.prompts, each, each + length, **sizes)
     weighted = gradient.weigh(batch)
-    totals = jax.eval_shape(gradient.no_totals, params, weighted)
-    lowered = gradient.add_bundle.lower(totals, params, None, None, weighted, bundle, False)
+    totals = jax.eval_shape(gradient.no_totals, params, weighted, Shared())
+    lowered = gradient.add_bundle.lower(
+        totals, params, None, None, Shared(), weighted, bundle, False
+    )
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 0.2 * 4 * rows * length * vocab
 
 
@@ -160,6 +163,29 @@ def test_buckets_of_prompts_and_completions_change_nothing(compare, monkeypatch)
     batch = naive.random_batch([7, 3, 2, 6], width=50)._replace(prompts=Prompts.pad(prompts, 4, 99))
     batch.mask[:, 20:] = False
     compare(batch, Objective(), 3, partial(naive.loss, batch=batch, objective=Objective()))
+
+
+@pytest.mark.parametrize("objective", [Objective(), Objective(name="gspo", kl=0.3)])
+def test_a_shared_start_changes_nothing(compare, monkeypatch, objective):
+    prompts = [[0, 4, 5, 6, 7, 8, 9, 9, 3, *ids] for ids in naive.PROMPTS]
+    monkeypatch.setattr(naive, "PROMPTS", prompts)
+    batch = naive.random_batch([7, 1, 2, 6])._replace(prompts=Prompts.pad(prompts, 4, 17, shared=9))
+    compare(batch, objective, 1, partial(naive.loss, batch=batch, objective=objective))
+
+
+def test_short_groups_get_narrow_rows_which_changes_nothing(compare):
+    batch, lengths = (
+        naive.random_batch([2, 2, 2, 2], width=130),
+        np.array([9, 20, 30, 31, 40, 125, 1, 3]),
+    )
+    batch = batch._replace(
+        group_id=np.arange(8) // 2,
+        mask=np.arange(130) < lengths[:, None],
+        logprobs=np.full((8, 130), -3.3),
+        rewards=np.arange(8) % 2.0,
+    )
+    assert row_widths(batch.group_id, lengths, 130)[::2].tolist() == [32, 64, 128, 32]
+    compare(batch, Objective(), 2, partial(naive.loss, batch=batch, objective=Objective()))
 
 
 def test_each_rollout_is_planned_once_in_a_row_that_holds_it():

@@ -43,7 +43,7 @@ def test_every_pairing_equals_its_formula_in_value_and_gradient(name, advantage)
     batch.valid[3], batch.rewards[3] = False, np.nan
     weighting = list(WEIGHTINGS)[list(ADVANTAGES).index(advantage) % 2]
     if advantage in ("grpo", "centered"):
-        batch = batch._replace(trained=np.arange(18) % 4 > 0)
+        batch = batch._replace(weights=np.arange(18) % 4 > 0)
     objective = Objective(name=name, advantage=advantage, weighting=weighting)
     new = torch.tensor(moved(batch.logprobs), dtype=torch.float64, requires_grad=True)
     expected = formulas.loss(objective, batch, [x[m] for x, m in zip(new, batch.mask, strict=True)])

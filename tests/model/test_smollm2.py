@@ -10,7 +10,7 @@ import transformers
 from adaroll_jax.grpo.logprobs import packed_logprobs
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.prompts import prefill
+from adaroll_jax.sampling.prompts import prefill, prefill_shared
 from tests.models import load, load_reference, logits_of, make_sampler, sample
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
@@ -80,10 +80,12 @@ def test_sampler_and_trainer_give_the_same_log_probabilities(smollm2, prompts):
     sampler = make_sampler(model, distribution, max_new_tokens=24, decode_steps=24)
     padded, rollouts = sample(sampler, params, prompts, np.array([1, 3, 2]))
     mask = rollouts.mask
+    assert len(padded.shared) > 20  # the template's system message
 
     @jax.jit
     def score(params):
-        prefixes, _ = prefill(model.network, params, padded)
+        shared, _ = prefill_shared(model.network, params, padded.shared)
+        prefixes, _ = prefill(model.network, params, padded, shared)
         rows = rollouts.group_id, rollouts.tokens[:, None], mask[:, None]  # one rollout in each
         return packed_logprobs(model.network, distribution, padded, params, prefixes, *rows)[0]
 

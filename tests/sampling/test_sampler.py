@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from adaroll_jax import Allocation, Objective
-from adaroll_jax.allocation.uniform import fill_evenly
+from adaroll_jax import Allocation, Objective, TrainingSet
 from adaroll_jax.grpo.batch import Batch
 from adaroll_jax.grpo.gradient import Gradient
 from adaroll_jax.randomness import Stream, sampling_key
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.prompts import Prompts
-from tests.models import WORDS, load_reference, make_sampler, sample
+from adaroll_jax.sampling.prompts import Prompts, PromptSet
+from tests.models import WORDS, load_reference, make_sampler, opened, sample
 
 PROMPTS = [[0, 7, 8, 9, 10, 11], [5], [0, 2, 1, 12]]  # stop tokens inside one, and no prefix in one
 PLAIN = TokenDistribution(len(WORDS))
@@ -125,14 +124,14 @@ def test_slots_are_refilled_as_outcomes_arrive_and_no_rollout_is_dropped(llama):
     def choose(tally, count):
         in_flight.append(tally.pending.sum())
         assert count == 4 - in_flight[-1]
-        return allocator.choose({}, np.arange(3), tally, count)
+        return allocator.choose({}, TrainingSet(3), tally, count)
 
     def grade(question, completion):
         graded.append((question, completion))
         return 0 if question == 1 else sum(q == question for q, _ in graded) % 2
 
-    sampler, prompts = make_sampler(model, PLAIN, decode_steps=1), Prompts.pad(PROMPTS, 3, 6)
-    rollouts = sampler.sample(params, prompts, jax.random.key(0), choose, grade)
+    sampler, prompts = make_sampler(model, PLAIN, decode_steps=1), PromptSet.of(PROMPTS)
+    rollouts = sampler.sample(params, prompts, jax.random.key(0), opened(3), choose, grade, room=3)
 
     sizes = np.bincount(rollouts.group_id)
     assert sizes.tolist() == rollouts.tally.sizes.tolist()
@@ -146,7 +145,7 @@ def test_slots_are_refilled_as_outcomes_arrive_and_no_rollout_is_dropped(llama):
 def test_a_slow_verdict_is_awaited_after_the_next_decode_however_soon_it_is_ready(llama):
     model, params = llama
     sampler = make_sampler(model, TokenDistribution(model.tokenizer.vocab_size), slots=2)
-    prompts, decode, events = Prompts.pad([[0, 4]], 1, 2), sampler._programs.decode, []
+    prompts, decode, events = PromptSet.of([[0, 4]]), sampler._programs.decode, []
 
     class Ready(Future):
         def result(self):
@@ -155,11 +154,17 @@ def test_a_slow_verdict_is_awaited_after_the_next_decode_however_soon_it_is_read
 
     def choose(tally, count):
         events.append(f"chose at {tally.successes[0]}")
-        return fill_evenly(tally, count, group_size=6)
+        return tally.fill(6, count)
 
     sampler._programs.decode = lambda *x: events.append("decoded") or decode(*x)
     rollouts = sampler.sample(
-        params, prompts, jax.random.key(0), choose, lambda *_: events.append("sent") or Ready()
+        params,
+        prompts,
+        jax.random.key(0),
+        opened(1),
+        choose,
+        lambda *_: events.append("sent") or Ready(),
+        room=1,
     )
     first = events.index("sent")
     after = [event for event in events[first:] if event != "sent"]
@@ -170,7 +175,7 @@ def test_a_slow_verdict_is_awaited_after_the_next_decode_however_soon_it_is_read
 
 def test_a_pool_that_widens_and_halves_equals_whole_sequences(llama, llama_folder, monkeypatch):
     model, params = llama
-    monkeypatch.setattr("adaroll_jax.sampling.slots.PREFILL_TOKENS", 64)  # two prompts at a time
+    monkeypatch.setattr("adaroll_jax.sampling.programs.PREFILL_TOKENS", 64)  # two prompts at a time
     rng = np.random.default_rng(0)
     prompts = [rng.integers(3, 20, size=size).tolist() for size in (3, 20, 1, 35, 9)]
     limits = rng.integers(1, 41, size=(5, 2))

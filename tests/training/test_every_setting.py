@@ -20,7 +20,7 @@ from adaroll_jax import Config, InputError, train
 from adaroll_jax.progress import Progress
 from adaroll_jax.tasks.reward import closing, settled
 from adaroll_jax.training.trainer import Trainer
-from tests.allocation.waves import run_in_waves
+from tests.allocation.waves import InOrder, play
 from tests.models import write_model
 from tests.runs import quick_config, untimed
 
@@ -33,15 +33,13 @@ def prompts(config, _):
 def group_sizes(config, _):
     """Over several visits to the same questions, whose outcomes are drawn without a model."""
     allocator, rng, sizes = config.allocation.allocator(), np.random.default_rng(0), []
-    count = getattr(allocator, "candidates", config.allocation.batch_size)
-    state, questions = allocator.init(count), np.arange(count)
+    state, questions = None, InOrder(config.allocation.batch_size)
 
     def outcome(question, _):
         return rng.random() < [0.03, 0.2, 0.5, 0.97][question % 4]
 
-    for _ in range(6):
-        tally = run_in_waves(allocator, state, questions, outcome)
-        state = allocator.update(state, questions, tally)
+    for step in range(1, 7):
+        tally, _, state, _ = play(allocator, questions, outcome, state, step)
         sizes.append(tally.sizes.tolist())
     return sizes
 
@@ -75,7 +73,7 @@ def arithmetic(config, _):
 
         def add_bundle(totals, *others):
             seen.append(str(update.gradient.add_bundle.trace(totals, *others).jaxpr))
-            seen.append([x.tolist() for x in others[3]])
+            seen.append([x.tolist() for x in others[4]])
             return totals
 
         gradient.add_bundle = add_bundle
@@ -136,6 +134,12 @@ CHANGES = [
     (group_sizes, "Allocation.refit_window = 2", SMALL, "Allocation.refit_every = 2"),
     (group_sizes, "Allocation.history_discount = 0.5", SMALL),
     (group_sizes, "Allocation.max_draws = 1", "Allocation.strategy = 'dynamic_sampling'"),
+    (group_sizes, "Allocation.focus = 1.0", "Allocation.strategy = 'curriculum'"),
+    (
+        group_sizes,
+        "Allocation.options = {'round_size': 3}",
+        "Allocation.strategy = 'reinforce_ada'",
+    ),
     (rollouts, "Run.seed = 1"),
     (rollouts, "Model.source = 'other'"),
     (rollouts, "Model.dtype = 'bfloat16'"),
@@ -154,6 +158,7 @@ CHANGES = [
     (arithmetic, "Objective.advantage = 'rloo'"),
     (arithmetic, "Objective.weighting = 'rollout'"),
     (arithmetic, "Objective.kl = 0.1"),
+    (arithmetic, "Objective.skip_below = 1.5"),
     (arithmetic, "Optimizer.micro_batch = 4"),
     (weights, "Optimizer.learning_rate = 1e-3"),
     (weights, "Optimizer.warmup_steps = 2"),
@@ -219,6 +224,12 @@ def test_a_setting_that_stays_as_it_was_shows_nowhere(observe, place):
         (["Allocation.strategy = 'uniform'", "Allocation.waves = 2"], "Allocation.waves has no"),
         (["Model.lora_alpha = 4.0"], "no effect with Model.lora_rank = 0"),
         (["Allocation.strategy = 'knapsack'", SMALL], None),
+        (
+            ["Allocation.strategy = 'curriculum'", "Objective.advantage = 'rloo'"],
+            "advantage has no",
+        ),
+        (["Allocation.strategy = 'curriculum'", "Objective.name = 'dr_grpo'"], None),
+        (["Objective.skip_below = 0.5", "Objective.kl = 0.1"], "no effect with Objective.kl = 0.1"),
     ],
 )
 def test_a_setting_that_another_switches_off_is_named(llama_folder, caplog, settings, warning):

@@ -3,31 +3,15 @@ import shutil
 from pathlib import Path
 
 import chex
-import numpy as np
 import pytest
 
 from adaroll_jax import InputError, train
-from adaroll_jax.allocation.uniform import Uniform, fill_evenly
-from adaroll_jax.config.allocation import STRATEGIES
 from adaroll_jax.config.gin_loader import load_config
 from adaroll_jax.runs.checkpoints import Checkpoints
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.locks import occupy
 from adaroll_jax.training.trainer import Trainer
 from tests.runs import contents, quick_config, untimed
-
-
-class Rotating(Uniform):
-    """An allocator with a memory: the larger group moves on by one place a step."""
-
-    def init(self, num_questions):
-        return {"sizes": np.array([11, 7, 7, 7])}
-
-    def choose(self, state, questions, tally, count):
-        return fill_evenly(tally, count, group_size=state["sizes"])
-
-    def update(self, state, questions, tally):
-        return {"sizes": np.roll(tally.sizes, 1)}
 
 
 def saved_state(config, folder):
@@ -72,15 +56,6 @@ def test_a_broken_run_resumes_exactly_and_keeps_its_reference(finished, folder, 
     chex.assert_trees_all_equal(state, saved_state(config(), finished[0]))
     chex.assert_trees_all_equal(state.learner.reference, llama[1])
     assert finished[1].metrics[0]["kl"] == 0 < finished[1].metrics[-1]["kl"]
-
-
-def test_raising_the_steps_goes_on_with_the_allocators_state(llama_folder, tmp_path, monkeypatch):
-    monkeypatch.setitem(STRATEGIES, "rotating", Rotating)
-    for steps in (1, 3):
-        changes = "Allocation.strategy = 'rotating'", f"Run.steps = {steps}", "Run.eval_every = 0"
-        result = train(quick_config(llama_folder, *changes), tmp_path)
-    assert [row["group_sizes"].index(11) for row in result.metrics] == [0, 1, 2]
-    assert not (tmp_path / "eval.jsonl").exists()
 
 
 def test_a_run_whose_prior_follows_the_model_resumes_exactly(config, tmp_path):

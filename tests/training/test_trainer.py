@@ -8,24 +8,11 @@ import pytest
 
 from adaroll_jax.evaluation.accuracy import pass_at_k
 from adaroll_jax.progress import Progress
-from adaroll_jax.randomness import Stream, batch_at
+from adaroll_jax.randomness import Stream
 from adaroll_jax.sampling.prompts import Prompts
 from adaroll_jax.training.trainer import Trainer
+from adaroll_solver.allocation.training_set import batch_at
 from tests.runs import quick_config
-
-
-@pytest.fixture
-def compilations():
-    """Grows by one for each program that is traced or compiled."""
-    events = []
-
-    def listen(event, duration, **_):
-        if event.endswith(("jaxpr_trace_duration", "backend_compile_duration")):
-            events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def start(model, *changes):

@@ -22,9 +22,10 @@ _SUM_LABELS = {"total", "totals", "grand_total", "subtotal"}
 
 def read_pass_counts(file: str) -> tuple[np.ndarray, np.ndarray]:
     """The successes and the attempts of each question that has been attempted."""
-    counts, untried, ungraded = [], [], []
+    counts, untried, ungraded, chosen = [], [], [], False
     for origin, row in file_rows(existing_file(file), SUCCESSES, ATTEMPTS):
         pairs = _row_counts(row, origin)
+        chosen |= "group_sizes" in row and ("in_play" in row or row.get("accuracy", 0) is None)
         if "group_sizes" in row and "failures" not in row and str(row.get("ungraded", 0)) != "0":
             ungraded.append(origin)  # its group sizes count rollouts that did not fail
             continue
@@ -33,6 +34,12 @@ def read_pass_counts(file: str) -> tuple[np.ndarray, np.ndarray]:
                 counts.append((successes, attempts))
             else:
                 untried.append(origin)
+    if chosen:
+        logger.warning(
+            "%s is from a run that chose its questions, so it overstates the share that are "
+            "sometimes solved. `adaroll difficulty` gives a fair sample.",
+            file,
+        )
     if untried:
         logger.warning("Left out %d questions with no attempt: %s", len(untried), some_of(untried))
     if ungraded:

@@ -10,8 +10,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from adaroll_jax.allocation.protocol import AllocatorState, Tally
-from adaroll_solver import Policy, fit_prior
+from adaroll_solver.allocation.protocol import State
+from adaroll_solver.allocation.tally import Tally
+from adaroll_solver.fitting import fit_prior
+from adaroll_solver.policy import Policy
 from adaroll_solver.priors import Prior, as_rows, from_rows
 
 
@@ -25,7 +27,7 @@ class FollowingPrior:
         self._policy = first
         self._started: tuple[np.ndarray, Future[Policy]] | None = None
 
-    def init(self) -> AllocatorState:
+    def init(self) -> State:
         return {
             "prior": as_rows(self._first.prior),  # in force
             "steps": np.zeros(1, np.int64),
@@ -33,12 +35,12 @@ class FollowingPrior:
             "fitting": np.zeros((self._window, 2), np.int64),  # all 0 if no fit is under way
         }
 
-    def policy(self, state: AllocatorState) -> Policy:
+    def policy(self, state: State) -> Policy:
         if not np.array_equal(as_rows(self._policy.prior), state["prior"]):
             self._policy = self._solve(from_rows(state["prior"]))
         return self._policy
 
-    def update(self, state: AllocatorState, tally: Tally) -> AllocatorState:
+    def update(self, state: State, tally: Tally) -> State:
         prior, steps = state["prior"], state["steps"] + 1
         if state["fitting"].any():
             self._policy = self._refit(state["fitting"], len(prior)).result()

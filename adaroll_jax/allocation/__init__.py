@@ -1,1 +1,0 @@
-"""Allocators: which question gets the next rollout."""

@@ -1,0 +1,65 @@
+"""The sampler's jitted programs, which outlive a batch, and the sizes that they are run at."""
+
+from functools import partial
+
+import jax
+
+from adaroll_jax.model.decoder import decoding_weights
+from adaroll_jax.model.kernels import TILE
+from adaroll_jax.model.network import Network
+from adaroll_jax.model.sharding import row_devices
+from adaroll_jax.sampling import pages, pool
+from adaroll_jax.sampling.buckets import prompts_at_once
+from adaroll_jax.sampling.distribution import TokenDistribution
+from adaroll_jax.sampling.prompts import prefill, prefill_shared
+from adaroll_jax.sampling.settings import Sampling
+
+PREFILL_TOKENS = 512  # enough for matrix products to run at full speed
+PREFILL_PARTS = 8  # at most
+
+
+class Programs:
+    def __init__(
+        self,
+        network: Network,
+        distribution: TokenDistribution,
+        stop_ids: tuple[int, ...],
+        settings: Sampling,
+    ) -> None:
+        decode = partial(
+            pool.decode,
+            network=network,
+            distribution=distribution,
+            stop_ids=stop_ids,
+            steps=settings.decode_steps,
+        )
+        empty = partial(pool.empty_pool, network, settings.max_new_tokens)
+        self.settings, self.devices = settings, row_devices(network.mesh)
+        self._tile = TILE if network.on_tpu else 1
+        self.weights = jax.jit(partial(decoding_weights, network))
+        self.prefill = jax.jit(partial(prefill, network))
+        self.prefill_shared = jax.jit(partial(prefill_shared, network))
+        self.no_pages = jax.jit(partial(pages.no_pages, network), static_argnums=(0, 1))
+        self.write_page = jax.jit(partial(pages.write_page, network), donate_argnums=0)
+        self.widen_pages = jax.jit(pool.widened, static_argnums=1)
+        self.empty = jax.jit(empty, static_argnums=(0, 1))
+        self.resize_layer = jax.jit(partial(pool.resized_layer, network), static_argnums=2)
+        self.resize_slots = jax.jit(partial(pool.resized_slots, network))
+        self.admit = jax.jit(partial(pool.admit, network), donate_argnums=0)
+        self.decode = jax.jit(decode, donate_argnums=0)
+
+        # Rollouts that end within one call of `decode` leave no tail worth compiling for.
+        halvings = settings.halvings if settings.max_new_tokens > settings.decode_steps else 0
+        self.sizes = [-(-settings.slots // 2**n) for n in range(halvings + 1)]
+
+    def rows(self, size: int) -> int:
+        """Idle slots fill up the last device. They count for nothing, so any mesh samples alike."""
+        return -(-size // self.devices) * self.devices
+
+    def positions(self, width: int) -> int:
+        """A TPU's compiler copies a cache that is not whole tiles wide into another layout."""
+        return -(-width // self._tile) * self._tile
+
+    def prefill_rows(self, prompts: int, width: int) -> int:
+        tokens = max(PREFILL_TOKENS, prompts * width // PREFILL_PARTS)
+        return prompts_at_once(prompts, width, tokens, self.devices)

@@ -1,0 +1,1 @@
+"""The study of docs/study.md: the curriculum against plain GRPO and its rivals."""

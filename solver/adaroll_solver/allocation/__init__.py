@@ -1,0 +1,1 @@
+"""Allocators: which questions a step asks, how often, and against what baseline."""

@@ -1,0 +1,166 @@
+"""A belief about each question's pass rate and mean reward, carried from step to step.
+
+A question's belief is Beta(m·k + s, (1 − m)·k + f). The prior has mean m and strength k. The
+successes s and failures f are multiplied by exp(−fade) at each step, so the belief goes back to
+the prior as the policy moves. m, k and the fade are fitted as the run goes, by how well they
+predict each new outcome: an extended Kalman filter over (logit m, log k, log fade).
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import special
+
+from adaroll_solver.allocation.protocol import Outcomes
+
+# What a question's counts keep for each new rollout. A question in play changes fastest and is
+# asked most, so its belief rests on its last 1/(1 − DISCOUNT) rollouts or so.
+DISCOUNT = 0.9
+# For (logit m, log k, log fade): the spread of the first guess, and of their drift in a step.
+FIRST_SPREAD, DRIFT = np.array([2.0, 0.7, 1.0]), np.array([0.1, 0.05, 0.05])
+MEAN_RANGE, STRENGTH_RANGE, FASTEST_FADE = (1e-3, 1 - 1e-3), (0.2, 20.0), 0.2
+REWARD_GAP_RATE = 0.2
+
+
+class Counts(NamedTuple):
+    """Sums over graded rollouts, which fading makes fractional."""
+
+    attempts: np.ndarray
+    successes: np.ndarray
+    rewards: np.ndarray
+
+
+@dataclass(frozen=True)
+class Beliefs:
+    """The fields are arrays, so that a checkpoint can hold them. Q is the number of questions."""
+
+    counts: np.ndarray  # [3, Q], the `Counts` as they stood after each question's last visit
+    visited: np.ndarray  # [Q], the step of that visit; 0 if there has been none
+    fit: np.ndarray  # [3], (logit m, log k, log fade)
+    covariance: np.ndarray  # [3, 3], of `fit`
+    slowest_fade: np.ndarray  # [1]
+    reward_gap: np.ndarray  # [1], the recent mean of reward − success; 0 for binary rewards
+
+    @classmethod
+    def initial(cls, num_questions: int, slowest_fade: float) -> Self:
+        """Beta(½, ½) for every question."""
+        slowest_fade = min(slowest_fade, FASTEST_FADE)
+        return cls(
+            np.zeros((3, num_questions)),
+            np.zeros(num_questions, np.int64),
+            np.array([0, 0, np.log(slowest_fade)]),
+            np.diag(FIRST_SPREAD**2),
+            np.array([slowest_fade]),
+            np.zeros(1),
+        )
+
+    @property
+    def mean(self) -> float:
+        return float(special.expit(self.fit[0]))
+
+    @property
+    def strength(self) -> float:
+        return float(np.exp(self.fit[1]))
+
+    @property
+    def fade(self) -> float:
+        return float(np.exp(self.fit[2]))
+
+    def posterior(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """The mean [Q] and the strength α + β [Q] of each question's Beta at `step`."""
+        kept = np.exp(self.fade * (self.visited - step))
+        strength = self.strength + kept * self.counts[0]
+        return (self.mean * self.strength + kept * self.counts[1]) / strength, strength
+
+    def mean_rewards(self, step: int) -> np.ndarray:
+        """[Q], each question's expected reward at `step`."""
+        return self._mean_reward(self._faded(np.arange(len(self.visited)), step))
+
+    def baselines(self, step: int, questions: np.ndarray, outcomes: Outcomes) -> np.ndarray:
+        """[N]: a rollout's expected reward, given all but its own outcome.
+
+        `questions` has a distinct question for each group. Group sizes must have been fixed before
+        sampling: a sibling that was drawn because of an outcome would give that outcome away.
+        """
+        group, graded = outcomes.group_id, ~np.isnan(outcomes.success)
+        earlier, (new, siblings) = self._faded(questions, step), _new_counts(questions, outcomes)
+        known = Counts(*(np.array(earlier)[:, group] + siblings))
+
+        # The policy may have outrun the prior. The other groups' surprises say by how much, and a
+        # baseline takes that shift as far as it rests on the prior.
+        share = self.strength / (self.strength + earlier.attempts + new.attempts)
+        surprise = share * (new.rewards - new.attempts * self._mean_reward(earlier))
+        weight = share * new.attempts * self.strength / (self.strength + earlier.attempts)
+        shift = (surprise.sum() - surprise) / (weight.sum() - weight + 1)
+        leaning = self.strength / (self.strength + known.attempts)
+        return np.where(graded, self._mean_reward(known) + leaning * shift[group], np.nan)
+
+    def observe(self, step: int, questions: np.ndarray, outcomes: Outcomes) -> Self:
+        """The beliefs after a step's outcomes."""
+        graded = ~np.isnan(outcomes.success)
+        if not graded.any():
+            return self
+        earlier, (new, siblings) = self._faded(questions, step), _new_counts(questions, outcomes)
+        counts, visited = self.counts.copy(), self.visited.copy()
+        counts[:, questions] = np.array(earlier) * DISCOUNT**new.attempts + new
+        visited[questions[new.attempts > 0]] = step
+        unheard = questions[new.attempts == 0]
+        counts[:, unheard] = self.counts[:, unheard]
+
+        group = outcomes.group_id[graded]
+        fit, covariance = self._refit(
+            Counts(*np.array(earlier)[:, group]),
+            Counts(*np.array(siblings)[:, graded]),
+            step - self.visited[questions[group]],
+            outcomes.success[graded],
+        )
+        gap = (outcomes.reward - outcomes.success)[graded].mean()
+        return replace(
+            self,
+            counts=counts,
+            visited=visited,
+            fit=fit,
+            covariance=covariance,
+            reward_gap=self.reward_gap + max(REWARD_GAP_RATE, 1 / step) * (gap - self.reward_gap),
+        )
+
+    def _faded(self, questions: np.ndarray, step: int) -> Counts:
+        kept = np.exp(self.fade * (self.visited[questions] - step))
+        return Counts(*(self.counts[:, questions] * kept))
+
+    def _mean_reward(self, counts: Counts) -> np.ndarray:
+        prior = (self.mean + self.reward_gap) * self.strength
+        return (prior + counts.rewards) / (self.strength + counts.attempts)
+
+    def _refit(
+        self, earlier: Counts, siblings: Counts, age: np.ndarray, success: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """One step of the filter. The arguments have an entry for each graded rollout."""
+        m, k = self.mean, self.strength
+        total = k + earlier.attempts + siblings.attempts
+        chance = (m * k + earlier.successes + siblings.successes) / total
+        slopes = [  # of `chance`, by each entry of `fit`
+            m * (1 - m) * k / total,
+            (m - chance) * k / total,
+            (chance * earlier.attempts - earlier.successes) * self.fade * age / total,
+        ]
+        # A group's rollouts predict one another, so together they count as about one.
+        weighted = slopes / (chance * (1 - chance) * (1 + siblings.attempts))
+        precision = np.linalg.inv(self.covariance + np.diag(DRIFT**2))
+        covariance = np.linalg.inv(precision + np.einsum("in,jn->ij", weighted, slopes))
+        move = np.einsum("ij,jn,n->i", covariance, weighted, success - chance)
+        limits = [
+            special.logit(MEAN_RANGE),
+            np.log(STRENGTH_RANGE),
+            np.log([self.slowest_fade[0], FASTEST_FADE]),
+        ]
+        return np.clip(self.fit + np.clip(move, -2, 2), *np.transpose(limits)), covariance
+
+
+def _new_counts(questions: np.ndarray, outcomes: Outcomes) -> tuple[Counts, Counts]:
+    """Those of each group, and for each rollout those of the rest of its group."""
+    graded = ~np.isnan(outcomes.success)
+    own = np.where(graded, [graded, outcomes.success, outcomes.reward], 0)
+    groups = np.array([np.bincount(outcomes.group_id, x, len(questions)) for x in own])
+    return Counts(*groups), Counts(*(groups[:, outcomes.group_id] - own))

@@ -1,0 +1,123 @@
+"""The curriculum: beliefs choose the questions, size their groups and give the baselines."""
+
+import dataclasses
+
+import numpy as np
+
+from adaroll_solver.allocation.beliefs import Beliefs
+from adaroll_solver.allocation.protocol import Allocator, Feedback, Outcomes, State
+from adaroll_solver.allocation.sizing import LARGEST_VISIT, visit_sizes
+from adaroll_solver.allocation.tally import Tally
+from adaroll_solver.allocation.training_set import TrainingSet
+from adaroll_solver.arguments import numbers
+
+DEFAULT_FOCUS, LARGEST_FOCUS = 3.0, 16
+EPOCH = 8  # rollouts for each question of the set
+LONGEST_HALF_LIFE = 2.0  # of a question's counts, in epochs
+LEAST_RATE = 0.1  # a share of the mean rate, which every question gets on top of its own
+SOLVED = 0.8  # the pass rate above which a question counts as solved; below 1 − this, as hopeless
+LENGTH_RATE = 0.2  # how fast the expected length of a rollout follows the steps' means
+
+
+class CurriculumAllocator(Allocator):
+    """Spends N rollouts a step on the questions of the whole training set that teach the most.
+
+    Each question earns credit at the rate E[p(1 − p)]^`focus`, and is visited whenever it has
+    earned 1. So each comes round at its own pace, and none starves. All sizes are fixed before
+    sampling, which is what lets a rollout's siblings serve in its baseline without bias.
+    """
+
+    def __init__(self, *, batch_size: int, group_size: int, focus: float = DEFAULT_FOCUS) -> None:
+        super().__init__(batch_size=batch_size, group_size=group_size)
+        self.focus = float(numbers("focus", focus, shape=(), at_most=LARGEST_FOCUS))
+
+    def init(self, questions: TrainingSet) -> State:
+        half_life = LONGEST_HALF_LIFE * EPOCH * questions.size / self.budget  # in steps
+        return {
+            **vars(Beliefs.initial(questions.size, np.log(2) / half_life)),
+            "credit": questions.random(0).random_sample(questions.size),
+            "rollout_tokens": np.array([questions.rollout_tokens], float),
+        }
+
+    def plan(self, state: State, questions: TrainingSet, tally: Tally) -> State:
+        mean, strength = beliefs_of(state).posterior(tally.step)
+        spread = mean * (1 - mean) * strength / (strength + 1)  # E[p(1 − p)]
+        rate = (spread / spread.max()) ** self.focus
+        rate += LEAST_RATE * rate.mean()
+
+        # No more than N questions can be asked, so only the N that are due first matter.
+        wait = (1 - state["credit"]) / rate
+        due = np.argpartition(wait, min(self.budget, len(wait)) - 1)[: self.budget]
+        due = due[np.lexsort([due, wait[due]])]
+        prompt_tokens = np.broadcast_to(questions.prompt_tokens, questions.size)[due]
+        sizes = self.size_visits(state, spread[due], prompt_tokens)
+        visits, rollouts, elapsed = _first_visits(wait[due], rate[due], sizes, self.budget)
+
+        tally.open(due[visits > 0], rollouts[visits > 0])
+        credit = state["credit"] + rate * elapsed
+        credit[due] -= visits
+        return state | {"credit": credit}
+
+    def size_visits(
+        self, state: State, spread: np.ndarray, prompt_tokens: np.ndarray
+    ) -> np.ndarray:
+        """The rollouts that a visit to each of these questions takes."""
+        largest = min(LARGEST_VISIT, self.budget)
+        return visit_sizes(spread, prompt_tokens, state["rollout_tokens"][0], largest)
+
+    def update(
+        self, state: State, questions: TrainingSet, tally: Tally, outcomes: Outcomes
+    ) -> tuple[State, Feedback]:
+        beliefs = beliefs_of(state)
+        baselines = beliefs.baselines(tally.step, tally.questions, outcomes)
+        beliefs = beliefs.observe(tally.step, tally.questions, outcomes)
+        length, rate = state["rollout_tokens"], max(LENGTH_RATE, 1 / tally.step)
+        length = length + rate * (outcomes.tokens.mean() - length)
+        metrics = _metrics(beliefs, tally.step, outcomes.reward - baselines)
+        return state | vars(beliefs) | {"rollout_tokens": length}, Feedback(
+            baselines, None, metrics
+        )
+
+
+def beliefs_of(state: State) -> Beliefs:
+    return Beliefs(**{field.name: state[field.name] for field in dataclasses.fields(Beliefs)})
+
+
+def _first_visits(
+    wait: np.ndarray, rate: np.ndarray, sizes: np.ndarray, budget: int
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Each question's visits and rollouts until `budget` is spent, and the time that this takes.
+
+    A question is due after `wait`, and again after each 1/`rate`, so in a small training set it
+    can be due several times in a step. The last visit is cut short to fit.
+    """
+    # By time t a question has had at least rate·(t − wait) visits, so this is long enough.
+    horizon = (budget + (sizes * rate * wait).sum()) / (sizes * rate).sum()
+    counts = np.maximum(np.floor(rate * (horizon - wait)) + 2, 0).astype(np.int64)
+    question = np.repeat(np.arange(len(wait)), counts)
+    number = np.arange(len(question)) - (counts.cumsum() - counts)[question]
+    time = wait[question] + number / rate[question]
+    order = np.argsort(time, kind="stable")
+    spent = np.minimum(sizes[question[order]].cumsum(), budget)
+    made = order[: np.searchsorted(spent, budget) + 1]
+    taken = np.diff(spent[: len(made)], prepend=0)
+    visits, rollouts = (np.bincount(question[made], x, len(wait)) for x in (None, taken))
+    return visits, rollouts.astype(np.int64), float(time[made[-1]])
+
+
+def _metrics(beliefs: Beliefs, step: int, advantages: np.ndarray) -> dict[str, object]:
+    mean, seen = beliefs.posterior(step)[0], beliefs.visited > 0
+    solved, hopeless = (np.count_nonzero(seen & x) for x in (mean > SOLVED, mean < 1 - SOLVED))
+    asked, errors = np.count_nonzero(seen), advantages[~np.isnan(advantages)]
+    prior = [1.0, beliefs.mean * beliefs.strength, (1 - beliefs.mean) * beliefs.strength]
+    return {
+        "accuracy": float(mean.mean()) if asked else None,
+        "solved": solved / len(seen),
+        "hopeless": hopeless / len(seen),
+        "in_play": (asked - solved - hopeless) / len(seen),
+        "unseen": 1 - asked / len(seen),
+        "baseline_error": float((errors**2).mean()) if len(errors) else None,
+        "baseline_bias": -float(errors.mean()) if len(errors) else None,
+        "prior": [prior],
+        "half_life": float(np.log(2) / beliefs.fade),
+    }

@@ -1,0 +1,44 @@
+"""What an allocator knows of the questions before it has asked any."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+# A run's other streams of randomness have the numbers from 1 to 3.
+_ORDER_STREAM, _ALLOCATOR_STREAM = 0, 4
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSet:
+    """The questions 0 to `size` − 1, what they cost, and the run's randomness.
+
+    Attributes:
+        prompt_tokens: [size], or one number for all: the tokens that opening a question computes.
+        rollout_tokens: a guess at a rollout's length, for use until some have been seen.
+    """
+
+    size: int
+    seed: int = 0
+    prompt_tokens: np.ndarray | float = 0.0
+    rollout_tokens: float = 1.0
+
+    def shuffled(self, step: int, count: int) -> np.ndarray:
+        """The questions that plain GRPO would ask at `step`, if it asked `count` in each step."""
+        return batch_at(self.seed, _ORDER_STREAM, step, count, self.size)
+
+    def random(self, step: int) -> np.random.RandomState:
+        """A generator that depends only on the seed and `step`, so a resumed run repeats it."""
+        return np.random.RandomState([self.seed, _ALLOCATOR_STREAM, step])
+
+
+def batch_at(seed: int, stream: int, step: int, batch_size: int, questions: int) -> np.ndarray:
+    """The questions [B] of `step` (from 1). Each epoch is a new shuffle of them all."""
+    places = (divmod(i, questions) for i in range((step - 1) * batch_size, step * batch_size))
+    return np.array([_shuffle(seed, stream, epoch, questions)[i] for epoch, i in places])
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffle(seed: int, stream: int, epoch: int, questions: int) -> np.ndarray:
+    # NumPy promises that RandomState's streams never change, and makes no promise for Generator's.
+    return np.random.RandomState([seed, stream, epoch]).permutation(questions)

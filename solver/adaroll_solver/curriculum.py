@@ -1,0 +1,161 @@
+"""The curriculum around any rollout function, without the trainer."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from adaroll_solver.allocation.curriculum import DEFAULT_FOCUS, CurriculumAllocator, beliefs_of
+from adaroll_solver.allocation.protocol import Outcomes
+from adaroll_solver.allocation.tally import Tally
+from adaroll_solver.allocation.training_set import TrainingSet
+from adaroll_solver.archive import Format
+from adaroll_solver.arguments import numbers, whole_number
+
+FORMAT = Format("curriculum", 1, "Copy it again, or load an earlier one.")
+MOST_QUESTIONS, LARGEST_BUDGET, LARGEST_SEED = 2**24, 2**20, 2**32 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class CurriculumBatch:
+    """One step's rollouts, in the order in which `roll_out` was asked for them.
+
+    Attributes:
+        questions: [budget], each rollout's question. Those of one question are side by side.
+        rewards: [budget], as `roll_out` gave them.
+        advantages: [budget]; 0 where the reward is NaN. The loss is −mean(advantage · log-prob).
+        metrics: the step's figures, under the names that they have in a run's metrics.jsonl.
+    """
+
+    questions: np.ndarray
+    rewards: np.ndarray
+    advantages: np.ndarray
+    metrics: Mapping[str, Any]
+
+
+class Curriculum:
+    """Chooses each step's questions from a whole training set, and gives their advantages.
+
+    It keeps a belief about every question's pass rate. The belief is the baseline, so a single
+    rollout has a gradient, and questions that are sometimes solved are asked the most.
+
+    Args:
+        num_questions: the size of the training set. Questions are numbered from 0.
+        budget: the rollouts of a step.
+        seed: fixes the order in which new questions are first asked.
+        focus: how strongly it prefers questions in play. With 0, all are visited equally often.
+        prompt_tokens: the length of the prompts, as one number or one for each question. Give it,
+            with `rollout_tokens`, if your sampler and update compute a group's prompt only once:
+            long prompts then get groups.
+        rollout_tokens: the usual length of a completion.
+    """
+
+    def __init__(
+        self,
+        num_questions: int,
+        budget: int,
+        seed: int = 0,
+        *,
+        focus: float = DEFAULT_FOCUS,
+        prompt_tokens: ArrayLike | None = None,
+        rollout_tokens: float | None = None,
+    ) -> None:
+        self.num_questions = whole_number("num_questions", num_questions, 1, MOST_QUESTIONS)
+        self.budget = whole_number("budget", budget, 1, LARGEST_BUDGET)
+        if (prompt_tokens is None) != (rollout_tokens is None):
+            raise ValueError("prompt_tokens and rollout_tokens must be given together")
+        if prompt_tokens is None or rollout_tokens is None:
+            prompt_tokens, rollout_tokens = 0, 1
+        if numbers("rollout_tokens", rollout_tokens, shape=()) < 1:
+            raise ValueError(f"rollout_tokens must be 1 or more, not {rollout_tokens!r}")
+        shape = (self.num_questions,) if np.ndim(prompt_tokens) else ()
+        self._questions = TrainingSet(
+            self.num_questions,
+            whole_number("seed", seed, 0, LARGEST_SEED),
+            numbers("prompt_tokens", prompt_tokens, shape=shape),
+            float(rollout_tokens),
+        )
+        self._allocator = CurriculumAllocator(batch_size=self.budget, group_size=1, focus=focus)
+        self._state, self.steps = self._allocator.init(self._questions), 0
+
+    def __repr__(self) -> str:
+        return (
+            f"Curriculum({self.num_questions:,} questions, {self.budget:,} rollouts a step, "
+            f"after {self.steps:,} steps)"
+        )
+
+    @property
+    def pass_rates(self) -> np.ndarray:
+        """[num_questions]: the posterior mean of each question's pass rate."""
+        return beliefs_of(self._state).posterior(self.steps)[0]
+
+    def step(self, roll_out: Callable[[np.ndarray], ArrayLike]) -> CurriculumBatch:
+        """Spends one budget, and learns from the outcomes. If it raises, nothing has changed.
+
+        Args:
+            roll_out: takes an array of questions, in which one may occur several times, and gives
+                each entry's rollout a 0, a 1, or NaN if it could not be graded.
+        """
+        tally = Tally(self.num_questions, self.steps + 1)
+        state = self._allocator.plan(self._state, self._questions, tally)
+        group_id = self._allocator.choose(state, self._questions, tally, self.budget)
+        rewards = _checked_rewards(roll_out(tally.questions[group_id]), self.budget)
+        lengths = np.full(self.budget, self._questions.rollout_tokens)
+        self._state, feedback = self._allocator.update(
+            state, self._questions, tally, Outcomes(group_id, rewards, rewards, lengths)
+        )
+        self.steps = tally.step
+        advantages = np.nan_to_num(rewards - np.asarray(feedback.baselines))
+        return CurriculumBatch(tally.questions[group_id], rewards, advantages, feedback.metrics)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file at exactly `path`, whole or not at all."""
+        settings = {
+            "num_questions": self.num_questions,
+            "budget": self.budget,
+            "seed": self._questions.seed,
+            "focus": self._allocator.focus,
+            "rollout_tokens": self._questions.rollout_tokens,
+        }
+        arrays = {"prompt_tokens": self._questions.prompt_tokens, **self._state}
+        FORMAT.write(path, {"settings": settings, "steps": self.steps}, arrays)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """The curriculum that `save` wrote, which goes on exactly as that one would have.
+
+        Raises:
+            ValueError: if the file is damaged, is not a curriculum, or is from a newer release.
+        """
+
+        def unpack(header: dict[str, Any], array: Callable[[str], np.ndarray]) -> Self:
+            loaded = cls(**header["settings"], prompt_tokens=array("prompt_tokens"))
+            loaded.steps = whole_number("steps", header["steps"], 0)
+            for name, blank in loaded._state.items():
+                loaded._state[name] = stored = array(name)
+                alike = (stored.shape, stored.dtype) == (blank.shape, blank.dtype)
+                if not alike or not np.isfinite(stored).all():
+                    raise ValueError(f"its array {name!r} does not fit its settings")
+            return loaded
+
+        return FORMAT.read(path, unpack)
+
+
+def _checked_rewards(given: ArrayLike, count: int) -> np.ndarray:
+    wanted = f"roll_out must give a 0, a 1 or NaN for each of the {count} questions it is passed"
+    try:
+        rewards = np.asarray(given)
+    except ValueError:  # rows of unequal length
+        raise ValueError(f"{wanted}, not a ragged list") from None
+    if rewards.shape != (count,):
+        found = f"shape {rewards.shape}" if rewards.ndim else f"{given!r:.60}"
+        raise ValueError(f"{wanted}, not {found}")
+    if rewards.dtype.kind not in "biuf":
+        raise ValueError(f"{wanted}, not {np.array2string(rewards, threshold=8)}")
+    rewards = rewards.astype(float)
+    if (stray := np.flatnonzero((rewards != 0) & (rewards != 1) & ~np.isnan(rewards))).size:
+        raise ValueError(f"{wanted}, not {rewards[stray[0]]} at [{stray[0]}]")
+    return rewards

@@ -1,0 +1,79 @@
+"""Prompts that are opened on demand, and the tokens that they all share."""
+
+import jax
+import numpy as np
+import pytest
+
+from adaroll_jax import Tally
+from adaroll_jax.sampling.prompts import PromptSet
+from tests.models import make_sampler, sample
+from tests.sampling.test_sampler import PLAIN, check_against_whole_sequences
+
+SHARED = [0, 5, 7, 8, 9, 4, 4, 6, 12]
+
+
+def random_prompts(sizes, start=()):
+    rng = np.random.default_rng(0)
+    return [
+        [*start, number + 3, *rng.integers(3, 20, size=n).tolist()]
+        for number, n in enumerate(sizes)
+    ]
+
+
+def watch_prefills(sampler):
+    """Grows by the distinct rows of each prefill."""
+    prefill, computed = sampler._programs.prefill, []
+
+    def watched(params, prompts, shared):
+        computed.extend({tuple(x[:n]) for x, n in zip(*prompts[:2], strict=True)})
+        return prefill(params, prompts, shared)
+
+    sampler._programs.prefill = watched
+    return computed
+
+
+@pytest.mark.parametrize(
+    ("prompts", "shared"),
+    [
+        ([[*SHARED, 3, 4], [*SHARED, 5]], 9),
+        ([[*SHARED, 3, 4], SHARED], 8),  # a prompt's last token is its own
+        ([[*SHARED[:7], 3, 4], SHARED], 0),
+        ([SHARED], 8),
+    ],
+)
+def test_what_prompts_share(prompts, shared):
+    assert PromptSet.of(prompts).shared == shared
+
+
+@pytest.mark.parametrize("start", [[], SHARED], ids=["nothing shared", "a shared start"])
+def test_a_small_cache_computes_each_prompt_once_and_equals_whole_sequences(
+    llama, llama_folder, start
+):
+    model, params = llama
+    prompts = random_prompts([2, 0, 5, 9, 1, 40, 3, 20, 2], start)  # the pages must widen
+    sampler = make_sampler(model, PLAIN)
+    computed = watch_prefills(sampler)
+    _, rollouts = sample(sampler, params, prompts, np.array([1, 3, 1, 1, 2, 1, 5, 1, 1]), room=2)
+    assert sorted(computed) == sorted(tuple(ids[len(start) : -1]) for ids in prompts)
+    check_against_whole_sequences(rollouts, prompts, llama_folder)
+
+
+def test_groups_open_as_outcomes_arrive_and_a_dropped_prompt_comes_back(llama, llama_folder):
+    model, params = llama
+    prompts, sampler = random_prompts([4, 2, 6, 3, 5]), make_sampler(model, PLAIN)
+    computed, questions = watch_prefills(sampler), iter([4, 2, 0, 3])
+
+    def choose(tally, count):
+        if tally.pending.any():
+            return []
+        if (question := next(questions, None)) is not None:
+            return tally.open([question])
+        return tally.fill(2, count)
+
+    key, known = jax.random.key(0), PromptSet.of(prompts)
+    rollouts = sampler.sample(params, known, key, Tally(5), choose, lambda *_: 1, room=2)
+    asked = [prompts[question] for question in (4, 2, 0, 3)]
+    assert computed.count(tuple(prompts[4][:-1])) == 2
+    assert tuple(prompts[1][:-1]) not in computed
+    check_against_whole_sequences(rollouts, asked, llama_folder)
+    np.testing.assert_array_equal(rollouts.tokens, sample(sampler, params, asked, 2)[1].tokens)
