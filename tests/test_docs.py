@@ -21,6 +21,7 @@ def blocks(page, language):
         "docs/other-trainers.md",
         "docs/grading.md",
         "docs/objectives.md",
+        "docs/allocators.md",
         "docs/training.md",
     ],
 )

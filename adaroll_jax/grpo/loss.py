@@ -43,9 +43,10 @@ def compute_shared(
     *,
     network: Network,
 ) -> Shared:
-    return Shared(
-        *(x and prefill_shared(network, join(x, frozen), tokens)[0] for x in (params, reference))
-    )
+    def of(weights: Params) -> KeyValues:
+        return prefill_shared(network, join(weights, frozen), tokens)[0]
+
+    return Shared(of(params), None if reference is None else of(reference))
 
 
 def no_totals(params: Params, batch: Weighted, shared: Shared, objective: Objective) -> Totals:

@@ -39,36 +39,43 @@ class Task(NamedTuple):
     preset: str
     settings: Bindings  # "{data}" stands for the folder of generated questions
     seeds: dict[str, range]  # by arm
-    rates: tuple[float, ...] = ()  # tried on `tuning_seeds`; with none, those tuned on `tiny` serve
+    timed_steps: int  # of each arm's run on an idle machine
+    rates: dict[str, tuple[float, ...]] | None = None  # to try, by arm; None: as tuned on `tiny`
     tuning_seeds: tuple[int, ...] = ()
 
 
 TINY = {"Run.steps": 200, "Run.eval_every": 10, "Sampling.slots": 256}
 UNIFORM, PARTS = ["uniform-8", "uniform-4", "uniform-2"], list(ARMS)[6:]
+PRETRAINED = ["uniform-8", "uniform-2", "curriculum"]
 TASKS = {
     "tiny": Task(
         "tiny",
         TINY,
         dict.fromkeys([*UNIFORM, "spo", "mopps", "curriculum"], range(20, 30))
         | dict.fromkeys(PARTS, range(20, 26)),
-        rates=(5e-4, 7e-4, 1e-3, 1.5e-3, 2e-3),
+        timed_steps=200,
+        rates=dict.fromkeys([*UNIFORM, "mopps"], (5e-4, 7e-4, 1e-3, 1.5e-3))
+        | dict.fromkeys(["spo", "curriculum"], (7e-4, 1e-3, 1.5e-3, 2e-3)),
         tuning_seeds=(100, 101),
     ),
     "long": Task(
         "tiny",
         TINY | {"Run.steps": 800, "Run.eval_every": 50},
         dict.fromkeys([*UNIFORM, "curriculum"], range(20, 23)),
+        timed_steps=0,
     ),
     "endless": Task(
         "tiny",
         TINY | {"Data.source": "{data}/endless.jsonl"},
         dict.fromkeys([*UNIFORM, "curriculum"], range(20, 23)),
+        timed_steps=0,
     ),
     "arithmetic": Task(
         "smollm2-arithmetic",
         {"Run.steps": 18, "Run.eval_every": 6},
-        dict.fromkeys(["uniform-8", "uniform-2", "curriculum"], range(20, 21)),
-        rates=(1e-5, 2.5e-5),
+        dict.fromkeys(PRETRAINED, range(20, 21)),
+        timed_steps=6,
+        rates=dict.fromkeys(PRETRAINED, (1e-5, 2.5e-5)),
         tuning_seeds=(100,),
     ),
     "recurring": Task(
@@ -85,8 +92,9 @@ TASKS = {
             "Sampling.max_new_tokens": 4,
             "Sampling.temperature": 1.0,
         },
-        dict.fromkeys(["uniform-8", "uniform-2", "curriculum"], range(20, 23)),
-        rates=(1e-4, 3e-4),
+        dict.fromkeys(PRETRAINED, range(20, 23)),
+        timed_steps=16,
+        rates=dict.fromkeys(PRETRAINED, (1e-4, 3e-4)),
         tuning_seeds=(100,),
     ),
 }
@@ -127,9 +135,8 @@ class Job(NamedTuple):
 def tuning_jobs(name: str) -> Iterator[Job]:
     task = TASKS[name]
     for seed in task.tuning_seeds:
-        for arm in task.seeds:
-            if arm not in PARTS:
-                yield from (Job(name, arm, rate, seed) for rate in task.rates)
+        for arm, rates in (task.rates or {}).items():
+            yield from (Job(name, arm, rate, seed) for rate in rates)
 
 
 def tuning_results(name: str, workdir: Path) -> dict[str, dict[float, float]]:

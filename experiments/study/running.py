@@ -1,9 +1,9 @@
-"""Runs the study's jobs on `tiny`, in a process for each core."""
+"""Runs a study's jobs in a process for each core."""
 
 import multiprocessing
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -35,9 +35,11 @@ def _run_seed(workdir: Path, jobs: list[Job]) -> None:
         train(arm_config("tiny", job.arm, *(f"{k} = {v}" for k, v in changes.items())), folder)
 
 
-def run_jobs(jobs: Iterable[Job], workdir: Path) -> None:
+def run_jobs(
+    jobs: Iterable[Any], workdir: Path, run_seed: Callable[[Path, list[Any]], None] = _run_seed
+) -> None:
     """A seed's jobs stay in one process, where they share its warm start."""
-    by_seed: dict[int, list[Job]] = {}
+    by_seed: dict[int, list[Any]] = {}
     for job in jobs:
         by_seed.setdefault(job.seed, []).append(job)
     cores = list(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [None]
@@ -46,4 +48,4 @@ def run_jobs(jobs: Iterable[Job], workdir: Path) -> None:
     for core in cores:
         free.put(core)
     with ProcessPoolExecutor(len(cores), context, _take_a_core, (free,)) as pool:
-        list(pool.map(partial(_run_seed, workdir), by_seed.values()))
+        list(pool.map(partial(run_seed, workdir), by_seed.values()))

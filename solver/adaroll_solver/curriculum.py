@@ -131,7 +131,7 @@ class Curriculum:
             ValueError: if the file is damaged, is not a curriculum, or is from a newer release.
         """
 
-        def unpack(header: dict[str, Any], array: Callable[[str], np.ndarray]) -> Self:
+        def unpack(header: dict[str, Any], array: Callable[[str], np.ndarray]) -> Any:
             loaded = cls(**header["settings"], prompt_tokens=array("prompt_tokens"))
             loaded.steps = whole_number("steps", header["steps"], 0)
             for name, blank in loaded._state.items():

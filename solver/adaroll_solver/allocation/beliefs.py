@@ -69,9 +69,16 @@ class Beliefs:
 
     def posterior(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         """The mean [Q] and the strength α + β [Q] of each question's Beta at `step`."""
-        kept = np.exp(self.fade * (self.visited - step))
-        strength = self.strength + kept * self.counts[0]
-        return (self.mean * self.strength + kept * self.counts[1]) / strength, strength
+        # In place: with a million questions, new arrays cost more than the arithmetic.
+        mean = np.subtract(self.visited, step, dtype=float)
+        mean *= self.fade
+        kept = np.exp(mean, out=mean)
+        strength = kept * self.counts[0]
+        strength += self.strength
+        mean *= self.counts[1]
+        mean += self.mean * self.strength
+        mean /= strength
+        return mean, strength
 
     def mean_rewards(self, step: int) -> np.ndarray:
         """[Q], each question's expected reward at `step`."""

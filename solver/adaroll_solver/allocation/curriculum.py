@@ -40,13 +40,14 @@ class CurriculumAllocator(Allocator):
         }
 
     def plan(self, state: State, questions: TrainingSet, tally: Tally) -> State:
-        mean, strength = beliefs_of(state).posterior(tally.step)
-        spread = mean * (1 - mean) * strength / (strength + 1)  # E[p(1 − p)]
-        rate = (spread / spread.max()) ** self.focus
+        spread = _spread(*beliefs_of(state).posterior(tally.step))
+        rate = spread / spread.max()
+        rate **= self.focus
         rate += LEAST_RATE * rate.mean()
 
         # No more than N questions can be asked, so only the N that are due first matter.
-        wait = (1 - state["credit"]) / rate
+        wait = 1 - state["credit"]
+        wait /= rate
         due = np.argpartition(wait, min(self.budget, len(wait)) - 1)[: self.budget]
         due = due[np.lexsort([due, wait[due]])]
         prompt_tokens = np.broadcast_to(questions.prompt_tokens, questions.size)[due]
@@ -54,7 +55,8 @@ class CurriculumAllocator(Allocator):
         visits, rollouts, elapsed = _first_visits(wait[due], rate[due], sizes, self.budget)
 
         tally.open(due[visits > 0], rollouts[visits > 0])
-        credit = state["credit"] + rate * elapsed
+        credit = np.multiply(rate, elapsed, out=rate)
+        credit += state["credit"]
         credit[due] -= visits
         return state | {"credit": credit}
 
@@ -81,6 +83,15 @@ class CurriculumAllocator(Allocator):
 
 def beliefs_of(state: State) -> Beliefs:
     return Beliefs(**{field.name: state[field.name] for field in dataclasses.fields(Beliefs)})
+
+
+def _spread(mean: np.ndarray, strength: np.ndarray) -> np.ndarray:
+    """E[p(1 − p)] under Betas of this mean and strength. Overwrites both."""
+    mean *= 1 - mean
+    mean *= strength
+    strength += 1
+    mean /= strength
+    return mean
 
 
 def _first_visits(
