@@ -24,7 +24,7 @@ def step(curriculum: Curriculum, rates: np.ndarray, rng: np.random.Generator) ->
 
 
 def third_epoch(rates: np.ndarray, seed: int) -> tuple[float, float, float]:
-    """A rollout's variance over a uniform draw's, and the mean errors of baselines and `accuracy`."""
+    """The gain in reward variance, and the mean errors of the baselines and of `accuracy`."""
     curriculum, rng = Curriculum(len(rates), BUDGET, seed), np.random.default_rng(seed)
     steps = round(EPOCH * len(rates) / BUDGET)
     batches = [step(curriculum, rates, rng) for _ in range(3 * steps)][-steps:]
@@ -49,7 +49,9 @@ def seconds_a_step(questions: int, budget: int, steps: int) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Runs the curriculum on logged pass rates.")
     parser.add_argument("files", nargs="*")
-    print("| Model | Variance over uniform's | Baseline's squared error | Mean error of `accuracy` |")
+    print(
+        "| Model | Variance over uniform's | Baseline's squared error | Mean error of `accuracy` |"
+    )
     for file in parser.parse_args().files:
         rates = np.divide(*read_pass_counts(file))
         found = np.array([third_epoch(rates, seed) for seed in SEEDS])

@@ -146,11 +146,14 @@ class Allocation(Settings):
 
     def taken_settings(self) -> list[str]:
         """The fields that the allocator's constructor names, and so is passed."""
-        named = {"batch_size", "group_size", *inspect.signature(self._class()).parameters}
+        named = {"batch_size", "group_size", *inspect.signature(self.allocator_class()).parameters}
         return [x.name for x in dataclasses.fields(self) if x.name in named - {"options"}]
 
     def allocator(self) -> Allocator:
-        kind, given = self._class(), {name: getattr(self, name) for name in self.taken_settings()}
+        kind, given = (
+            self.allocator_class(),
+            {name: getattr(self, name) for name in self.taken_settings()},
+        )
         if twice := sorted(given.keys() & self.options.keys()):
             raise InputError(
                 f"Allocation.options cannot hold {twice[0]!r}: set Allocation.{twice[0]}"
@@ -176,7 +179,7 @@ class Allocation(Settings):
             logger.warning("Groups will be equal: these settings give no better policy.")
         return made
 
-    def _class(self) -> type[Allocator]:
+    def allocator_class(self) -> type[Allocator]:
         found = find_named("Allocation.strategy", self.strategy, STRATEGIES)
         if not (isinstance(found, type) and issubclass(found, Allocator)):
             raise InputError(

@@ -25,6 +25,7 @@ def run_arms(
         if not config.run.eval_every:
             raise InputError(f"{name} never evaluates, so cannot be compared: set Run.eval_every")
         config.objective.check_functions()
+        config.allocation.allocator_class()
         dataclasses.replace(config.run, seed=max(seeds))  # refused now, if at all
     held_out = {(x.data.source, x.data.eval_source, x.data.eval_size) for x in configs.values()}
     if len(held_out) > 1:

@@ -71,6 +71,7 @@ class AllocatorStep:
             text = json.dumps(dict(feedback.metrics), allow_nan=False, default=lambda x: x.tolist())
         except (TypeError, ValueError, AttributeError) as error:
             _refuse(update, f"metrics that JSON can hold: {first_line(error)}")
+        state = {name: np.asarray(x) for name, x in state.items()}  # as a checkpoint restores it
         return state, Feedback(checked("baselines"), checked("weights"), json.loads(text))
 
     def _check_state(self, method: object, state: object) -> None:

@@ -101,6 +101,11 @@ class Trainer:
             release_freed_memory()
 
         learner, losses = self.update.step(state.learner, self.batch(rollouts, feedback))
+        if step == 1 and feedback.baselines is None and rollouts.tally.sizes.max() == 1:
+            logger.warning(
+                "Every group is one rollout, and the allocator gives no baselines. An advantage "
+                "that compares a group's rollouts is then 0, so nothing may be learnt."
+            )
         fair = self.config.allocation.min_group if self.allocator.draws_evenly else 0
         metrics = {
             "step": step,

@@ -153,7 +153,7 @@ def _checked_rewards(given: ArrayLike, count: int) -> np.ndarray:
     if rewards.shape != (count,):
         found = f"shape {rewards.shape}" if rewards.ndim else f"{given!r:.60}"
         raise ValueError(f"{wanted}, not {found}")
-    if rewards.dtype.kind not in "biuf":
+    if not np.can_cast(rewards.dtype, float):
         raise ValueError(f"{wanted}, not {np.array2string(rewards, threshold=8)}")
     rewards = rewards.astype(float)
     if (stray := np.flatnonzero((rewards != 0) & (rewards != 1) & ~np.isnan(rewards))).size:

@@ -2,6 +2,7 @@ import pytest
 
 from adaroll_jax import Beta, Config, Data, InputError, Mixture
 from adaroll_jax.config.gin_loader import load_config
+from adaroll_jax.config.idle_settings import idle_settings
 from adaroll_jax.config.presets import preset_names
 
 
@@ -9,10 +10,14 @@ from adaroll_jax.config.presets import preset_names
     "preset",
     ["tiny", "smollm2-arithmetic", "smollm2-gsm8k", "llama3.2-3b-gsm8k", "llama3.2-3b-math"],
 )
-def test_a_presets_config_file_gives_the_same_config(preset, tmp_path):
-    config = load_config(preset)
+@pytest.mark.parametrize("twin", ["", "-curriculum"])
+def test_a_presets_config_file_gives_the_same_config(preset, twin, tmp_path):
+    config = load_config(preset + twin)
+    assert config.allocation.strategy == ("curriculum" if twin else "adaroll")
+    assert config.allocation.budget == load_config(preset).allocation.budget
+    assert idle_settings(config) == {}
     (tmp_path / "config.gin").write_text(config.to_gin())
-    assert preset in preset_names()
+    assert preset + twin in preset_names()
     assert load_config(str(tmp_path / "config.gin")) == config != Config()
 
 

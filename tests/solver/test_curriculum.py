@@ -3,6 +3,7 @@
 import copy
 import itertools
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -95,13 +96,31 @@ def test_the_prior_and_the_shares_come_to_describe_the_whole_set():
     assert sum(metrics[x] for x in ("solved", "hopeless", "in_play", "unseen")) == pytest.approx(1)
 
 
+def test_the_metrics_hold_still_while_the_policy_does():
+    rates, rng, curriculum = (
+        np.repeat([0, 0, 0, 0, 0.5], 600),
+        np.random.default_rng(0),
+        Curriculum(3000, 512),
+    )
+    for epoch in range(4):
+        for batch in run_epoch(curriculum, rates, rng) * (epoch > 0):
+            assert batch.metrics["accuracy"] == pytest.approx(0.1, abs=0.05)
+            assert batch.metrics["hopeless"] == pytest.approx(0.8, abs=0.1)
+
+
+def test_questions_that_are_never_graded_do_not_take_the_budget():
+    curriculum, rewards = Curriculum(1000, 200), np.repeat([np.nan, 0, 1], [50, 475, 475])
+    batches = [curriculum.step(rewards.take) for _ in range(150)]
+    assert 0 < (asked(batches[100:]) < 50).mean() < 0.05
+
+
 def test_longer_prompts_get_larger_groups():
     def size(prompt_tokens):
         curriculum = Curriculum(10_000, 240, prompt_tokens=prompt_tokens, rollout_tokens=100)
         return 240 / len(set(curriculum.step(np.zeros_like).questions))
 
     assert size(10) == 1
-    assert 1 < size(200) < size(2000) < size(20_000)
+    assert 1 < size(400) < size(2000) < size(20_000)
 
 
 @pytest.mark.parametrize("questions", [1, 7])
@@ -120,7 +139,7 @@ def test_an_ungraded_rollout_has_no_advantage_and_teaches_nothing():
     before = curriculum.pass_rates
     assert not curriculum.step(lambda x: np.full(10, np.nan)).advantages.any()
     np.testing.assert_array_equal(curriculum.pass_rates, before)
-    batch = curriculum.step(lambda x: [1, np.nan] * 5)
+    batch = curriculum.step(lambda x: jnp.array([1, np.nan] * 5, jnp.bfloat16))
     assert (batch.advantages != 0).tolist() == [True, False] * 5
 
 

@@ -8,6 +8,7 @@ from adaroll_jax.config.gin_loader import load_config
 from adaroll_jax.training.allocator_step import AllocatorStep, initial_state
 from adaroll_solver import Outcomes
 from tests.runs import quick_config
+from tests.training.test_trainer import start
 
 
 class Rotating(Allocator):
@@ -18,7 +19,7 @@ class Rotating(Allocator):
         self.least, self.stride = min_group, stride
 
     def init(self, questions):
-        return {"sizes": np.array([11, self.least, 7, 7])}
+        return {"sizes": np.array([11, self.least, 7, 7]), "steps": np.array(0)}
 
     def plan(self, state, questions, tally):
         tally.open([5, 0, 9, 2], state["sizes"])
@@ -26,7 +27,10 @@ class Rotating(Allocator):
 
     def update(self, state, questions, tally, outcomes):
         feedback = Feedback(np.full(len(outcomes.reward), 2), metrics={"asked": tally.questions})
-        return {"sizes": np.roll(tally.sizes, self.stride)}, feedback
+        return {
+            "sizes": np.roll(tally.sizes, self.stride).tolist(),
+            "steps": state["steps"] + 1,
+        }, feedback
 
 
 def test_its_settings_state_baselines_and_metrics_reach_the_run(llama_folder, tmp_path):
@@ -38,6 +42,14 @@ def test_its_settings_state_baselines_and_metrics_reach_the_run(llama_folder, tm
     assert (rows[2]["asked"], rows[2]["accuracy"]) == ([5, 0, 9, 2], None)
     assert rows[2]["loss"] == pytest.approx(2 - rows[2]["reward"], abs=1e-4)
     assert not (tmp_path / "eval.jsonl").exists()
+
+
+def test_single_rollouts_without_a_baseline_get_a_warning(llama_folder, caplog):
+    trainer, state = start(
+        llama_folder, "Allocation.strategy = 'adaroll_jax:Allocator'", "Allocation.group_size = 1"
+    )
+    assert trainer.step(state)[1]["grad_norm"] == 0
+    assert "Every group is one rollout" in caplog.text
 
 
 def giving(feedback):

@@ -16,6 +16,7 @@ EPOCH = 8  # rollouts for each question of the set
 LONGEST_HALF_LIFE = 2.0  # of a question's counts, in epochs
 LEAST_RATE = 0.1  # a share of the mean rate, which every question gets on top of its own
 SOLVED = 0.8  # the pass rate above which a question counts as solved; below 1 − this, as hopeless
+MOST_HALVINGS = 10  # of the rate of a question whose rollouts get no grade
 LENGTH_RATE = 0.2  # how fast the expected length of a rollout follows the steps' means
 
 
@@ -37,12 +38,15 @@ class CurriculumAllocator(Allocator):
             **vars(Beliefs.initial(questions.size, np.log(2) / half_life)),
             "credit": questions.random(0).random_sample(questions.size),
             "rollout_tokens": np.array([questions.rollout_tokens], float),
+            "ungraded": np.zeros(questions.size, np.int8),  # visits in a row that gave no grade
         }
 
     def plan(self, state: State, questions: TrainingSet, tally: Tally) -> State:
         spread = _spread(*beliefs_of(state).posterior(tally.step))
         rate = spread / spread.max()
         rate **= self.focus
+        doubtful = np.flatnonzero(state["ungraded"])
+        rate[doubtful] *= 0.5 ** state["ungraded"][doubtful]
         rate += LEAST_RATE * rate.mean()
 
         # No more than N questions can be asked, so only the N that are due first matter.
@@ -57,7 +61,10 @@ class CurriculumAllocator(Allocator):
         tally.open(due[visits > 0], rollouts[visits > 0])
         credit = np.multiply(rate, elapsed, out=rate)
         credit += state["credit"]
-        credit[due] -= visits
+        # Paying exactly 1, the questions that the first pass found hopeless would all come due at
+        # once, and the prior would swing with them.
+        jitter = questions.random(tally.step).uniform(-0.5, 0.5, len(due))
+        credit[due] -= visits + (visits > 0) * jitter
         return state | {"credit": credit}
 
     def size_visits(
@@ -76,9 +83,15 @@ class CurriculumAllocator(Allocator):
         length, rate = state["rollout_tokens"], max(LENGTH_RATE, 1 / tally.step)
         length = length + rate * (outcomes.tokens.mean() - length)
         metrics = _metrics(beliefs, tally.step, outcomes.reward - baselines)
-        return state | vars(beliefs) | {"rollout_tokens": length}, Feedback(
-            baselines, None, metrics
+        ungraded, unheard = (
+            state["ungraded"].copy(),
+            np.bincount(outcomes.group_id, ~np.isnan(outcomes.success)) == 0,
         )
+        ungraded[tally.questions] = unheard * np.minimum(
+            ungraded[tally.questions] + 1, MOST_HALVINGS
+        )
+        changed = vars(beliefs) | {"rollout_tokens": length, "ungraded": ungraded}
+        return state | changed, Feedback(baselines, None, metrics)
 
 
 def beliefs_of(state: State) -> Beliefs:
@@ -113,7 +126,7 @@ def _first_visits(
     made = order[: np.searchsorted(spent, budget) + 1]
     taken = np.diff(spent[: len(made)], prepend=0)
     visits, rollouts = (np.bincount(question[made], x, len(wait)) for x in (None, taken))
-    return visits, rollouts.astype(np.int64), float(time[made[-1]])
+    return visits, rollouts.astype(np.int64), max(float(time[made[-1]]), 0)
 
 
 def _metrics(beliefs: Beliefs, step: int, advantages: np.ndarray) -> dict[str, object]:
