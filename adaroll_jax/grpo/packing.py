@@ -15,6 +15,7 @@ from adaroll_jax.sampling.buckets import bucket, prompts_at_once
 from adaroll_jax.sampling.prompts import Prompts
 
 MOST_IN_A_ROW = 4
+FEW_TOKENS = 256
 
 
 class Bundle(NamedTuple):
@@ -70,7 +71,12 @@ def plan_bundles(
     sizes = lengths.tolist()
     rows = {question: pack_rows(members, sizes, width) for question, members in groups.items()}
     waiting = sorted(rows, key=lambda question: -prompts.prefix_length[question])
-    size = prompts_at_once(len(prompts.last_token), prompts.width(), micro_batch * width, devices)
+    tokens = micro_batch * width
+    # Single rollouts would leave a micro-batch half empty, and a few more prompts cost no memory.
+    filling = micro_batch * len(rows) / max(sum(map(len, rows.values())), 1) * prompts.width()
+    while 1.5 * tokens < filling and tokens < FEW_TOKENS:
+        tokens *= 2
+    size = prompts_at_once(len(prompts.last_token), prompts.width(), tokens, devices)
     micro_batch = math.ceil(micro_batch / devices) * devices
     # With room for one alone, XLA would hoist its pass out of the loop, to race with the prompts'.
     capacity = max(math.ceil(len(lengths) / micro_batch), min(devices, 2)) * micro_batch

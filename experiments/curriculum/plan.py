@@ -52,7 +52,7 @@ TASKS = {
         "tiny",
         TINY,
         dict.fromkeys([*UNIFORM, "spo", "mopps", "curriculum"], range(20, 30))
-        | dict.fromkeys(PARTS, range(20, 26)),
+        | dict.fromkeys([x for x in PARTS if x != "no-sizing"], range(20, 25)),
         timed_steps=200,
         rates=dict.fromkeys([*UNIFORM, "mopps"], (5e-4, 7e-4, 1e-3, 1.5e-3))
         | dict.fromkeys(["spo", "curriculum"], (7e-4, 1e-3, 1.5e-3, 2e-3)),
@@ -61,13 +61,13 @@ TASKS = {
     "long": Task(
         "tiny",
         TINY | {"Run.steps": 800, "Run.eval_every": 50},
-        dict.fromkeys([*UNIFORM, "curriculum"], range(20, 23)),
+        dict.fromkeys([*UNIFORM[:2], "curriculum"], range(20, 23)),
         timed_steps=0,
     ),
     "endless": Task(
         "tiny",
         TINY | {"Data.source": "{data}/endless.jsonl"},
-        dict.fromkeys([*UNIFORM, "curriculum"], range(20, 23)),
+        dict.fromkeys([*UNIFORM[:2], "curriculum"], range(20, 23)),
         timed_steps=0,
     ),
     "arithmetic": Task(

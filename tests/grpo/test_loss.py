@@ -209,6 +209,14 @@ def test_each_rollout_is_planned_once_in_a_row_that_holds_it():
     assert rows < 0.8 * len(planned)
 
 
+def test_single_rollouts_shorter_than_their_prompts_fill_their_micro_batches():
+    prompts = Prompts.pad([[1] * 9] * 64, 64, 9)
+    bundles = list(
+        plan_bundles(prompts, np.arange(64), np.full(64, 4), width=4, micro_batch=16, devices=1)
+    )
+    assert sum(bundle.used for bundle in bundles) == 4
+
+
 @pytest.mark.slow
 def test_every_device_count_gives_the_same_rollouts_and_gradient(llama_folder):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
