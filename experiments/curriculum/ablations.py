@@ -1,19 +1,9 @@
-"""The curriculum with one part taken out. To take out its choice, set `Allocation.focus = 0`."""
+"""The curriculum without its baseline. Its other parts can be taken out by a setting."""
 
-import numpy as np
 
 from adaroll_solver import Feedback, Outcomes, Tally, TrainingSet
 from adaroll_solver.allocation.curriculum import CurriculumAllocator
 from adaroll_solver.allocation.protocol import State
-
-
-class Singles(CurriculumAllocator):
-    """A visit is one rollout, whatever the prompt costs."""
-
-    def size_visits(
-        self, state: State, spread: np.ndarray, prompt_tokens: np.ndarray
-    ) -> np.ndarray:
-        return np.ones(len(spread), np.int64)
 
 
 class MeanBaseline(CurriculumAllocator):

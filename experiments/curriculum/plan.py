@@ -17,6 +17,7 @@ CURRICULUM: Bindings = {  # as in the presets
     "Objective.name": "dr_grpo",
     "Objective.skip_below": 0.5,
 }
+SINGLES: Bindings = {"Allocation.options": {"noise_ratio": 0.25}}  # as in `tiny-curriculum`
 ABLATIONS = "experiments.curriculum.ablations"
 ARMS: dict[str, Bindings] = {
     **{
@@ -30,7 +31,8 @@ ARMS: dict[str, Bindings] = {
     "no-baseline": CURRICULUM | {"Allocation.strategy": f"{ABLATIONS}:MeanBaseline"},
     "neither": CURRICULUM
     | {"Allocation.strategy": f"{ABLATIONS}:MeanBaseline", "Allocation.focus": 0},
-    "no-sizing": CURRICULUM | {"Allocation.strategy": f"{ABLATIONS}:Singles"},
+    "larger-groups": CURRICULUM | {"Allocation.options": {}},
+    "smaller-groups": CURRICULUM | SINGLES,
     "no-skipping": CURRICULUM | {"Objective.skip_below": 0},
 }
 
@@ -52,7 +54,7 @@ TASKS = {
         "tiny",
         TINY,
         dict.fromkeys([*UNIFORM, "spo", "mopps", "curriculum"], range(20, 30))
-        | dict.fromkeys([x for x in PARTS if x != "no-sizing"], range(20, 25)),
+        | dict.fromkeys([x for x in PARTS if x != "smaller-groups"], range(20, 25)),
         timed_steps=200,
         rates=dict.fromkeys([*UNIFORM, "mopps"], (5e-4, 7e-4, 1e-3, 1.5e-3))
         | dict.fromkeys(["spo", "curriculum"], (7e-4, 1e-3, 1.5e-3, 2e-3)),
@@ -72,9 +74,9 @@ TASKS = {
     ),
     "arithmetic": Task(
         "smollm2-arithmetic",
-        {"Run.steps": 18, "Run.eval_every": 6},
-        dict.fromkeys(PRETRAINED, range(20, 21)),
-        timed_steps=6,
+        {"Run.steps": 12, "Run.eval_every": 6},
+        dict.fromkeys([*PRETRAINED, "smaller-groups"], range(100, 101)),
+        timed_steps=5,
         rates=dict.fromkeys(PRETRAINED, (1e-5, 2.5e-5)),
         tuning_seeds=(100,),
     ),
@@ -92,8 +94,8 @@ TASKS = {
             "Sampling.max_new_tokens": 4,
             "Sampling.temperature": 1.0,
         },
-        dict.fromkeys(PRETRAINED, range(20, 23)),
-        timed_steps=16,
+        dict.fromkeys(["uniform-8", "curriculum"], range(20, 23)),
+        timed_steps=12,
         rates=dict.fromkeys(PRETRAINED, (1e-4, 3e-4)),
         tuning_seeds=(100,),
     ),
@@ -112,6 +114,8 @@ class Job(NamedTuple):
     def config(self, workdir: Path, changes: Bindings | None = None) -> Config:
         """Every arm generates the preset's rollouts in a step."""
         task, arm = TASKS[self.task], ARMS[self.arm]
+        if task.preset == "tiny" and self.arm in ("curriculum", *PARTS):
+            arm = SINGLES | arm
         base = load_config(task.preset).allocation
         settings = (
             task.settings
@@ -140,13 +144,11 @@ def tuning_jobs(name: str) -> Iterator[Job]:
 
 
 def tuning_results(name: str, workdir: Path) -> dict[str, dict[float, float]]:
-    """Each arm's pass@1 at each learning rate: the mean of its last fifth of evaluations."""
+    """Each arm's pass@1 at each learning rate: the mean of its last four evaluations."""
     found: dict[str, dict[float, list[float]]] = {}
     for job in tuning_jobs(name):
         curve = [row["pass@1"] for row in History.read(job.folder(workdir)).evaluations]
-        found.setdefault(job.arm, {}).setdefault(job.rate, []).extend(
-            curve[-max(len(curve) // 5, 1) :]
-        )
+        found.setdefault(job.arm, {}).setdefault(job.rate, []).extend(curve[-4:])
     return {arm: {rate: float(np.mean(x)) for rate, x in row.items()} for arm, row in found.items()}
 
 

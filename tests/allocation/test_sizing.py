@@ -15,10 +15,10 @@ def test_sizes_give_the_most_worth_for_their_cost_as_brute_force_finds(seed):
 
     def ratio(sizes):
         cost = prompts + np.array(sizes) * GENERATED_TOKEN_COST * 10
-        return worth(spread, np.array(sizes)).sum() / cost.sum()
+        return worth(spread, np.array(sizes), 0.25).sum() / cost.sum()
 
     best = max(map(ratio, itertools.product(range(1, 8), repeat=4)))
-    assert ratio(visit_sizes(spread, prompts, 10, largest=7)) == pytest.approx(best)
+    assert ratio(visit_sizes(spread, prompts, 10, 0.25, largest=7)) == pytest.approx(best)
 
 
 def test_the_mean_reward_is_kept_beside_the_pass_rate_and_is_the_baseline():

@@ -119,7 +119,7 @@ def test_longer_prompts_get_larger_groups():
         curriculum = Curriculum(10_000, 240, prompt_tokens=prompt_tokens, rollout_tokens=100)
         return 240 / len(set(curriculum.step(np.zeros_like).questions))
 
-    assert size(10) == 1
+    assert size(5) == 1
     assert 1 < size(400) < size(2000) < size(20_000)
 
 

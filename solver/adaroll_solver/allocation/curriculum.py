@@ -6,7 +6,7 @@ import numpy as np
 
 from adaroll_solver.allocation.beliefs import Beliefs
 from adaroll_solver.allocation.protocol import Allocator, Feedback, Outcomes, State
-from adaroll_solver.allocation.sizing import LARGEST_VISIT, visit_sizes
+from adaroll_solver.allocation.sizing import DEFAULT_NOISE_RATIO, LARGEST_VISIT, visit_sizes
 from adaroll_solver.allocation.tally import Tally
 from adaroll_solver.allocation.training_set import TrainingSet
 from adaroll_solver.arguments import numbers
@@ -28,9 +28,17 @@ class CurriculumAllocator(Allocator):
     sampling, which is what lets a rollout's siblings serve in its baseline without bias.
     """
 
-    def __init__(self, *, batch_size: int, group_size: int, focus: float = DEFAULT_FOCUS) -> None:
+    def __init__(
+        self,
+        *,
+        batch_size: int,
+        group_size: int,
+        focus: float = DEFAULT_FOCUS,
+        noise_ratio: float = DEFAULT_NOISE_RATIO,
+    ) -> None:
         super().__init__(batch_size=batch_size, group_size=group_size)
         self.focus = float(numbers("focus", focus, shape=(), at_most=LARGEST_FOCUS))
+        self._noise_ratio = float(numbers("noise_ratio", noise_ratio, shape=()))
 
     def init(self, questions: TrainingSet) -> State:
         half_life = LONGEST_HALF_LIFE * EPOCH * questions.size / self.budget  # in steps
@@ -55,7 +63,8 @@ class CurriculumAllocator(Allocator):
         due = np.argpartition(wait, min(self.budget, len(wait)) - 1)[: self.budget]
         due = due[np.lexsort([due, wait[due]])]
         prompt_tokens = np.broadcast_to(questions.prompt_tokens, questions.size)[due]
-        sizes = self.size_visits(state, spread[due], prompt_tokens)
+        length, largest = state["rollout_tokens"][0], min(LARGEST_VISIT, self.budget)
+        sizes = visit_sizes(spread[due], prompt_tokens, length, self._noise_ratio, largest)
         visits, rollouts, elapsed = _first_visits(wait[due], rate[due], sizes, self.budget)
 
         tally.open(due[visits > 0], rollouts[visits > 0])
@@ -66,13 +75,6 @@ class CurriculumAllocator(Allocator):
         jitter = questions.random(tally.step).uniform(-0.5, 0.5, len(due))
         credit[due] -= visits + (visits > 0) * jitter
         return state | {"credit": credit}
-
-    def size_visits(
-        self, state: State, spread: np.ndarray, prompt_tokens: np.ndarray
-    ) -> np.ndarray:
-        """The rollouts that a visit to each of these questions takes."""
-        largest = min(LARGEST_VISIT, self.budget)
-        return visit_sizes(spread, prompt_tokens, state["rollout_tokens"][0], largest)
 
     def update(
         self, state: State, questions: TrainingSet, tally: Tally, outcomes: Outcomes

@@ -6,23 +6,25 @@ falling returns: u(n) = m/(κ + m). They cost the prompt's tokens once, and a ro
 
 import numpy as np
 
-# At p = ½, where m = n/4, this says that a rollout's own noise is 4κ times that between questions.
-KAPPA = 0.25
+# κ: a rollout's own gradient noise over the noise between questions, scaled by p(1 − p). The larger
+# it is, the less a second rollout repeats the first. On SmolLM2, groups of 8 lost nothing.
+DEFAULT_NOISE_RATIO = 4.0
 # A generated token's cost, in prompt tokens. It needs logits, and is decoded in small products.
 GENERATED_TOKEN_COST = 2.0
 LARGEST_VISIT = 32
 MOST_SWEEPS = 16
 
 
-def worth(spread: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def worth(spread: np.ndarray, sizes: np.ndarray, noise_ratio: float) -> np.ndarray:
     """u(n), from `spread` = E[p(1 − p)]."""
-    return sizes * spread / (KAPPA + sizes * spread)
+    return sizes * spread / (noise_ratio + sizes * spread)
 
 
 def visit_sizes(
     spread: np.ndarray,
     prompt_tokens: np.ndarray,
     rollout_tokens: float,
+    noise_ratio: float,
     largest: int = LARGEST_VISIT,
 ) -> np.ndarray:
     """The sizes, from 1 to `largest`, that give these questions the most worth for their cost.
@@ -32,7 +34,7 @@ def visit_sizes(
     ratio again and again (Dinkelbach's method) reaches the optimum in a few sweeps.
     """
     options = np.arange(1, largest + 1)
-    value = worth(spread[:, None], options)  # [questions, options]
+    value = worth(spread[:, None], options, noise_ratio)  # [questions, options]
     cost = options * GENERATED_TOKEN_COST * rollout_tokens
     best = np.zeros(len(spread), np.int64)
     for _ in range(MOST_SWEEPS):
