@@ -1,6 +1,5 @@
 """The curriculum without its baseline. Its other parts can be taken out by a setting."""
 
-
 from adaroll_solver import Feedback, Outcomes, Tally, TrainingSet
 from adaroll_solver.allocation.curriculum import CurriculumAllocator
 from adaroll_solver.allocation.protocol import State
