@@ -7,6 +7,7 @@ import pytest
 from adaroll_jax.config.gin_loader import load_config
 from adaroll_jax.model.architecture import LLAMA_3_2_3B, TINY_ARCHITECTURE
 from adaroll_jax.model.base_model import shapes_of
+from adaroll_jax.planning.programs import Step
 from adaroll_jax.planning.slices import find_slice
 from tests.cli.commands import adaroll
 
@@ -46,3 +47,19 @@ def test_an_unknown_slice_or_a_missing_compiler_is_named(monkeypatch, name, caus
     monkeypatch.setitem(sys.modules, "libtpu", None)
     status, _, errors = adaroll("plan", "tiny", "--topology", name)
     assert (status, cause in errors) == (2, True)
+
+
+def test_a_step_with_more_questions_than_slots_is_planned_without_the_tpu_compiler(llama):
+    def peaks(batch_size):
+        changes = [
+            f"Allocation.batch_size = {batch_size}",
+            "Sampling.slots = 8",
+            "Data.max_prompt_tokens = 200",
+        ]
+        step = Step(load_config("tiny-curriculum", changes), llama[0].network)
+        assert list(step.phases()) == list(step.peaks)
+        return step.peaks
+
+    # Both hold 8 prompts at a time, though one may ask 16 questions and the other 64.
+    small, large = peaks(2), peaks(8)
+    assert large["prefill"] == small["prefill"] < large["decode"]
