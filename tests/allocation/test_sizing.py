@@ -13,12 +13,14 @@ def test_sizes_give_the_most_worth_for_their_cost_as_brute_force_finds(seed):
     rng = np.random.default_rng(seed)
     spread, prompts = rng.uniform([[0.01], [0]], [[0.25], [300]], (2, 4))
 
-    def ratio(sizes):
+    def ratio(sizes, which=slice(None)):
         cost = prompts + np.array(sizes) * GENERATED_TOKEN_COST * 10
-        return worth(spread, np.array(sizes), 0.25).sum() / cost.sum()
+        return worth(spread, np.array(sizes), 0.25)[which].sum() / cost[which].sum()
 
-    best = max(map(ratio, itertools.product(range(1, 8), repeat=4)))
-    assert ratio(visit_sizes(spread, prompts, 10, 0.25, largest=7)) == pytest.approx(best)
+    together = max(itertools.product(range(1, 8), repeat=4), key=ratio)
+    alone = [max(range(1, 8), key=lambda n, q=q: ratio([n] * 4, q)) for q in range(4)]
+    sizes = visit_sizes(spread, prompts, 10, 0.25, largest=7)
+    assert sizes.tolist() == np.minimum(together, alone).tolist()
 
 
 def test_the_mean_reward_is_kept_beside_the_pass_rate_and_is_the_baseline():

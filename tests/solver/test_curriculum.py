@@ -96,6 +96,17 @@ def test_the_prior_and_the_shares_come_to_describe_the_whole_set():
     assert sum(metrics[x] for x in ("solved", "hopeless", "in_play", "unseen")) == pytest.approx(1)
 
 
+def test_accuracy_follows_a_learning_model_from_a_few_large_groups():
+    rng = np.random.default_rng(0)
+    curriculum, errors = Curriculum(50_000, 64, prompt_tokens=30, rollout_tokens=15), []
+    for mean in np.linspace(0.05, 0.7, 40):
+        rates = rng.beta(mean, 1 - mean, 50_000)
+        errors.append(
+            curriculum.step(lambda x, p=rates: rng.random(64) < p[x]).metrics["accuracy"] - mean
+        )
+    assert np.abs(errors[2:]).mean() < 0.08
+
+
 def test_the_metrics_hold_still_while_the_policy_does():
     rates, rng, curriculum = (
         np.repeat([0, 0, 0, 0, 0.5], 600),

@@ -108,17 +108,22 @@ class Beliefs:
         graded = ~np.isnan(outcomes.success)
         if not graded.any():
             return self
-        earlier, (new, siblings) = self._faded(questions, step), _new_counts(questions, outcomes)
+        earlier, (new, _) = self._faded(questions, step), _new_counts(questions, outcomes)
         counts, visited = self.counts.copy(), self.visited.copy()
         counts[:, questions] = np.array(earlier) * DISCOUNT**new.attempts + new
         visited[questions[new.attempts > 0]] = step
         unheard = questions[new.attempts == 0]
         counts[:, unheard] = self.counts[:, unheard]
 
+        # Each outcome is predicted from those before it in its group, which makes the group's
+        # likelihood exact. Predicted from all its siblings, it would say little about the prior.
         group = outcomes.group_id[graded]
+        own = np.array([graded, outcomes.success, outcomes.reward])[:, graded]
+        before = own.cumsum(axis=1) - own
+        before -= before[:, np.searchsorted(group, group)]
         fit, covariance = self._refit(
             Counts(*np.array(earlier)[:, group]),
-            Counts(*np.array(siblings)[:, graded]),
+            Counts(*before),
             step - self.visited[questions[group]],
             outcomes.success[graded],
         )
@@ -152,8 +157,7 @@ class Beliefs:
             (m - chance) * k / total,
             (chance * earlier.attempts - earlier.successes) * self.fade * age / total,
         ]
-        # A group's rollouts predict one another, so together they count as about one.
-        weighted = slopes / (chance * (1 - chance) * (1 + siblings.attempts))
+        weighted = slopes / (chance * (1 - chance))
         precision = np.linalg.inv(self.covariance + np.diag(DRIFT**2))
         covariance = np.linalg.inv(precision + np.einsum("in,jn->ij", weighted, slopes))
         move = np.einsum("ij,jn,n->i", covariance, weighted, success - chance)

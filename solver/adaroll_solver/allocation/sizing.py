@@ -32,6 +32,9 @@ def visit_sizes(
     At a price λ for a token, each question takes the size that maximises u(n) − λ·cost(n). The
     right price is the index of opening another question like these, Σu/Σcost. Solving at that
     ratio again and again (Dinkelbach's method) reaches the optimum in a few sweeps.
+
+    No question goes past the size at which its own worth for its cost is highest: it is better to
+    ask it again in a later step, and how often to do that is for the choice of questions to say.
     """
     options = np.arange(1, largest + 1)
     value = worth(spread[:, None], options, noise_ratio)  # [questions, options]
@@ -42,4 +45,5 @@ def visit_sizes(
         earlier, best = best, (value - price * cost).argmax(axis=1)
         if (best == earlier).all():
             break
-    return options[best]
+    own = (value / (prompt_tokens[:, None] + cost)).argmax(axis=1)
+    return options[np.minimum(best, own)]
