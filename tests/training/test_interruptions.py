@@ -129,10 +129,10 @@ def test_a_half_written_checkpoint_is_named_and_passed_over(unbroken, llama_fold
 def test_a_step_whose_gradient_is_not_finite_is_skipped_and_reported(
     llama_folder, tmp_path, monkeypatch, caplog
 ):
-    batch = Trainer._batch
+    batch = Trainer.batch
     infinite = np.append(np.inf, np.zeros(31))
     train(quick_config(llama_folder, "Run.steps = 1"), tmp_path)
-    monkeypatch.setattr(Trainer, "_batch", lambda *x: batch(*x)._replace(rewards=infinite))
+    monkeypatch.setattr(Trainer, "batch", lambda *x: batch(*x)._replace(rewards=infinite))
     config = quick_config(llama_folder, "Run.steps = 2")
     assert train(config, tmp_path).metrics[1]["grad_norm"] is None
     assert "Step 2 made no update" in caplog.text
