@@ -1,6 +1,6 @@
 """Which runs the study is made of."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ ARMS: dict[str, Bindings] = {
 class Task(NamedTuple):
     preset: str
     settings: Bindings  # "{data}" stands for the folder of generated questions
-    seeds: dict[str, range]  # by arm
+    seeds: Mapping[str, Sequence[int]]  # by arm
     timed_steps: int  # of each arm's run on an idle machine
     rates: dict[str, tuple[float, ...]] | None = None  # to try, by arm; None: as tuned on `tiny`
     tuning_seeds: tuple[int, ...] = ()
@@ -76,7 +76,7 @@ TASKS = {
         "smollm2-arithmetic",
         {"Run.steps": 12, "Run.eval_every": 6},
         dict.fromkeys([*PRETRAINED, "smaller-groups"], range(100, 101)),
-        timed_steps=5,
+        timed_steps=4,
         rates=dict.fromkeys(PRETRAINED, (1e-5, 2.5e-5)),
         tuning_seeds=(100,),
     ),
@@ -94,9 +94,10 @@ TASKS = {
             "Sampling.max_new_tokens": 4,
             "Sampling.temperature": 1.0,
         },
-        dict.fromkeys(["uniform-8", "curriculum"], range(20, 23)),
-        timed_steps=12,
-        rates=dict.fromkeys(PRETRAINED, (1e-4, 3e-4)),
+        dict.fromkeys(["uniform-8", "curriculum"], (20, 21, 100)),
+        timed_steps=10,
+        rates=dict.fromkeys(["uniform-8", "uniform-2", "smaller-groups"], (1e-4, 3e-4))
+        | {"curriculum": (1e-4,)},
         tuning_seeds=(100,),
     ),
 }
