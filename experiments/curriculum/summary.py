@@ -80,7 +80,7 @@ def table(task: str) -> list[list[str]]:
 
 
 def _saving_with_interval(other: Arm, ours: Arm, cost: str, budget: int, seeds: list[str]) -> str:
-    """The 95% interval is from resampling the seeds, in pairs."""
+    """0 if never reached. The 95% interval is from resampling the seeds, in pairs."""
     text = f"{saving(other, ours, cost, budget, seeds):.2f}"
     if len(seeds) < 2:
         return text
