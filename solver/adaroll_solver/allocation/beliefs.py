@@ -91,7 +91,8 @@ class Beliefs:
         sampling: a sibling that was drawn because of an outcome would give that outcome away.
         """
         group, graded = outcomes.group_id, ~np.isnan(outcomes.success)
-        earlier, (new, siblings) = self._faded(questions, step), _new_counts(questions, outcomes)
+        earlier, (new, own) = self._faded(questions, step), _new_counts(questions, outcomes)
+        siblings = np.array(new)[:, group] - own
         known = Counts(*(np.array(earlier)[:, group] + siblings))
 
         # The policy may have outrun the prior. The other groups' surprises say by how much, and a
@@ -108,7 +109,7 @@ class Beliefs:
         graded = ~np.isnan(outcomes.success)
         if not graded.any():
             return self
-        earlier, (new, _) = self._faded(questions, step), _new_counts(questions, outcomes)
+        earlier, (new, own) = self._faded(questions, step), _new_counts(questions, outcomes)
         counts, visited = self.counts.copy(), self.visited.copy()
         counts[:, questions] = np.array(earlier) * DISCOUNT**new.attempts + new
         visited[questions[new.attempts > 0]] = step
@@ -117,8 +118,7 @@ class Beliefs:
 
         # Each outcome is predicted from those before it in its group, which makes the group's
         # likelihood exact. Predicted from all its siblings, it would say little about the prior.
-        group = outcomes.group_id[graded]
-        own = np.array([graded, outcomes.success, outcomes.reward])[:, graded]
+        group, own = outcomes.group_id[graded], own[:, graded]
         before = own.cumsum(axis=1) - own
         before -= before[:, np.searchsorted(group, group)]
         fit, covariance = self._refit(
@@ -169,9 +169,9 @@ class Beliefs:
         return np.clip(self.fit + np.clip(move, -2, 2), *np.transpose(limits)), covariance
 
 
-def _new_counts(questions: np.ndarray, outcomes: Outcomes) -> tuple[Counts, Counts]:
-    """Those of each group, and for each rollout those of the rest of its group."""
+def _new_counts(questions: np.ndarray, outcomes: Outcomes) -> tuple[Counts, np.ndarray]:
+    """Those of each group, and those of each rollout [3, N], which are 0 without a grade."""
     graded = ~np.isnan(outcomes.success)
     own = np.where(graded, [graded, outcomes.success, outcomes.reward], 0)
     groups = np.array([np.bincount(outcomes.group_id, x, len(questions)) for x in own])
-    return Counts(*groups), Counts(*(groups[:, outcomes.group_id] - own))
+    return Counts(*groups), own
