@@ -56,7 +56,7 @@ def random_steps(
         sizes = rng.choice(uneven_lengths(90, 512), questions)
         ids = [rng.integers(shape.vocab_size, size=int(size)).tolist() for size in sizes]
         prompts, tally = PromptSet(ids, 512), Tally(questions)
-        tally.open(np.arange(questions))
+        tally.open(np.arange(questions), GROUP_SIZE)
         limits = rng.choice(lengths, (questions, GROUP_SIZE))
         key = jax.random.key(seed)
         request = Request(learner.weights, prompts, key, tally, questions, limits.item)

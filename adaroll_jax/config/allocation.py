@@ -14,6 +14,7 @@ from adaroll_jax.references import check_reference, find_named
 from adaroll_jax.settings import Options, Settings, Share
 from adaroll_solver import Allocator, Beta, Mixture, Utility
 from adaroll_solver.allocation.adaroll import AdaRoll
+from adaroll_solver.allocation.auto import Auto
 from adaroll_solver.allocation.curriculum import DEFAULT_FOCUS, LARGEST_FOCUS, CurriculumAllocator
 from adaroll_solver.allocation.dynamic_sampling import DynamicSampling
 from adaroll_solver.allocation.knapsack import Knapsack
@@ -21,6 +22,7 @@ from adaroll_solver.allocation.mopps import MoPPS
 from adaroll_solver.allocation.reinforce_ada import ReinforceAda
 from adaroll_solver.allocation.spo import SingleStream
 from adaroll_solver.allocation.uniform import Uniform
+from adaroll_solver.allocation.until_solved import UntilSolved
 from adaroll_solver.solve import DEFAULT_PRIOR
 
 logger = logging.getLogger(__name__)
@@ -28,6 +30,8 @@ logger = logging.getLogger(__name__)
 LARGEST_BUDGET = 2**20
 
 STRATEGIES: dict[str, type[Allocator]] = {
+    "auto": Auto,
+    "until_solved": UntilSolved,
     "curriculum": CurriculumAllocator,
     "adaroll": AdaRoll,
     "uniform": Uniform,
@@ -37,7 +41,13 @@ STRATEGIES: dict[str, type[Allocator]] = {
     "spo": SingleStream,
     "mopps": MoPPS,
 }
-WITH_OWN_BASELINES = ("curriculum", "spo")  # so a group may be a single rollout
+WITH_OWN_BASELINES = ("until_solved", "curriculum", "spo")  # so a group may be a single rollout
+
+
+def name_of(allocator: Allocator) -> str:
+    """Its strategy's, or else its class's."""
+    kind = type(allocator)
+    return next((name for name, x in STRATEGIES.items() if x is kind), kind.__name__)
 
 
 def _prior(value: Any) -> Beta | Mixture:
@@ -56,7 +66,7 @@ def _prior(value: Any) -> Beta | Mixture:
 class Allocation(Settings):
     """The budget of a step, and the allocator that spends it."""
 
-    strategy: str = "adaroll"  # a name, or "module:name" of an Allocator class
+    strategy: str = "auto"  # a name, or "module:name" of an Allocator class
     batch_size: PositiveInt = 16  # B, questions a step
     group_size: PositiveInt = 8  # G, the mean; a step spends N = B·G rollouts
     min_group: PositiveInt = 2
@@ -64,7 +74,7 @@ class Allocation(Settings):
     utility: str = "mixed"  # a name, or "module:name" of a Utility
     # Also (alpha, beta), or (weights, [(alpha, beta), ...]).
     prior: Annotated[Beta | Mixture, PlainValidator(_prior)] = DEFAULT_PRIOR
-    waves: PositiveInt = 4  # AdaRoll keeps at most N / waves rollouts in flight
+    waves: PositiveInt = 4  # an adaptive strategy keeps at most N / waves rollouts in flight
     block_size: PositiveInt | None = None  # solve blocks of this many questions exactly
     refit_every: NonNegativeInt = 0  # steps between fits of the prior to recent groups; 0: never
     refit_window: Annotated[int, Field(ge=1, le=LARGEST_BUDGET)] = 1024  # recent groups

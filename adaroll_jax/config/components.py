@@ -49,6 +49,13 @@ def allocator_of(config: Config, objects: Objects = NO_OBJECTS) -> Allocator:
     )
 
 
+def why_groups_are_needed(objective: Objective, objects: Objects, rewards: int) -> str:
+    """What rules "until_solved" out before any rollout is seen; empty if nothing does."""
+    if objects.advantage or objective.advantage != Objective(name=objective.name).advantage:
+        return "the chosen advantage compares the rollouts of a group"
+    return "there are several rewards" if rewards > 1 else ""
+
+
 def optimizer_of(settings: Optimizer, given: Any = None) -> optax.GradientTransformation | None:
     """None for AdamW. A function, such as `optax.lion`, is called with the settings' schedule."""
     what = "optimizer" if given is not None else f"Optimizer.name {settings.name!r}"

@@ -26,7 +26,8 @@ class Batch(NamedTuple):
     valid: chex.Array  # [N]; a rollout that is not valid plays no part
     weights: chex.Array | None = None  # [N], on the advantage; at 0 it only serves its group's mean
     baselines: chex.Array | None = None  # [N], in place of the objective's advantage
-    draws: chex.Array | None = None  # [N], uniform on [0, 1), for `Objective.skip_below`
+    draws: chex.Array | None = None  # [N], uniform on [0, 1), for skipping rollouts
+    chances: chex.Array | None = None  # [N], of not being skipped
     minibatch: chex.Array | None = None  # [N], those in the loss; the rest still serve advantages
 
     def padded(self, rows: int) -> Self:
@@ -63,7 +64,7 @@ def overlong_penalty(lengths: np.ndarray, limit: int, margin: int) -> np.ndarray
 
 
 def weigh(batch: Batch, objective: Objective, own_advantage: Advantage | None = None) -> Weighted:
-    prompts, *arrays, weights, baselines, draws, minibatch = batch
+    prompts, *arrays, weights, baselines, draws, chances, minibatch = batch
     group_id, tokens, mask, sampled, rewards, valid = map(jnp.asarray, arrays)
     chex.assert_rank(tokens, 2)
     chex.assert_equal_shape([tokens, mask, sampled])
@@ -78,8 +79,11 @@ def weigh(batch: Batch, objective: Objective, own_advantage: Advantage | None = 
     if weights is not None:
         groups = groups._replace(valid=groups.valid & (weights != 0))
         advantage = jnp.where(groups.valid, advantage * weights, 0)
-    if draws is not None and objective.skip_below and objective.skips_rollouts:
-        advantage = thinned(advantage, objective.skip_below, jnp.asarray(draws))
+    if draws is not None and objective.skips_rollouts:
+        if chances is not None:
+            advantage = jnp.where(draws < chances, advantage / chances, 0)
+        elif objective.skip_below:
+            advantage = thinned(advantage, objective.skip_below, jnp.asarray(draws))
     if minibatch is not None:
         groups = groups._replace(valid=groups.valid & minibatch)
     mask &= groups.valid[:, None]

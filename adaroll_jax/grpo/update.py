@@ -67,7 +67,7 @@ class Update:
         self.init = jit(self._init, out_shardings=layout, donate_argnums=0)
         self.apply = jit(
             self._apply,
-            out_shardings=(layout, None),
+            out_shardings=(layout._replace(frozen=None), None),
             donate_argnums=0,
             compiler_options=network.compiler_options,
         )
@@ -85,7 +85,9 @@ class Update:
             metrics, gradient, batch = self._gradient(
                 learner, batch._replace(minibatch=minibatch), first=first
             )
-            learner, norm = self.apply(learner, gradient)
+            # The frozen arrays stay the same objects, which is how the sampler recognises them.
+            learned, norm = self.apply(learner._replace(frozen=None), gradient)
+            learner = learned._replace(frozen=learner.frozen)
             del gradient  # before the next is made
             passes.append(metrics)
             norms.append(float(norm))

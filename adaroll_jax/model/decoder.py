@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 
+from adaroll_jax.model import lora
 from adaroll_jax.model.attention import KeyValues, attend_cache
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.rope import Rotation
@@ -21,6 +22,9 @@ class DecodingWeights(NamedTuple):
 
     ends: Params  # every weight outside the layers
     layers: list[Params]
+
+    def with_adapters(self, adapters: "DecodingWeights") -> "DecodingWeights":
+        return self._replace(layers=list(map(lora.join, adapters.layers, self.layers)))
 
 
 def decoding_weights(network: Network, params: Params) -> DecodingWeights:

@@ -1,8 +1,10 @@
-"""The device's store of prompts' keys and values: P pages of R rows, one prefill to a page.
+"""The device's store of prompts' keys and values: P pages of R rows. A prefill computes R.
 
 Row r of page p is stored at r·P + p, so that it stays on the device that computed it. With pages
 end to end, every device would gather them all.
 """
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +21,14 @@ def no_pages(network: Network, rows: int, width: int) -> KeyValues:
 
 
 def write_page(network: Network, pages: KeyValues, new: KeyValues, page: jax.Array) -> KeyValues:
-    """`new` may be narrower than the store. What lies beyond it is stale."""
+    """Row r of `new` goes to `page[r]`. It may be narrower than the store, whose rest is stale."""
+
+    @partial(jax.vmap, in_axes=(1, 1, 0), out_axes=1)  # so that each device writes only its own
+    def write_row(stored: jax.Array, new: jax.Array, page: jax.Array) -> jax.Array:
+        return stored.at[:, page, :, : new.shape[-2]].set(new, unique_indices=True)
 
     def write(stored: jax.Array, new: jax.Array) -> jax.Array:
         by_page = stored.reshape(*new.shape[:2], -1, *stored.shape[2:])
-        written = jax.lax.dynamic_update_slice_in_dim(by_page, new[:, :, None], page, axis=2)
-        return written.reshape(stored.shape)
+        return write_row(by_page, new, page).reshape(stored.shape)
 
     return constrain(network.mesh, jax.tree.map(write, pages, new), KEY_VALUE_AXES)

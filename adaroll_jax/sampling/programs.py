@@ -1,14 +1,16 @@
 """The engine's jitted programs, which outlive a batch, and the sizes that they are run at."""
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 
-from adaroll_jax.model.decoder import decoding_weights
+from adaroll_jax.model import lora
+from adaroll_jax.model.decoder import DecodingWeights, decoding_weights
 from adaroll_jax.model.kernels import TILE
-from adaroll_jax.model.network import Network
+from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.sharding import row_devices
 from adaroll_jax.sampling import extension, pages, pool
 from adaroll_jax.sampling.buckets import prompts_at_once
@@ -43,7 +45,9 @@ class Programs:
         self.settings, self.devices = settings, row_devices(network.mesh)
         self.stop_ids, self._replicas = stop_ids, row_devices(network.decoding_mesh)
         self._tile = TILE if network.on_tpu else 1
-        self.weights = jit(partial(decoding_weights, network))
+        self.convert_weights = jit(partial(decoding_weights, network))
+        self._keeps_base = network.on_cpu and network.lora is not None
+        self._bases: dict[tuple[int, ...], DecodingWeights] = {}
         self.prefill = jit(partial(prefill, network))
         self.prefill_shared = jit(partial(prefill_shared, network))
         self.no_pages = jit(partial(pages.no_pages, network), static_argnums=(0, 1))
@@ -60,9 +64,24 @@ class Programs:
         self.resume = jit(partial(extension.resume, network), donate_argnums=0)
         self.decode = jit(decode, donate_argnums=0)
 
+    def weights(self, params: Params) -> DecodingWeights:
+        """A CPU takes long to convert a frozen base, so that is kept while the base itself is."""
+        if not self._keeps_base:
+            return self.convert_weights(params)
+        adapters, base = lora.split(params)
+        arrays = jax.tree.leaves(base)
+        if (key := tuple(map(id, arrays))) not in self._bases:
+            self._bases[key] = self.convert_weights(base)
+            for array in arrays:
+                weakref.finalize(array, self._bases.pop, key, None)
+        return self._bases[key].with_adapters(self.convert_weights(adapters))
+
+    def sizes(self, slots: int) -> list[int]:
+        """Those of a pool that starts with `slots`, as it drains."""
+        settings = self.settings
         # Rollouts that end within one call of `decode` leave no tail worth compiling for.
         halvings = settings.halvings if settings.max_new_tokens > settings.decode_steps else 0
-        self.sizes = [-(-settings.slots // 2**n) for n in range(halvings + 1)]
+        return [-(-slots // 2**n) for n in range(halvings + 1)]
 
     def rows(self, size: int) -> int:
         """Idle slots fill up the last device. They count for nothing, so any mesh samples alike."""

@@ -74,6 +74,10 @@ class PromptSet:
         shared = next((at for at in range(most) if first[at] != last[at]), most)
         return cls(ids, max(map(len, ids)), shared if shared >= SHORTEST_SHARED else 0)
 
+    def prefix_width(self, tokens: int) -> int:
+        """`Prompts.width` for prompts of at most so many tokens."""
+        return bucket(tokens - 1 - self.shared, max(self.longest - 1 - self.shared, 1))
+
     def padded(self, questions: np.ndarray, height: int) -> Prompts:
         return Prompts.pad([self.ids[i] for i in questions], height, self.longest, self.shared)
 

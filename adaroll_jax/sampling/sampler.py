@@ -97,6 +97,7 @@ class Sampler:
         *,
         room: int,
         adaptive_budget: int,
+        in_flight: int | None = None,
     ) -> Rollouts:
         """For the questions of `task` that `tally` opens. `room` prompts are held at once.
 
@@ -115,7 +116,8 @@ class Sampler:
             self.between_refills()
             return choose(tally, count)
 
-        request = Request(params, self.prompts(task), key, tally, room, questions=task.questions)
+        request = Request(params, self.prompts(task), key, tally, room)
+        request = request._replace(questions=task.questions, in_flight=in_flight)
         grading = None
         if self._rewards:
             grading = Grading(self._rewards, reply, tally, self.trainer_state, adaptive_budget)

@@ -24,7 +24,7 @@ def schedule(
         decoding = engine.open(request, timed)
     while True:
         with timed("allocation"):
-            chosen = choose(tally, engine.capacity - len(decoding))
+            chosen = choose(tally, request.slots(engine.capacity) - len(decoding))
         new = [(int(group), tally.start(group)) for group in chosen]
         if new or len(decoding):
             with timed("decode"):

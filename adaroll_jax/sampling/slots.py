@@ -54,9 +54,8 @@ class Slots:
         self, programs: Programs, stops: StopStrings | None, request: Request, timed: Stopwatch
     ) -> None:
         self._programs, self._stops, self._timed, self._request = programs, stops, timed, request
-        self._cache = PromptCache(
-            programs, request.params, request.prompts, request.tally, request.room
-        )
+        self._sizes = programs.sizes(request.slots(programs.settings.slots))
+        self._cache = PromptCache(programs, request)
         self._cache.load()
         self._weights = jax.block_until_ready(programs.weights(request.params))
         self._pool: pool.Pool | None = None
@@ -75,6 +74,7 @@ class Slots:
         while new:
             if ready := [x for x in new if x.group in self._cache.rows]:
                 self._admit(ready)
+                self._cache.keep(x.group for x in ready)
             if new := [x for x in new if x.group not in self._cache.rows]:
                 with self._timed("prefill"):
                     self._cache.load(x.group for x in new)
@@ -159,7 +159,7 @@ class Slots:
         )
         longest = max(self._cache.prompts.longest - 1, 1)
         longest += self._request.episode_tokens or settings.max_new_tokens
-        size = min(size for size in programs.sizes if size >= len(everyone))
+        size = min(size for size in self._sizes if size >= len(everyone))
         self._patience, size = np.float32(IDLE_STEPS * size), programs.rows(size)
         width = max(programs.positions(bucket(end, longest, per_doubling=2)), self._shape[1])
         if (size, width) == self._shape:

@@ -24,6 +24,7 @@ class AllocatorStep:
 
     def __init__(self, allocator: Allocator, state: State, questions: TrainingSet, step: int):
         self._allocator, self._questions, self._layout = allocator, questions, _layout(state)
+        self.rule = allocator.in_charge(state)
         self.tally = Tally(questions.size, step)
         self._state = allocator.plan(state, questions, self.tally)
         self._check_state(allocator.plan, self._state)
@@ -72,7 +73,8 @@ class AllocatorStep:
         except (TypeError, ValueError, AttributeError) as error:
             _refuse(update, f"metrics that JSON can hold: {first_line(error)}")
         state = {name: np.asarray(x) for name, x in state.items()}  # as a checkpoint restores it
-        return state, Feedback(checked("baselines"), checked("weights"), json.loads(text))
+        arrays = {name: checked(name) for name in ("baselines", "weights", "chances")}
+        return state, feedback._replace(metrics=json.loads(text), **arrays)  # type: ignore[arg-type]
 
     def _check_state(self, method: object, state: object) -> None:
         if _layout(state) != self._layout:

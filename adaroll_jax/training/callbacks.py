@@ -114,13 +114,19 @@ class Reporting(Callback):
     def __init__(self, progress: Progress, *, own_rewards: bool = False) -> None:
         self._progress, self._own_rewards = progress, own_rewards
         self._warned: set[str] = set()
+        self._reason: str | None = None
 
     def __call__(self, step: Step) -> None:
         metrics, sizes = step.metrics, step.metrics["group_sizes"]
+        if (reason := metrics.get("allocator_reason")) != self._reason:
+            self._reason, rule = reason, metrics["allocator"]
+            self._progress.say(f'From step {step.number} the rule is "{rule}", because {reason}')
         figure = "reward" if self._own_rewards or metrics["accuracy"] is None else "accuracy"
         status = f"{figure} {metrics[figure] or 0:.2f}, groups of {min(sizes)} to {max(sizes)}"
         if "in_play" in metrics:
             status += f", {metrics['in_play']:.0%} of the questions in play"
+        elif "give_up_after" in metrics:
+            status += f" on {len(sizes)} questions"
         elif max(sizes) > 1:
             status += f", {metrics['mixed_groups']:.0%} mixed"
         self._progress.statuses["Training"] = ", ".join([status, *_diagnostic_figures(metrics)])

@@ -12,21 +12,24 @@ from adaroll_jax.sampling.engine import History
 from adaroll_jax.sampling.rollouts import Rollouts
 from adaroll_jax.tasks.episodes.rules import COUNTED
 from adaroll_jax.tasks.question import Question
+from adaroll_solver import Outcomes
+from adaroll_solver.allocation.recent import free_entropies
 
 _LOGGED_LATER = {
     *("loss", "kl", "logprob_gap", "trained_tokens", "grad_norm", "learning_rate", "seconds"),
-    *("clipped_tokens", "tools_seconds", "compile_seconds", "question_ids"),
+    *("clipped_tokens", "tools_seconds", "compile_seconds", "question_ids", "allocator"),
     *(f"{x}_seconds" for x in ("sampling", "prefill", "decode", "grading", "allocation", "update")),
 }
 
 
 def rollout_metrics(
-    rollouts: Rollouts, questions: list[Question], fair_rollouts: int
+    rollouts: Rollouts, outcomes: Outcomes, questions: list[Question], fair_rollouts: int
 ) -> dict[str, Any]:
     """The first `fair_rollouts` of each group were drawn whatever the outcomes before them."""
     tally, outcome = rollouts.tally, rollouts.scores.success
     graded, asked = ~np.isnan(outcome), tally.sizes > 0
     levels = [questions[number].level for number in tally.questions[asked]]
+    free_entropy = mean_or_none(free_entropies(outcomes))
     return {
         "group_sizes": tally.sizes[asked].tolist(),
         "successes": tally.successes[asked].tolist(),
@@ -39,6 +42,7 @@ def rollout_metrics(
         "completion_length": float(rollouts.length.mean()),
         # The mean of −log p over sampled tokens is an unbiased estimate, and costs nothing.
         "entropy": mean_or_none(-rollouts.logprobs[rollouts.mask & np.isfinite(rollouts.logprobs)]),
+        "free_entropy": free_entropy and max(free_entropy, 0.0),
         "cut_off": mean_or_none(~rollouts.stopped),
         "ungraded": int((~graded).sum()),
         "grading_timeouts": int(rollouts.scores.timed_out.sum()),

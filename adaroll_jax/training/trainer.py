@@ -9,12 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from adaroll_jax.config.allocation import name_of
 from adaroll_jax.config.components import (
     NO_OBJECTS,
     Objects,
     allocator_of,
     check_objective,
     optimizer_of,
+    why_groups_are_needed,
 )
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.idle_settings import idle_settings
@@ -40,7 +42,8 @@ from adaroll_jax.training.allocator_step import AllocatorStep, initial_state
 from adaroll_jax.training.host_memory import release_freed_memory
 from adaroll_jax.training.metrics import check_allocators_names, rollout_metrics
 from adaroll_jax.training.warm_start import warm_start
-from adaroll_solver import Feedback, Outcomes, TrainingSet
+from adaroll_solver import Allocator, Feedback, Outcomes, TrainingSet
+from adaroll_solver.allocation.auto import Auto
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +68,9 @@ class Trainer:
         self.rewards = make_rewards(
             config.data, objects.rewards, objects.tools, objects.environment
         )
+        if isinstance(self.allocator, Auto):
+            count = len(self.rewards.by_name)
+            self.allocator.groups_needed = why_groups_are_needed(config.objective, objects, count)
         training, sets = split_questions(
             config.data, self.rewards, objects.data, objects.eval_data, text_version
         )
@@ -123,6 +129,7 @@ class Trainer:
             allocation = AllocatorStep(self.allocator, state.allocator, self.questions, step)
         key = sampling_key(self.config.run.seed, Stream.TRAINING, step)
         rollouts = self.sample(state, allocation, key)
+        outcomes, rule = self.outcomes(rollouts), allocation.rule
         with timed("allocation"):
             allocator, feedback = allocation.finish(self.outcomes(rollouts))
         sampled = time.perf_counter()
@@ -131,11 +138,12 @@ class Trainer:
 
         # Whatever can be refused comes first, since the update consumes the state.
         self._check_advantages(rollouts, feedback)
-        fair = self.config.allocation.min_group if self.allocator.draws_evenly else 0
-        of_rollouts = {"step": step, **rollout_metrics(rollouts, self.training.questions, fair)}
+        fair = self.config.allocation.min_group if rule.draws_evenly else 0
+        of_rollouts = {"step": step, "allocator": name_of(rule)}
+        of_rollouts |= rollout_metrics(rollouts, outcomes, self.training.questions, fair)
         check_allocators_names(of_rollouts, feedback.metrics)
         rate = self.update.learning_rate(state.learner)
-        learner, losses = self.update.step(state.learner, self.batch(rollouts, feedback))
+        learner, losses = self.update.step(state.learner, self.batch(rollouts, feedback, rule))
         metrics = {
             **of_rollouts,
             **{name: x if math.isfinite(x) else None for name, x in (losses | rate).items()},
@@ -155,14 +163,16 @@ class Trainer:
 
     def sample(self, state: State, allocation: AllocatorStep, key: jax.Array) -> Rollouts:
         self.sampler.trainer_state = TrainerState(state.step, self.config.run.steps or 1)
+        rule = allocation.rule
         return self.sampler.sample(
             state.learner.weights,
             self.training,
             key,
             allocation.tally,
             allocation.choose,
-            room=self.config.sampling.prompt_room(self.allocator),
-            adaptive_budget=self.allocator.most_rollouts if self.allocator.is_adaptive else 0,
+            room=self.config.sampling.prompt_room(rule),
+            adaptive_budget=rule.most_rollouts if rule.is_adaptive else 0,
+            in_flight=rule.max_in_flight,
         )
 
     def outcomes(self, rollouts: Rollouts) -> Outcomes:
@@ -170,27 +180,31 @@ class Trainer:
         margin, limit = self.config.objective.overlong_tokens, self.config.sampling.max_new_tokens
         longest = np.array([x.longest_reply for x in rollouts.histories] or rollouts.length)
         rewards = rollouts.scores.reward + overlong_penalty(longest, limit, margin)
-        return Outcomes(
-            *map(np.array, (rollouts.group_id, rollouts.scores.success, rewards, rollouts.length))
-        )
+        columns = (rollouts.group_id, rollouts.scores.success, rewards, rollouts.length)
+        return Outcomes(*map(np.array, (*columns, rollouts.logprobs)))
 
-    def batch(self, rollouts: Rollouts, feedback: Feedback) -> Batch:
-        """In the shapes of the allocator's largest step, so that every step shares its programs."""
+    def batch(self, rollouts: Rollouts, feedback: Feedback, rule: Allocator) -> Batch:
+        """In the shapes of the rule's largest step, so that every step shares its programs."""
         tally, group_id = rollouts.tally, rollouts.group_id
         # A group shares its draw, so that skipping often spares its prompt too.
         draws = uniform_draws(self.config.run.seed, Stream.SKIPPING, tally.step, len(tally))
+        weights = feedback.weights
+        if feedback.usual_tokens and self.config.objective.name == "grpo":
+            # This cancels the objective's division by each rollout's own length.
+            weights = rollouts.length / feedback.usual_tokens * (1 if weights is None else weights)
         return Batch(
-            self._prompts.padded(tally.questions, self.allocator.most_groups),
+            self._prompts.padded(tally.questions, rule.most_groups),
             group_id,
             rollouts.tokens,
             rollouts.mask,
             rollouts.logprobs,
             self.outcomes(rollouts).reward,
             valid=~np.isnan(rollouts.scores.reward),
-            weights=feedback.weights,
+            weights=weights,
             baselines=feedback.baselines,
             draws=draws[group_id],
-        ).padded(self.allocator.most_rollouts)
+            chances=feedback.chances,
+        ).padded(rule.most_rollouts)
 
     def _check_advantages(self, rollouts: Rollouts, feedback: Feedback) -> None:
         if feedback.baselines is not None:

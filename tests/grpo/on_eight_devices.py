@@ -34,7 +34,7 @@ def results(mesh, pieces, decode_tensor=None):
 def collectives_in_decoding():
     network = open_model(Model(), make_mesh(Mesh())).network
     programs = Programs(network, TokenDistribution(257), (256,), Sampling())
-    weights = programs.weights.lower(network.param_shapes).compile().out_info
+    weights = programs.convert_weights.lower(network.param_shapes).compile().out_info
     pool = programs.empty.lower(64, 32).compile().out_info
     text = programs.decode.lower(pool, weights, np.float32(1)).compile().as_text()
     assert "%while" in text

@@ -11,7 +11,7 @@ from adaroll_solver.allocation.tally import Tally
 from adaroll_solver.allocation.training_set import TrainingSet
 from adaroll_solver.arguments import numbers
 
-DEFAULT_FOCUS, LARGEST_FOCUS = 3.0, 16
+DEFAULT_FOCUS, LARGEST_FOCUS = 1.0, 16
 EPOCH = 8  # rollouts for each question of the set
 LONGEST_HALF_LIFE = 2.0  # of a question's counts, in epochs
 LEAST_RATE = 0.1  # a share of the mean rate, which every question gets on top of its own

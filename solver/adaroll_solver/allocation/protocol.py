@@ -27,12 +27,15 @@ class Outcomes(NamedTuple):
         success: 1 if the rollout succeeded, 0 if it failed, and NaN if it is ungraded.
         reward: the real number that the objective maximises, or NaN if the rollout is ungraded.
         tokens: how many tokens the rollout generated.
+        logprobs: [N, T], the log-probability of each token that was sampled, and 0 elsewhere. It is
+            None if the trainer does not know them.
     """
 
     group_id: np.ndarray
     success: np.ndarray
     reward: np.ndarray
     tokens: np.ndarray
+    logprobs: np.ndarray | None = None
 
 
 class Feedback(NamedTuple):
@@ -45,11 +48,17 @@ class Feedback(NamedTuple):
         weights: a factor on each rollout's advantage. A rollout of weight 0 is left out of the
             loss.
         metrics: figures to add to the step's row of the log.
+        chances: for each rollout, the chance that the update needs to compute it. The advantage of
+            one that is computed is divided by its chance, so the expected gradient is unchanged.
+        usual_tokens: a length that was fixed before the step. The objective "grpo" then divides
+            each rollout's loss by this, since its own length would bias the gradient.
     """
 
     baselines: ArrayLike | None = None
     weights: ArrayLike | None = None
     metrics: Mapping[str, Any] = MappingProxyType({})
+    chances: ArrayLike | None = None
+    usual_tokens: float | None = None
 
 
 class Allocator:
@@ -88,6 +97,10 @@ class Allocator:
         If it is not, sampling never waits for a reward.
         """
         return getattr(self.choose, "__func__", None) is not Allocator.choose
+
+    def in_charge(self, state: State) -> "Allocator":
+        """Returns the allocator whose attributes hold for the next step: by default, this one."""
+        return self
 
     def init(self, questions: TrainingSet) -> State:
         """Returns the state before the first step."""

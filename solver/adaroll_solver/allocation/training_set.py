@@ -30,6 +30,10 @@ class TrainingSet:
         """The questions that plain GRPO would ask at `step`, if it asked `count` in each step."""
         return batch_at(self.seed, _ORDER_STREAM, step, count, self.size)
 
+    def in_order(self, start: int, count: int) -> np.ndarray:
+        """The `count` questions that follow the first `start` in plain GRPO's order."""
+        return _in_order(self.seed, _ORDER_STREAM, start, count, self.size)
+
     def random(self, step: int) -> np.random.RandomState:
         """A generator that depends only on the seed and `step`, so a resumed run repeats it."""
         return np.random.RandomState([self.seed, _ALLOCATOR_STREAM, step])
@@ -37,8 +41,12 @@ class TrainingSet:
 
 def batch_at(seed: int, stream: int, step: int, batch_size: int, questions: int) -> np.ndarray:
     """The questions [B] of `step` (from 1). Each epoch is a new shuffle of them all."""
-    indices = (divmod(i, questions) for i in range((step - 1) * batch_size, step * batch_size))
-    return np.array([_shuffle(seed, stream, epoch, questions)[i] for epoch, i in indices])
+    return _in_order(seed, stream, (step - 1) * batch_size, batch_size, questions)
+
+
+def _in_order(seed: int, stream: int, start: int, count: int, questions: int) -> np.ndarray:
+    indices = (divmod(i, questions) for i in range(start, start + count))
+    return np.array([_shuffle(seed, stream, epoch, questions)[i] for epoch, i in indices], np.int64)
 
 
 @functools.lru_cache(maxsize=2)

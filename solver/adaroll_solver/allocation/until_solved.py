@@ -1,0 +1,150 @@
+"""Until solved: a question is sampled until one rollout is right, and then a new one is opened.
+
+With the advantage reward − baseline, a question that may fail K times has the expected gradient
+
+    Σ (1 − p)^(k − 1) ∇p  =  ∇ Σ pass@k / k,    for k from 1 to K,
+
+which tends to ∇ log p. So the allocation itself gives a hard question its weight.
+"""
+
+import math
+
+import numpy as np
+
+from adaroll_solver.allocation.protocol import Allocator, Feedback, Outcomes, State
+from adaroll_solver.allocation.recent import Recent
+from adaroll_solver.allocation.sizing import GENERATED_TOKEN_COST
+from adaroll_solver.allocation.tally import Tally
+from adaroll_solver.allocation.training_set import TrainingSet
+from adaroll_solver.arguments import whole_number
+from adaroll_solver.priors import as_rows
+from adaroll_solver.stopping import MOST_ATTEMPTS, attempts_worth_making
+
+# The free entropy, in nats, at which the baseline is half the expected reward.
+HALF_TRUST = 4.0
+# A token's sampled probability can round to 1 while the update still finds a gradient there.
+LEAST_SCORE = 0.05
+# A rollout whose gradient is below this share of the step's typical one may be skipped.
+SMALL_GRADIENT = 0.5
+
+
+class UntilSolved(Allocator):
+    """Spends N rollouts on as many questions as they reach, in the order of plain GRPO.
+
+    A question has one rollout in flight at a time. One that is neither solved nor given up when
+    the budget ends goes on in the next step, so the budget takes no weight from it.
+
+    Args:
+        waves: at most N / waves rollouts are in flight. With more waves, more of a question's
+            rollouts fall in one step, where they share the computing of its prompt.
+        give_up_after: a fixed K. By default it is solved for at every step.
+    """
+
+    def __init__(
+        self, *, batch_size: int, group_size: int, waves: int = 4, give_up_after: int | None = None
+    ) -> None:
+        super().__init__(batch_size=batch_size, group_size=group_size)
+        self.max_in_flight = math.ceil(self.budget / whole_number("waves", waves, 1))
+        self._limit = give_up_after
+        if give_up_after is not None and (
+            whole_number("give_up_after", give_up_after, 1) > MOST_ATTEMPTS
+        ):
+            raise ValueError(f"give_up_after must be at most {MOST_ATTEMPTS}, not {give_up_after}")
+
+    def init(self, questions: TrainingSet) -> State:
+        return {
+            **vars(Recent.empty()),
+            "opened": np.zeros(1, np.int64),  # how many questions of the shuffled order
+            "limit": np.ones(1, np.int64),  # K, in this step
+            # The questions that go on, and their failures so far. Past the last, the failures are 0.
+            "carried": np.zeros(self.budget, np.int64),
+            "failures": np.zeros(self.budget, np.int64),
+        }
+
+    def plan(self, state: State, questions: TrainingSet, tally: Tally) -> State:
+        """Opens all the N groups that could be reached, so prompts can be computed in batches."""
+        carried = state["carried"][state["failures"] > 0]
+        new = questions.in_order(int(state["opened"][0]), self.budget - len(carried))
+        tally.open(np.append(carried, new))
+        recent = Recent.of(state)
+        limit = self._limit or attempts_worth_making(
+            recent.prior,
+            float(np.mean(questions.prompt_tokens)),
+            GENERATED_TOKEN_COST * (recent.rollout_tokens or questions.rollout_tokens),
+        )
+        return state | {"limit": np.array([limit], np.int64)}
+
+    def choose(self, state: State, questions: TrainingSet, tally: Tally, count: int) -> np.ndarray:
+        """The oldest groups go first, so a new one starts only if no other wants a rollout."""
+        return np.flatnonzero(_goes_on(state, tally))[: min(count, self.budget - tally.sizes.sum())]
+
+    def update(
+        self, state: State, questions: TrainingSet, tally: Tally, outcomes: Outcomes
+    ) -> tuple[State, Feedback]:
+        recent, earlier = Recent.of(state), failures_before(outcomes, state["failures"])
+        prior = recent.prior
+        baselines = _baselines(recent, prior.success_chance(np.zeros(1), earlier))
+        first = outcomes.success[(earlier == 0) & ~np.isnan(outcomes.success)]
+        feedback = Feedback(
+            baselines,
+            metrics={
+                "accuracy": float(first.mean()) if len(first) else None,
+                "give_up_after": int(state["limit"][0]),
+                "baseline": float(baselines.mean()),
+                "prior": as_rows(prior).tolist(),
+            },
+            chances=_training_chances(outcomes.reward - baselines, outcomes.logprobs),
+            usual_tokens=recent.rollout_tokens or questions.rollout_tokens,
+        )
+
+        failures = state["failures"] + tally.failures
+        going = np.flatnonzero(_goes_on(state, tally) & (failures > 0))
+        spare = (0, self.budget - len(going))
+        return state | {
+            **vars(recent.after(outcomes, earlier)),
+            "opened": state["opened"] + np.count_nonzero(tally.sizes[state["failures"] == 0]),
+            "carried": np.pad(tally.questions[going], spare),
+            "failures": np.pad(failures[going], spare),
+        }, feedback
+
+
+def failures_before(outcomes: Outcomes, carried: np.ndarray) -> np.ndarray:
+    """[N]: the failures of each rollout's question before it, or −1 if it had been solved."""
+    group = outcomes.group_id
+    ends = np.array([outcomes.success == 0, outcomes.success == 1])
+    before = ends.cumsum(axis=1) - ends
+    failures, successes = before - before[:, np.searchsorted(group, group)]
+    return np.where(successes > 0, -1, carried[group] + failures)
+
+
+def _goes_on(state: State, tally: Tally) -> np.ndarray:
+    """An ungraded rollout stays pending, and so ends its question."""
+    waiting = (tally.successes == 0) & (tally.pending == 0)
+    return waiting & (state["failures"] + tally.failures < state["limit"])
+
+
+def _baselines(recent: Recent, chance: np.ndarray) -> np.ndarray:
+    """[N], from earlier steps and each rollout's chance before it began, so they add no bias.
+
+    Where one reply is right, a failure only adds noise and cost, so its advantage is 0. Tokens that
+    do not affect the reward add least noise against the expected reward, and without it they lose
+    their variety. The free entropy says how many there are.
+    """
+    entropy, (failure, success) = recent.free_entropy or 0, recent.mean_rewards
+    return failure + entropy / (entropy + HALF_TRUST) * chance * (success - failure)
+
+
+def _training_chances(advantages: np.ndarray, logprobs: np.ndarray | None) -> np.ndarray:
+    """[N]: in proportion to the size g of each rollout's gradient, up to 1.
+
+    A confident success teaches almost nothing, and costs the update as much as any other. With the
+    threshold c·Σg²/Σg, skipping adds at most c·Σg² to the variance, and usually far less.
+    """
+    gradients = np.abs(np.nan_to_num(advantages))
+    if logprobs is not None:
+        # At the logits, a token of probability π has a squared gradient of 1 to 2 times (1 − π)².
+        doubts = np.nan_to_num(np.expm1(logprobs, dtype=float) ** 2, nan=1)
+        gradients *= np.sqrt(doubts.sum(axis=1) + LEAST_SCORE**2)
+    if not gradients.any():
+        return np.ones(len(gradients))
+    return np.minimum(gradients * gradients.sum() / (SMALL_GRADIENT * (gradients**2).sum()), 1)
