@@ -14,7 +14,7 @@ PARALLEL ?= -n 2 --dist loadfile --no-loadscope-reorder
 
 quickstart: install
 	@mkdir -p runs
-	$(ON_CPU) $(BIN)/adaroll train tiny-curriculum --workdir "$$(mktemp -d runs/tiny-XXXX)"
+	$(ON_CPU) $(BIN)/adaroll train tiny --workdir "$$(mktemp -d runs/tiny-XXXX)"
 
 install: $(VENV)/.installed
 

@@ -42,6 +42,8 @@ STRATEGIES: dict[str, type[Allocator]] = {
     "mopps": MoPPS,
 }
 WITH_OWN_BASELINES = ("until_solved", "curriculum", "spo")  # so a group may be a single rollout
+# Changing one of these asks for the paper's method, so "auto" follows that.
+_OF_ADAROLL = ("utility", "prior", "max_group", "block_size", "refit_every", "history_discount")
 
 
 def name_of(allocator: Allocator) -> str:
@@ -133,6 +135,12 @@ class Allocation(Settings):
     def largest_group(self) -> int:
         return self.max_group or 4 * self.group_size
 
+    @property
+    def why_adaroll(self) -> str:
+        """Why "auto" stands for "adaroll" here; empty if it does not."""
+        changed = [name for name in _OF_ADAROLL if getattr(self, name) != getattr(Allocation, name)]
+        return f"Allocation.{changed[0]} is set" if changed and self.strategy == "auto" else ""
+
     def taken_settings(self, kind: type[Allocator]) -> list[str]:
         """The fields that the allocator's constructor names, and so is passed."""
         named = {"batch_size", "group_size", *inspect.signature(kind).parameters}
@@ -169,6 +177,8 @@ class Allocation(Settings):
         return made
 
     def allocator_class(self) -> type[Allocator]:
+        if self.why_adaroll:
+            return AdaRoll
         found = find_named("Allocation.strategy", self.strategy, STRATEGIES)
         if not (isinstance(found, type) and issubclass(found, Allocator)):
             raise InputError(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from adaroll_jax.config.config import Config
+from adaroll_jax.config.earlier_defaults import DEFAULTS_VERSION, under_first_defaults
 from adaroll_jax.errors import InputError, first_line
 from adaroll_jax.model.settings import TEXT_VERSION
 from adaroll_jax.paths import any_path, in_bucket, write_text
@@ -51,6 +52,7 @@ class Record(NamedTuple):
     data_fingerprint: str
     objects: dict[str, Described]  # by role, such as "optimizer" or "rewards/tidy"
     text_version: int  # of the rules by which its rows and tokens are read; see `TEXT_VERSION`
+    defaults_version: int = DEFAULTS_VERSION
 
     def passed(self) -> list[str]:
         return [role for role, described in self.objects.items() if described["passed"]]
@@ -151,6 +153,17 @@ class RunFolder:
         begun = self._record.exists() and any(map(is_whole, self.checkpoints.glob("*")))
         return self.record().text_version if begun else TEXT_VERSION
 
+    def with_own_defaults(self, config: Config) -> Config:
+        """`config` as it was meant when this run began, if the defaults have changed since."""
+        if self._defaults_version() == DEFAULTS_VERSION:
+            return config
+        return under_first_defaults(config, self.record().settings)
+
+    def _defaults_version(self) -> int:
+        version = self.record().defaults_version if self._record.exists() else DEFAULTS_VERSION
+        is_kept = version == DEFAULTS_VERSION or any(map(is_whole, self.checkpoints.glob("*")))
+        return version if is_kept or self.metrics.rows() else DEFAULTS_VERSION
+
     def held_out_rows(self) -> list[Any]:
         """The rows that a run held out of those that it was passed in Python."""
         try:
@@ -168,6 +181,7 @@ class RunFolder:
         evaluated = max((row["step"] for row in self.evaluations.rows(last)), default=-1)
         logs = [log for log in self.logs if log.path.exists()]
         kept = [log.rows(evaluated if log is self.samples else last) for log in logs]
+        record = record._replace(defaults_version=self._defaults_version())
         stored = {"format_version": FORMAT_VERSION, **record._asdict()}
         write_text(self._record, json.dumps(stored, indent=1) + "\n")
         note = f"# These were passed in Python, and replace their settings: {record.passed()}\n\n"
@@ -185,6 +199,7 @@ class RunFolder:
                     record["data_fingerprint"],
                     objects,
                     record.get("text_version", 1),
+                    record.get("defaults_version", 1),
                 )
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(

@@ -17,6 +17,7 @@ from adaroll_jax.paths import any_path, write_text
 from adaroll_jax.progress import Progress
 from adaroll_jax.references import import_named
 from adaroll_jax.reuse import Reuse
+from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.records import write_record
 from adaroll_jax.study import tuning, wording
 from adaroll_jax.study.findings import findings_of_arm
@@ -133,6 +134,8 @@ def run_arms(
 def _run_one(config: Config, seed: int, arm: Path, objects: Mapping[str, Any]) -> History:
     Progress().say(f"{arm.name}, seed {seed}")
     folder = arm / SEED_FOLDER.format(seed)
+    for earlier in arm.glob(SEED_FOLDER.format("*")):  # so that a new seed joins its like
+        config = RunFolder(earlier).with_own_defaults(config)
     train(config.replace({"Run.seed": seed}), folder, **objects)
     history = History.read(folder)
     if not history.ends_as(config.run):
@@ -171,7 +174,10 @@ def _tune(
 
     def run(name: str, rate: float, seed: int) -> History:
         folder = workdir / tuning.TUNING_FOLDER / tuning.name_at(name, rate)
-        return _run_one(_at_rate(configs[name], rate), seed, folder, objects[name])
+        config = _at_rate(configs[name], rate)
+        # Only the last evaluation chooses the rate.
+        config = config.replace({"Run.eval_every": max(config.run.steps, 1)})
+        return _run_one(config, seed, folder, objects[name])
 
     tuned = tuning.tune(configs, rates, seeds, run)
     hosts.on_leader(partial(write_record, workdir / tuning.TUNING_FILE, tuned))

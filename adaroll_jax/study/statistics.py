@@ -36,15 +36,8 @@ def on_one_grid(
 
 def cost_to_reach(runs: Sequence[History], cost: str, target: float) -> Estimate:
     """Where the mean curve first reaches `target`, with an interval from resampling the seeds."""
-    grid, curves = on_one_grid(runs, cost)
-    picks = np.random.default_rng(0).integers(len(runs), size=(RESAMPLES, len(runs)))
-    means = np.vstack([curves.mean(axis=0), curves[picks].mean(axis=1)])
-    reached = means >= target - 1e-9
-    # Seeds spend unequal totals, so the mean of their last figures belongs at the mean total.
-    last = np.array([run.evaluations[-1]["pass@1"] for run in runs])
-    reached[:, -1] |= np.append(last.mean(), last[picks].mean(axis=1)) >= target - 1e-9
-    costs = np.where(reached.any(axis=1), grid[reached.argmax(axis=1)], np.inf).round()
-    low, high = np.sort(costs[1:])[[RESAMPLES // 40, -RESAMPLES // 40]]
+    costs = _first_reached(runs, cost, target).round()
+    low, high = _interval(costs)
     if len(runs) == 1:
         low = high = np.inf
     elif low == high < np.inf:  # seeds that agree still only place it between two evaluations
@@ -55,11 +48,57 @@ def cost_to_reach(runs: Sequence[History], cost: str, target: float) -> Estimate
     return {name: int(x) if np.isfinite(x) else None for name, x in figures}
 
 
+def times_cheaper(
+    runs: Sequence[History], baseline: Sequence[History], cost: str, target: float | None
+) -> Estimate:
+    """The baseline's cost to reach `target` over that of `runs`, on the seeds that both have.
+
+    The interval is from resampling the seeds in pairs. With no `target`, each resample has its own:
+    the baseline's last pass@1. The ratio is 0 if only the baseline gets there, and None if the
+    baseline never does, or starts there.
+    """
+    theirs = {run.seed: run for run in baseline}
+    if not (runs := [run for run in runs if run.seed in theirs]):
+        return estimate([])
+    baseline = [theirs[run.seed] for run in runs]
+    targets = _last_means(baseline) if target is None else target
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratios = _first_reached(baseline, cost, targets) / _first_reached(runs, cost, targets)
+    low, high = _interval(np.where(np.isnan(ratios), 1, ratios))  # NaN: neither is ahead
+    figures = {"mean": ratios[0], "low": low, "high": high}
+    known = figures.keys() if len(runs) > 1 else ["mean"]
+    return {k: float(x) if k in known and np.isfinite(x) else None for k, x in figures.items()}
+
+
+def _resamples(seeds: int) -> np.ndarray:
+    """[1 + RESAMPLES, seeds]: the seeds as they are, and then drawn with replacement."""
+    drawn = np.random.default_rng(0).integers(seeds, size=(RESAMPLES, seeds))
+    return np.vstack([np.arange(seeds), drawn])
+
+
+def _interval(resampled: np.ndarray) -> np.ndarray:
+    return np.sort(resampled[1:])[[RESAMPLES // 40, -RESAMPLES // 40]]
+
+
+def _last_means(runs: Sequence[History]) -> np.ndarray:
+    last = np.array([run.evaluations[-1]["pass@1"] for run in runs])
+    return last[_resamples(len(runs))].mean(axis=1)
+
+
+def _first_reached(runs: Sequence[History], cost: str, target: float | np.ndarray) -> np.ndarray:
+    """For each of `_resamples`, where its mean curve first reaches its target; inf if never."""
+    grid, curves = on_one_grid(runs, cost)
+    means, least = curves[_resamples(len(runs))].mean(axis=1), np.subtract(target, 1e-9)
+    reached = (means.T >= least).T
+    # Seeds spend unequal totals, so the mean of their last figures belongs at the mean total.
+    reached[:, -1] |= _last_means(runs) >= least
+    return np.where(reached.any(axis=1), grid[reached.argmax(axis=1)], np.inf)
+
+
 def summarise(arms: dict[str, list[History]], target: float | None = None) -> dict[str, Any]:
     """Each arm's last evaluation, and its difference from the first arm's on the same seeds."""
     baseline = next(iter(arms.values()))
-    if target is None:
-        target = float(np.mean([run.evaluations[-1]["pass@1"] for run in baseline]))
+    goal = float(_last_means(baseline)[0]) if target is None else target
     graded = any(run.has_graded_reward for runs in arms.values() for run in runs)
 
     def summary(runs: list[History]) -> dict[str, Any]:
@@ -78,12 +117,18 @@ def summarise(arms: dict[str, list[History]], target: float | None = None) -> di
         result["mixed_groups"] = estimate([float(np.mean(share)) for share in shares], SHARE)
         for cost in ("rollouts", "tokens"):
             result[cost] = round(np.mean([run.spent(cost)[-1] for run in runs]))
-            result[f"{cost}_to_target"] = cost_to_reach(runs, cost, target)
+            result[f"{cost}_to_target"] = cost_to_reach(runs, cost, goal)
+        result["seconds"] = float(np.mean([run.spent("seconds")[-1] for run in runs]))
+        for name, cost in (("times_fewer_rollouts", "rollouts"), ("times_sooner", "seconds")):
+            result[name] = times_cheaper(runs, baseline, cost, target)
+        for name in ("completion_length", "trained_tokens", "free_entropy"):
+            logged = [values for run in runs if len(values := run.series(name)[1])]
+            result[name] = estimate([float(values.mean()) for values in logged])
         return result
 
     return {
         "baseline": next(iter(arms)),
-        "target": target,
+        "target": goal,
         "graded_reward": graded,
         "arms": {name: summary(runs) for name, runs in arms.items()},
     }

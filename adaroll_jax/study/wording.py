@@ -7,6 +7,7 @@ from adaroll_jax.study.intervals import MOST_SEEDS, Estimate
 Summary = dict[str, Any]  # as `summarise` gives it
 Table = list[list[str]]  # a heading, and a row for each arm
 UNEQUAL_ROLLOUTS = 0.05  # the relative difference that a verdict mentions
+_HEADLINES = ("times_fewer_rollouts", "times_sooner")
 
 
 def describe(x: Estimate, form: str = ".3f", missing: str = "") -> str:
@@ -16,11 +17,12 @@ def describe(x: Estimate, form: str = ".3f", missing: str = "") -> str:
 
 
 def tables(summary: Summary) -> list[Table]:
-    """One for each figure and one of costs, since a single table would be too wide to read."""
+    """The headline, each figure and the costs, since a single table would be too wide to read."""
     figures = [_figure_table(summary, name) for name in _figures(summary)]
     if len(summary["arms"]) == 1:  # there is no difference or verdict to make room for
         figures = [_side_by_side(figures)]
-    return [*figures, _cost_table(summary)]
+        return [*figures, _cost_table(summary)]
+    return [_headline_table(summary), *figures, _cost_table(summary)]
 
 
 def table(summary: Summary) -> Table:
@@ -45,6 +47,12 @@ def verdicts(summary: Summary) -> list[str]:
         ]
         if found == "undecided":
             sentences.append(_what_would_decide(arm))
+        if arm["times_fewer_rollouts"]["mean"]:
+            fewer, sooner = (_times(arm[x]) for x in _HEADLINES)
+            sentences.append(
+                f"It reaches a pass@1 of {summary['target']:.3f} from {fewer} times fewer "
+                f"rollouts, and {sooner} times sooner."
+            )
         for figure in _figures(summary)[1:]:
             if (other := arm[f"{figure}_verdict"]) not in (None, "undecided"):
                 difference = describe(arm[f"{figure}_difference"], "+.3f")
@@ -85,6 +93,19 @@ def _side_by_side(parts: list[Table]) -> Table:
 def _figures(summary: Summary) -> list[str]:
     names = ["pass@1", "pass@8"] + ["reward"] * summary["graded_reward"]
     return [x for x in names if any(arm[x]["mean"] is not None for arm in summary["arms"].values())]
+
+
+def _times(ratio: Estimate) -> str:
+    return "never reached" if ratio["mean"] == 0 else describe(ratio, ".2f", "unknown")
+
+
+def _headline_table(summary: Summary) -> Table:
+    goal = f"{summary['target']:.3f}"
+    rows = [["arm", "seeds", f"times fewer rollouts to {goal}", "times sooner", "seconds a run"]]
+    for name, arm in summary["arms"].items():
+        ratios = ["" if name == summary["baseline"] else _times(arm[x]) for x in _HEADLINES]
+        rows.append([name, str(len(arm["seeds"])), *ratios, f"{arm['seconds']:,.1f}"])
+    return rows
 
 
 def _figure_table(summary: Summary, figure: str) -> Table:

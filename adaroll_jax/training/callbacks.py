@@ -114,11 +114,11 @@ class Reporting(Callback):
     def __init__(self, progress: Progress, *, own_rewards: bool = False) -> None:
         self._progress, self._own_rewards = progress, own_rewards
         self._warned: set[str] = set()
-        self._reason: str | None = None
+        self._reason = ""
 
     def __call__(self, step: Step) -> None:
         metrics, sizes = step.metrics, step.metrics["group_sizes"]
-        if (reason := metrics.get("allocator_reason")) != self._reason:
+        if (reason := metrics.get("allocator_reason", "")) != self._reason:
             self._reason, rule = reason, metrics["allocator"]
             self._progress.say(f'From step {step.number} the rule is "{rule}", because {reason}')
         figure = "reward" if self._own_rewards or metrics["accuracy"] is None else "accuracy"

@@ -97,6 +97,7 @@ def train(
         callbacks=callbacks,
     )
     folder = hosts.together(lambda: RunFolder(workdir))
+    config = hosts.together(lambda: folder.with_own_defaults(config))
     own_callbacks = hosts.together(lambda: callbacks_of(config, objects))
     trainer = hosts.together(lambda: Trainer(config, objects, reuse, folder.text_version()))
     return _run(trainer, folder, own_callbacks)

@@ -140,6 +140,8 @@ class Trainer:
         self._check_advantages(rollouts, feedback)
         fair = self.config.allocation.min_group if rule.draws_evenly else 0
         of_rollouts = {"step": step, "allocator": name_of(rule)}
+        if self.objects.allocator is None and (reason := self.config.allocation.why_adaroll):
+            of_rollouts["allocator_reason"] = reason
         of_rollouts |= rollout_metrics(rollouts, outcomes, self.training.questions, fair)
         check_allocators_names(of_rollouts, feedback.metrics)
         rate = self.update.learning_rate(state.learner)

@@ -6,10 +6,12 @@ A success ends the question, so its state is f, the failures so far. At a price 
 
 The right price is the one at which opening a new question breaks even: V(0) = λ·prompt_cost.
 
-A success is worth E[1 − p], the size of its gradient where one reply is right. That grows with the
-failures before it. If every success were worth the same, as under the paper's U3, a new question
-would nearly always be the better bet.
+If every success were worth the same, as under the paper's U3, a new question would nearly always
+be the better bet. Here a success is worth √E[1 − p], which grows with the failures before it. The
+steeper E[1 − p] and E[−log p] keep questions for longer, and raise pass@1 more slowly.
 """
+
+import math
 
 import numpy as np
 
@@ -25,7 +27,7 @@ def attempts_worth_making(prior: Beta, prompt_cost: float, rollout_cost: float) 
     while True:  # each rule's worth for a token is the next price, until that stops rising
         gain = cost = 0.0  # V = gain − price·cost
         for failed in reversed(range(MOST_ATTEMPTS)):
-            p, worth = chance[failed], 1 - after_success[failed]
+            p, worth = chance[failed], math.sqrt(1 - after_success[failed])
             gain, cost = p * worth + (1 - p) * gain, rollout_cost + (1 - p) * cost
             if failed and gain <= price * cost:
                 gain, cost, limit = 0.0, 0.0, failed

@@ -1,0 +1,1 @@
+"""The comparisons of docs/strategies.md, each made by `adaroll_jax.compare`."""

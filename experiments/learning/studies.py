@@ -1,0 +1,91 @@
+"""Each comparison's task, arms, seeds and learning rates."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from adaroll_jax import Config, load_config
+
+Bindings = dict[str, Any]
+ROWS = "experiments.learning.rows"
+
+
+def _until_solved(limit: int) -> Bindings:
+    return {"Allocation.strategy": "until_solved", "Allocation.options": {"give_up_after": limit}}
+
+
+ARMS: dict[str, Bindings] = {
+    "uniform-8": {"Allocation.strategy": "uniform"},
+    "uniform-4": {"Allocation.strategy": "uniform", "Allocation.group_size": 4},
+    "auto": {"Allocation.strategy": "auto"},
+    "until-solved": {"Allocation.strategy": "until_solved"},
+    "limit-4": _until_solved(4),
+    "singles": _until_solved(1),
+    "adaroll": {"Allocation.strategy": "adaroll"},
+    "curriculum": {"Allocation.strategy": "curriculum"},
+}
+
+
+class Study(NamedTuple):
+    """With one rate for each arm, nothing is tuned."""
+
+    source: str  # a preset or a gin file
+    settings: Bindings
+    arms: Sequence[str]  # the baseline first
+    seeds: int
+    rates: Sequence[float] | dict[str, float]
+    tuning_seeds: int = 1
+
+    def config(self, arm: str) -> Config:
+        """Every arm generates the same number of rollouts in a step."""
+        task = load_config(self.source).replace(self.settings | {"Run.checkpoint_every": 0})
+        own = task.replace(ARMS[arm])
+        changes: Bindings = {
+            "Allocation.batch_size": task.allocation.budget // own.allocation.group_size
+        }
+        if isinstance(self.rates, dict):
+            changes["Optimizer.learning_rate"] = self.rates[arm]
+        return own.replace(changes)
+
+
+PAIR = ["uniform-8", "auto"]
+SMOLLM2 = {
+    "Model.lora_rank": 8,
+    "Data.chat": False,
+    "Data.reward": f"{ROWS}:is_answer",
+    "Data.eval_size": 96,
+    "Sampling.temperature": 1.0,
+    "Optimizer.micro_batch": 24,
+    "Run.steps": 40,
+    "Run.eval_every": 8,
+}
+TINY = {"Run.steps": 200, "Run.eval_every": 20, "Sampling.slots": 256}
+TINY_RATES = (5e-4, 7e-4, 1e-3, 1.4e-3)
+AS_TUNED_ON_TINY = {"uniform-8": 7e-4, "auto": 1e-3}
+RAMBLING = TINY | {
+    "Data.reward": {"right": f"{ROWS}:starts_with_number"},
+    "WarmStart.steps": 600,
+    "WarmStart.until_accuracy": 1.0,
+    "Run.steps": 100,
+}
+STUDIES = {
+    "tiny": Study(
+        "tiny",
+        TINY,
+        ["uniform-8", "uniform-4", "auto", "limit-4", "singles"],
+        seeds=10,
+        rates=TINY_RATES[1:],
+        tuning_seeds=2,
+    ),
+    "letters": Study(
+        "smollm2-arithmetic",
+        SMOLLM2
+        | {
+            "Data.source": f"python:{ROWS}:first_letters",
+            "Data.prompt": "The first letters of words: cat c, river r, blue b, {question}",
+            "Sampling.max_new_tokens": 1,
+        },
+        ["uniform-8", "uniform-4", "auto"],
+        seeds=3,
+        rates=(2e-4, 4e-4, 8e-4),
+    ),
+}
