@@ -1,4 +1,4 @@
-"""The curriculum and AdaRoll inside TRL's `GRPOTrainer`."""
+"""AdaRoll's allocators inside TRL's `GRPOTrainer`."""
 
 _INSTALL = (
     "adaroll_trl needs TRL 1.20 or a later 1.x, and torch. "

@@ -1,4 +1,4 @@
-"""The two allocators, fitted to TRL's data set and options."""
+"""What the trainer asks of a strategy, and the curriculum and AdaRoll fitted to TRL."""
 
 import abc
 import hashlib
@@ -17,6 +17,7 @@ from adaroll_solver.allocation.adaroll import AdaRoll
 from adaroll_solver.allocation.curriculum import CurriculumAllocator, beliefs_of
 from adaroll_solver.allocation.protocol import State
 from adaroll_solver.arguments import one_of
+from adaroll_trl.replies import Replies
 from adaroll_trl.scores import Scores
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,9 @@ class Strategy(abc.ABC):
     allocator_class: ClassVar[type[Allocator]]
     settings: ClassVar[tuple[str, ...]]  # the allocator's arguments that `strategy_kwargs` may hold
 
-    def __init__(self, args: GRPOConfig, num_questions: int, given: Mapping[str, Any]) -> None:
+    def __init__(
+        self, args: GRPOConfig, num_questions: int, given: Mapping[str, Any], tokens: float = 1.0
+    ) -> None:
         for setting in given:
             one_of(f"a key of strategy_kwargs for {self.name!r}", setting, self.settings)
         self.allocator = self.allocator_class(
@@ -40,11 +43,21 @@ class Strategy(abc.ABC):
             group_size=args.num_generations,
             **given,
         )
-        self._questions = TrainingSet(num_questions, args.seed)
+        self._questions = TrainingSet(num_questions, args.seed, rollout_tokens=tokens)
         self.start_afresh()
         self._planned = self.state  # a step that fails leaves `state` as it was
         self.wave_size = self.allocator.max_in_flight
         self.fingerprint = ""  # of the questions that the state describes
+        self.explanation = ""  # the last step's rule and its reason, if the strategy chooses one
+
+    @property
+    def reads_replies(self) -> bool:
+        """Whether `finish` needs the real lengths and log-probabilities."""
+        return False
+
+    def rule_out(self, cause: str) -> None:
+        """Meets something that needs TRL's own groups."""
+        raise ValueError(f"strategy={self.name!r} cannot be used, because {cause}.")
 
     def start_afresh(self) -> None:
         self.state: State = self.allocator.init(self._questions)
@@ -60,19 +73,28 @@ class Strategy(abc.ABC):
 
     @abc.abstractmethod
     def finish(
-        self, tally: Tally, group_id: np.ndarray, scores: Scores
+        self, tally: Tally, group_id: np.ndarray, scores: Scores, replies: Replies
     ) -> tuple[np.ndarray, dict[str, float]]:
         """Learns from the step. Returns each rollout's advantage [N], and figures for the log."""
 
     def pass_rates(self) -> np.ndarray:
-        raise AttributeError('Only strategy="curriculum" estimates pass rates')
+        raise AttributeError(
+            f'Only strategy="curriculum" estimates pass rates, and this is "{self.name}"'
+        )
 
-    def _update(self, tally: Tally, group_id: np.ndarray, scores: Scores) -> Feedback:
+    def _plan(self, state: State) -> Tally:
+        tally = Tally(self._questions.size, self.steps + 1)
+        self._planned = self.allocator.plan(state, self._questions, tally)
+        return tally
+
+    def _update(
+        self, tally: Tally, group_id: np.ndarray, scores: Scores, replies: Replies
+    ) -> Feedback:
         """The feedback's arrays are ordered by group."""
         order = np.argsort(group_id, kind="stable")
-        # Lengths only price a prompt that a group shares, and TRL computes it for every rollout.
-        tokens = np.ones(len(order))
-        outcomes = Outcomes(group_id[order], scores.success[order], scores.reward[order], tokens)
+        columns = (group_id, scores.success, scores.reward, replies.tokens)
+        logprobs = None if replies.logprobs is None else replies.logprobs[order]
+        outcomes = Outcomes._make([*(x[order] for x in columns), logprobs])
         self.state, feedback = self.allocator.update(
             self._planned, self._questions, tally, outcomes
         )
@@ -84,6 +106,7 @@ class CurriculumStrategy(Strategy):
     """Replaces TRL's batch with rows of its own choice. The advantage is reward − belief."""
 
     name, allocator_class, settings = "curriculum", CurriculumAllocator, ("focus",)
+    allocator: CurriculumAllocator
 
     def __init__(self, args: GRPOConfig, dataset: Any, given: Mapping[str, Any]) -> None:
         if not isinstance(dataset, Dataset):
@@ -109,21 +132,23 @@ class CurriculumStrategy(Strategy):
         if not args.shuffle_dataset:
             logger.warning("The curriculum chooses its own order, despite shuffle_dataset=False.")
         super().__init__(args, len(dataset), given)
-        self._dataset, self.fingerprint = dataset, _fingerprint(dataset)
+        self._dataset, self.fingerprint = dataset, fingerprint_of(dataset)
+        self._has_own_focus = "focus" in given
+
+    def inherit_focus(self, focus: float) -> None:
+        if not self._has_own_focus:
+            self.allocator.focus = focus
 
     def plan(self, batch: list[Row]) -> tuple[Tally, list[Row]]:
-        tally = Tally(self._questions.size, self.steps + 1)
-        self._planned = self.allocator.plan(self.state, self._questions, tally)
-        columns = self._dataset[tally.questions.tolist()]
-        names = batch[0].keys()  # those that remove_unused_columns has left
-        return tally, [{name: columns[name][i] for name in names} for i in range(len(tally))]
+        tally = self._plan(self.state)
+        return tally, rows_at(self._dataset, tally.questions, batch[0])
 
     def finish(
-        self, tally: Tally, group_id: np.ndarray, scores: Scores
+        self, tally: Tally, group_id: np.ndarray, scores: Scores, replies: Replies
     ) -> tuple[np.ndarray, dict[str, float]]:
-        feedback = self._update(tally, group_id, scores)  # one wave is already ordered by group
-        figures = {f"adaroll/{k}": x for k, x in feedback.metrics.items() if isinstance(x, float)}
-        return np.nan_to_num(scores.reward - np.asarray(feedback.baselines)), figures
+        feedback = self._update(tally, group_id, scores, replies)
+        baselines = np.asarray(feedback.baselines)  # one wave is already ordered by group
+        return np.nan_to_num(scores.reward - baselines), figures_of(feedback.metrics)
 
     def pass_rates(self) -> np.ndarray:
         return beliefs_of(self.state).posterior(self.steps)[0]
@@ -157,9 +182,9 @@ class AdaRollStrategy(Strategy):
         return tally, gather_object(batch)[::group_size]
 
     def finish(
-        self, tally: Tally, group_id: np.ndarray, scores: Scores
+        self, tally: Tally, group_id: np.ndarray, scores: Scores, replies: Replies
     ) -> tuple[np.ndarray, dict[str, float]]:
-        self._update(tally, group_id, scores)
+        self._update(tally, group_id, scores, replies)
         advantages = scores.group_advantages(group_id, self._scale, self._aggregation)
         # Each question counts the same, as in GRPO. A positive factor on an advantage is a factor
         # on its rollout's term in each of TRL's losses.
@@ -167,13 +192,18 @@ class AdaRollStrategy(Strategy):
         return advantages * weights, {"frac_reward_zero_std": scores.share_without_spread(group_id)}
 
 
-STRATEGIES: dict[str, type[CurriculumStrategy | AdaRollStrategy]] = {
-    "curriculum": CurriculumStrategy,
-    "adaroll": AdaRollStrategy,
-}
+def rows_at(dataset: Dataset, places: np.ndarray, like: Row) -> list[Row]:
+    """With the columns of `like`, which are those that remove_unused_columns has left."""
+    columns = dataset[places.tolist()]
+    return [{name: columns[name][i] for name in like} for i in range(len(places))]
 
 
-def _fingerprint(dataset: Dataset) -> str:
+def figures_of(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """An allocator's metrics that TRL can log."""
+    return {f"adaroll/{name}": x for name, x in metrics.items() if isinstance(x, int | float)}
+
+
+def fingerprint_of(dataset: Dataset) -> str:
     """Of the size, and of evenly spaced prompts. Reading every row could mean decoding images."""
     places = np.unique(np.linspace(0, len(dataset) - 1, FINGERPRINTED_ROWS).astype(int))
     prompts = dataset[places.tolist()].get("prompt")

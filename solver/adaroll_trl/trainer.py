@@ -16,11 +16,20 @@ from trl import GRPOTrainer
 
 from adaroll_solver import Tally
 from adaroll_solver.arguments import one_of
-from adaroll_trl import checkpoint, waves
+from adaroll_trl import checkpoint, obstacles, waves
+from adaroll_trl.replies import Replies, measure
 from adaroll_trl.scores import Scores
-from adaroll_trl.strategies import STRATEGIES, Row
+from adaroll_trl.strategies import AdaRollStrategy, CurriculumStrategy, Row, Strategy
+from adaroll_trl.until_solved import AutoStrategy, UntilSolvedStrategy
 
 logger = logging.getLogger(__name__)
+
+STRATEGIES: dict[str, type[UntilSolvedStrategy | CurriculumStrategy | AdaRollStrategy]] = {
+    "auto": AutoStrategy,
+    "until_solved": UntilSolvedStrategy,
+    "curriculum": CurriculumStrategy,
+    "adaroll": AdaRollStrategy,
+}
 
 
 class AdaRollTrainer(GRPOTrainer):
@@ -29,30 +38,43 @@ class AdaRollTrainer(GRPOTrainer):
     It takes all of `GRPOTrainer`'s arguments. Sampling, rewards, the loss and evaluation are TRL's.
 
     Args:
-        strategy: "curriculum" chooses questions from the whole training set, and takes each one's
-            baseline from a belief about its pass rate. "adaroll" asks the questions that TRL
-            would, and divides the rollouts among them in waves, as their rewards arrive.
+        strategy: "auto" follows "until_solved" where that should teach faster, and is
+            `GRPOTrainer` elsewhere. "until_solved" asks each question until a rollout is right, or
+            it gives up. "curriculum" chooses questions from the whole training set, and takes each
+            one's baseline from a belief about its pass rate. "adaroll" asks the questions that TRL
+            would, and divides the rollouts among them in waves, as their rewards arrive. By
+            default a new run is "auto", and a resumed one keeps its checkpoint's strategy.
         success: the name of the reward function that must reach 1 for a rollout to count as a
-            success. By default it is the first.
-        strategy_kwargs: the strategy's settings. The curriculum takes `focus`. AdaRoll takes
-            `min_group`, `max_group`, `waves`, `utility`, `prior`, `block_size`, `refit_every` and
-            `refit_window`.
+            success. By default it is the first. "auto" and "until_solved" skip any of weight 0.
+        strategy_kwargs: the strategy's settings. "auto" takes `waves`, and "until_solved" also
+            `give_up_after`. "curriculum" takes `focus`. "adaroll" takes `min_group`, `max_group`,
+            `waves`, `utility`, `prior`, `block_size`, `refit_every` and `refit_window`.
 
     Raises:
-        ValueError: for a TRL option that the strategy cannot honour.
+        ValueError: for a TRL option that the strategy cannot honour. "auto" follows plain GRPO
+            instead.
     """
 
     def __init__(
         self,
         *args: Any,
-        strategy: str = "curriculum",
+        strategy: str | None = None,
         success: str | None = None,
         strategy_kwargs: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        one_of("strategy", strategy, STRATEGIES)
+        name = "auto" if strategy is None else strategy
+        one_of("strategy", name, STRATEGIES)
+        self._has_own_strategy, self._settings = strategy is not None, strategy_kwargs or {}
+        if strategy is None and "focus" in self._settings:
+            raise ValueError(
+                'focus is a setting of the curriculum, and the default strategy is "auto". '
+                'Add strategy="curriculum".'
+            )
         given = inspect.signature(GRPOTrainer).bind(*args, **kwargs).arguments
-        if given.get("train_dataset") is None:  # TRL would let an environment make up the prompts
+        # TRL would let an environment make up the prompts.
+        self._has_questions = given.get("train_dataset") is not None
+        if not self._has_questions and name != "auto":
             raise ValueError("train_dataset is needed: rollouts are allocated among its rows")
         super().__init__(*args, **kwargs)
         names = self.reward_func_names
@@ -60,13 +82,8 @@ class AdaRollTrainer(GRPOTrainer):
             one_of("success", success, names)
             if names.count(success) > 1:
                 raise ValueError(f"success is ambiguous: several rewards are named {success!r}")
-        if self.use_vllm and (self.args.generation_kwargs or {}).get("seed") is not None:
-            raise ValueError(
-                "Remove 'seed' from generation_kwargs. Each rollout is a request of its own to "
-                "vLLM, so all the rollouts of a question would be the same."
-            )
-        self._success_column = 0 if success is None else names.index(success)
-        self._strategy = STRATEGIES[strategy](self.args, self.train_dataset, strategy_kwargs or {})
+        self._success, self._explained = success, ""
+        self._adopt(name)
         self._latest_rewards = np.zeros((0, len(names)))
         self._has_doubted_success = False
 
@@ -81,10 +98,16 @@ class AdaRollTrainer(GRPOTrainer):
         strategy, processes = self._strategy, self.accelerator.num_processes
         budget = strategy.allocator.budget
         if len(inputs) * processes != budget:
-            raise ValueError(
-                f"The data loader gave {len(inputs) * processes} rows, but generation_batch_size "
-                f"is {budget}. accelerator_config's split_batches must be off."
+            strategy.rule_out(
+                f"the data loader gave {len(inputs) * processes} rows, but generation_batch_size "
+                f"is {budget}, as happens with accelerator_config's split_batches"
             )
+        if isinstance(strategy, AutoStrategy) and strategy.follows_trl:
+            batch = super()._generate_and_score_completions(inputs)
+            scores, is_own = self._scores(self._latest_rewards), self._own(len(inputs) * processes)
+            self._log_figures(strategy.watch(scores, self._replies(batch, is_own, scores)))
+            return batch
+
         # Every process sees all the rewards, and so makes the same choices.
         tally, rows = strategy.plan(inputs)
         # TRL's collectives need the same number of rollouts in every process.
@@ -99,7 +122,8 @@ class AdaRollTrainer(GRPOTrainer):
 
         step = waves.join(done, self._tokenizer.pad_token_id)
         scores = self._scores(step.rewards)
-        advantages, metrics = strategy.finish(tally, step.group_id, scores)
+        replies = self._replies(step.batch, step.is_own, scores)
+        advantages, metrics = strategy.finish(tally, step.group_id, scores, replies)
         self._log_step(tally, scores, advantages, step.metrics | metrics)
         own = step.batch["advantages"].new_tensor(advantages[step.is_own])
         return step.batch | {"advantages": own}
@@ -119,13 +143,46 @@ class AdaRollTrainer(GRPOTrainer):
 
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
         super()._load_optimizer_and_scheduler(folder)
-        if folder is not None:
-            checkpoint.restore(self._strategy, Path(folder))
+        if folder is None:
+            return
+        if (saved := checkpoint.read(Path(folder))) is None:
+            self._strategy.start_afresh()
+            return
+        if not self._has_own_strategy and saved.strategy != self._strategy.name:
+            one_of(f"the strategy of {saved.path}", saved.strategy, STRATEGIES)
+            logger.warning("The run goes on with its checkpoint's strategy, %r.", saved.strategy)
+            self._adopt(saved.strategy)
+        checkpoint.restore(self._strategy, saved)
+
+    def _adopt(self, name: str) -> None:
+        kind, given = STRATEGIES[name], (self.args, self.train_dataset, self._settings)
+        self._success_column = 0
+        self._strategy: Strategy
+        if issubclass(kind, UntilSolvedStrategy):
+            cause = "" if self._has_questions else "there is no train_dataset"
+            self._strategy = kind(*given, cause or obstacles.obstacle(self, is_auto=name == "auto"))
+            self._success_column = int(np.argmax(self.reward_weights.numpy(force=True) != 0))
+        else:
+            self._strategy = kind(*given)
+            if obstacles.seeds_each_request(self):
+                self._strategy.rule_out(obstacles.SEED)
+        if self._success is not None:
+            self._success_column = self.reward_func_names.index(self._success)
+
+    def _own(self, count: int) -> np.ndarray:
+        """Marks this process's share of `count` rollouts."""
+        share = count // self.accelerator.num_processes
+        return np.arange(count) // share == self.accelerator.process_index
+
+    def _replies(self, batch: dict[str, Any], is_own: np.ndarray, scores: Scores) -> Replies:
+        if self._strategy.reads_replies:
+            return measure(self, batch, is_own, scores.success == 1)
+        # Lengths then only price a prompt that a group shares, and TRL shares none.
+        return Replies(np.ones(len(is_own)), None)
 
     def _roll_out(self, groups: np.ndarray, rows: list[Row]) -> waves.Wave:
         """Has TRL sample and grade a rollout for each entry of `groups`, across the processes."""
-        share = len(groups) // self.accelerator.num_processes
-        is_own = np.arange(len(groups)) // share == self.accelerator.process_index
+        is_own = self._own(len(groups))
         own_rows = [dict(rows[group]) for group in groups[is_own]]  # TRL writes into its rows
         group_size, logged = self.args.num_generations, self._metrics["train"]
         # TRL reshapes rewards by num_generations, and sends a vLLM server only every
@@ -150,11 +207,10 @@ class AdaRollTrainer(GRPOTrainer):
         self, tally: Tally, scores: Scores, advantages: np.ndarray, metrics: dict[str, float]
     ) -> None:
         metrics = metrics | scores.metrics(self.reward_func_names)
-        metrics["adaroll/questions"] = len(tally)
+        metrics["adaroll/questions"] = int(np.count_nonzero(tally.sizes))
         metrics["adaroll/largest_group"] = int(tally.sizes.max())
         self._metrics["train"].pop("num_tokens", None)  # a running total, which TRL never averages
-        for name, value in metrics.items():
-            self._metrics["train"][name].append(value)
+        self._log_figures(metrics)
         # The table of completions holds one step, so these push out the groups of one's zeros.
         self._logs["advantages"].extend(advantages.tolist())
         if not self._has_doubted_success and scores.success_tells_nothing():
@@ -165,6 +221,15 @@ class AdaRollTrainer(GRPOTrainer):
                 "another reward function.",
                 self.reward_func_names[self._success_column],
             )
+
+    def _log_figures(self, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
+            self._metrics["train"][name].append(value)
+        explanation = self._strategy.explanation
+        if explanation not in ("", self._explained) and self.accelerator.is_main_process:
+            self._explained, step = explanation, self.state.global_step + 1
+            # A warning, since Python shows nothing less by default.
+            logger.warning('From step %d, strategy="auto" %s.', step, explanation)
 
 
 def _check_each_prompt_was_used(rows: list[Row], prompt_ids: torch.Tensor) -> None:

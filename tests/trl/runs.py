@@ -9,9 +9,12 @@ import torch
 import transformers
 import trl
 
+from adaroll_solver import Outcomes
+from adaroll_solver.allocation.recent import free_entropies
 from adaroll_trl import AdaRollTrainer
 
 END = 1
+DEFAULT = "an AdaRollTrainer that is given no strategy"
 ROWS = [{"prompt": "+".join(str(n) * (1 + n % 3)), "number": n} for n in range(24)]
 
 
@@ -79,8 +82,7 @@ def make(model, folder, strategy, rewards=(right,), config=(), rows=ROWS, **argu
         "per_device_train_batch_size": 16,
         "max_completion_length": 6,
     } | dict(config)
-    if "reward_weights" in settings:
-        settings["reward_weights"] = [*settings["reward_weights"], 0]
+    settings["reward_weights"] = [*settings.get("reward_weights", [1] * len(rewards)), 0]
     record = Record()
     trainer = (AdaRollTrainer if strategy else trl.GRPOTrainer)(
         str(model),
@@ -88,7 +90,7 @@ def make(model, folder, strategy, rewards=(right,), config=(), rows=ROWS, **argu
         trl.GRPOConfig(**settings),
         datasets.Dataset.from_list(rows) if isinstance(rows, list) else rows,
         callbacks=[record],
-        **arguments | ({"strategy": strategy} if strategy else {}),
+        **arguments | ({"strategy": strategy} if strategy not in (None, DEFAULT) else {}),
     )
     trainer.record = record
     return trainer
@@ -141,16 +143,33 @@ def grpo_advantages(rollouts, rewards, group_size=4):
     return result
 
 
-def plain_gradient(folder, rollouts, advantages):
-    """Of −Σ advantage · log-probability over all tokens, one whole sequence at a time."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+def plain_logprobs(model, folder, rollouts):
+    """Each reply's log-probability, one whole sequence at a time."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    total = sum(len(rollout.tokens) for rollout in rollouts)
-    for (_, prompt, tokens), advantage in zip(rollouts, advantages, strict=True):
+    for _, prompt, tokens in rollouts:
         logits = model(torch.tensor([tokenizer(prompt)["input_ids"] + tokens])).logits[0]
-        logprobs = logits[-len(tokens) - 1 : -1].log_softmax(-1)[range(len(tokens)), tokens]
-        (-advantage * logprobs.sum() / total).backward()
+        yield logits[-len(tokens) - 1 : -1].log_softmax(-1)[range(len(tokens)), tokens].sum()
+
+
+def plain_gradient(folder, rollouts, advantages, total=None):
+    """Of −Σ advantage · log-probability, over `total`, which by default counts all tokens."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    total = total or sum(len(rollout.tokens) for rollout in rollouts)
+    for logprob, advantage in zip(plain_logprobs(model, folder, rollouts), advantages, strict=True):
+        (-advantage * logprob / total).backward()
     return gradient_of(model)
+
+
+def free_entropy(folder, rollouts, group_size):
+    """Of a first step in equal groups, graded by `right`, from plain log-probabilities."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    logprobs = np.array([[x.item()] for x in plain_logprobs(model, folder, rollouts)])
+    won, groups = rewards_of(right, rollouts), np.arange(len(rollouts)) // group_size
+    return free_entropies(Outcomes(groups, won, won, np.ones(len(won)), logprobs)).mean()
+
+
+def streamed():
+    return datasets.Dataset.from_list(ROWS).to_iterable_dataset()
 
 
 def assert_same_gradient(found, expected):

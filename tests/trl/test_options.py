@@ -9,18 +9,14 @@ from trl.generation.vllm_generation import VLLMGeneration
 from adaroll_trl import waves
 from tests.test_docs import blocks
 from tests.trl import runs
-from tests.trl.runs import logged, make, right, short, train
+from tests.trl.runs import logged, make, right, short, streamed, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
 
-either_strategy = pytest.mark.parametrize("strategy", ["curriculum", "adaroll"])
+each_strategy = pytest.mark.parametrize("strategy", ["until_solved", "curriculum", "adaroll"])
 
 
-def streamed():
-    return datasets.Dataset.from_list(runs.ROWS).to_iterable_dataset()
-
-
-@either_strategy
+@each_strategy
 def test_epochs_and_evaluation_spend_what_trl_would(llama_folder, tmp_path, strategy):
     config = {
         "max_steps": -1,
@@ -44,11 +40,12 @@ def test_epochs_and_evaluation_spend_what_trl_would(llama_folder, tmp_path, stra
 
 @pytest.mark.parametrize("page", ["README.md", "docs/trl.md"])
 def test_the_docs_snippet_trains(llama_folder, tmp_path, page):
-    theirs = make(llama_folder, tmp_path, None)
-    script = {"model": str(llama_folder), "reward_funcs": [short, right]}
+    theirs = make(llama_folder, tmp_path, None, config={"max_completion_length": 1})
+    theirs.args.reward_weights = None
+    script = {"model": str(llama_folder), "reward_funcs": [right]}
     script |= {"args": theirs.args, "train_dataset": theirs.train_dataset}
     exec(*blocks(page, "py"), script)
-    assert min(logged(script["trainer"], "adaroll/questions")) > 4
+    assert logged(script["trainer"], "adaroll/questions")[-1] > 4
 
 
 def test_adaroll_reads_a_stream(llama_folder, tmp_path):
@@ -75,7 +72,7 @@ def vllm_server(monkeypatch):
     return {"use_vllm": True, "vllm_mode": "server", "vllm_importance_sampling_correction": False}
 
 
-@either_strategy
+@each_strategy
 def test_a_vllm_server_answers_each_rollouts_own_prompt(
     llama_folder, tmp_path, strategy, vllm_server
 ):
@@ -90,9 +87,11 @@ def test_a_seed_for_each_vllm_request_is_refused(llama_folder, tmp_path, vllm_se
     config = vllm_server | {"generation_kwargs": {"seed": 0}}
     with pytest.raises(ValueError, match="Remove 'seed'"):
         make(llama_folder, tmp_path, "adaroll", config=config)
+    trainer = train(llama_folder, tmp_path, "auto", config=config)
+    assert logged(trainer, "adaroll/until_solved") == [0, 0]
 
 
-@either_strategy
+@each_strategy
 def test_a_rollout_func_with_its_own_group_size_is_refused(llama_folder, tmp_path, strategy):
     def in_fours(prompts, trainer):
         return runs.scripted()([x for x in prompts[::4] for _ in range(4)], trainer)
@@ -114,6 +113,11 @@ def test_a_rollout_func_with_its_own_group_size_is_refused(llama_folder, tmp_pat
         ("adaroll", {"strategy_kwargs": {"max_group": 3}}, "raise max_group"),
         ("adaroll", {"strategy_kwargs": {"prior": [(1, 1), (1, 2)] * 2}}, "for all questions"),
         ("adaroll", {"rows": None}, "train_dataset is needed"),
+        (runs.DEFAULT, {"strategy_kwargs": {"focus": 3}}, 'Add strategy="curriculum"'),
+        ("auto", {"strategy_kwargs": {"give_up_after": 2}}, "strategy_kwargs for 'auto'"),
+        ("until_solved", {"rows": streamed()}, "not an IterableDataset"),
+        ("until_solved", {"config": {"scale_rewards": "batch"}}, "scale_rewards='batch'"),
+        ("until_solved", {"config": {"shuffle_dataset": False}}, "shuffle_dataset=False"),
         ("curriculum", {"rows": streamed()}, "not an IterableDataset"),
         ("curriculum", {"config": {"scale_rewards": "batch"}}, "scale_rewards='batch'"),
         (

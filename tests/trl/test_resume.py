@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from adaroll_trl import checkpoint
 from tests.trl import runs
 from tests.trl.runs import make, train
 
@@ -17,10 +18,19 @@ def saved(llama_folder, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "settings"), [("curriculum", {}), ("adaroll", {}), ("adaroll", {"refit_every": 1})]
+    ("strategy", "settings"),
+    [
+        ("auto", {}),
+        ("until_solved", {"give_up_after": 3}),
+        ("curriculum", {}),
+        ("adaroll", {}),
+        ("adaroll", {"refit_every": 1}),
+    ],
 )
 def test_a_resumed_run_is_the_unbroken_one(llama_folder, tmp_path, strategy, settings):
     config = SAVING | {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
+    if strategy == "auto":
+        config["max_completion_length"] = 1  # so that it turns to until solved
     unbroken, resumed = (
         make(llama_folder, tmp_path, strategy, config=config, strategy_kwargs=settings)
         for _ in range(2)
@@ -36,6 +46,7 @@ def test_a_resumed_run_is_the_unbroken_one(llama_folder, tmp_path, strategy, set
     ("strategy", "rows", "cause"),
     [
         ("adaroll", runs.ROWS, "strategy='curriculum', not 'adaroll'"),
+        ("auto", runs.ROWS, "strategy='curriculum', not 'auto'"),
         ("curriculum", runs.ROWS[::-1], "another train_dataset"),
         ("curriculum", runs.ROWS[:-1], "another train_dataset"),
     ],
@@ -46,6 +57,36 @@ def test_beliefs_about_something_else_are_refused(
     trainer = make(llama_folder, tmp_path, strategy, config=SAVING, rows=rows)
     with pytest.raises(ValueError, match=cause):
         trainer.train(resume_from_checkpoint=str(saved))
+
+
+def test_a_version_1_curriculum_keeps_its_strategy_and_focus(llama_folder, tmp_path):
+    def resumed(strategy, start, **arguments):
+        trainer = make(llama_folder, tmp_path / "new", strategy, config=config, **arguments)
+        trainer.train(resume_from_checkpoint=str(tmp_path / start))
+        return trainer.record.waves
+
+    config = SAVING | {"save_steps": 2, "max_steps": 6}
+    old = train(llama_folder, tmp_path, "curriculum", config=config, strategy_kwargs={"focus": 3})
+    saved = checkpoint.read(tmp_path / "checkpoint-2")
+    header = {"strategy": "curriculum", "fingerprint": saved.fingerprint, "steps": 2}
+    version_1 = checkpoint.FORMAT._replace(version=1)
+    version_1.write(saved.path, header | {"arrays": list(saved.state)}, saved.state)
+
+    assert resumed(runs.DEFAULT, "checkpoint-2") == old.record.waves[2:]
+    assert resumed(runs.DEFAULT, "new/checkpoint-4") == old.record.waves[4:]
+    assert resumed("curriculum", "checkpoint-2") == old.record.waves[2:]
+    assert (
+        resumed("curriculum", "checkpoint-2", strategy_kwargs={"focus": 1}) != old.record.waves[2:]
+    )
+
+
+def test_auto_resumes_on_other_rows_as_grpo_trainer_would(llama_folder, tmp_path, caplog):
+    config = SAVING | {"max_completion_length": 1}
+    train(llama_folder, tmp_path, "auto", config=config | {"max_steps": 3})
+    trainer = make(llama_folder, tmp_path, "auto", config=config, rows=runs.ROWS[:8])
+    trainer.train(resume_from_checkpoint=True)
+    assert "another train_dataset" in caplog.text
+    assert runs.logged(trainer, "adaroll/until_solved")[3] == 0
 
 
 def test_grpo_trainers_checkpoint_resumes_and_a_damaged_state_does_not(
