@@ -28,7 +28,9 @@ class Request(NamedTuple):
     questions: Sequence[Question] = ()  # of the prompts; needed only for episodes
     # Above 0, a rollout whose reply has ended keeps its slot, and may grow to so many tokens.
     episode_tokens: int = 0
-    in_flight: int | None = None  # the most rollouts at once, if that is below the engine's capacity
+    in_flight: int | None = (
+        None  # the most rollouts at once, if that is below the engine's capacity
+    )
 
     def slots(self, capacity: int) -> int:
         return min(capacity, self.in_flight or capacity)

@@ -89,7 +89,7 @@ def _first_reached(runs: Sequence[History], cost: str, target: float | np.ndarra
     """For each of `_resamples`, where its mean curve first reaches its target; inf if never."""
     grid, curves = on_one_grid(runs, cost)
     means, least = curves[_resamples(len(runs))].mean(axis=1), np.subtract(target, 1e-9)
-    reached = (means.T >= least).T
+    reached = (least <= means.T).T
     # Seeds spend unequal totals, so the mean of their last figures belongs at the mean total.
     reached[:, -1] |= _last_means(runs) >= least
     return np.where(reached.any(axis=1), grid[reached.argmax(axis=1)], np.inf)

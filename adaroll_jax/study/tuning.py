@@ -1,5 +1,6 @@
 """Chooses each arm's learning rate, from the same rates and seeds for every arm."""
 
+import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -49,19 +50,19 @@ def tune(
 
     Ties go to the higher mean reward, and then to the lower rate.
     """
-
-    def means(name: str, rate: float) -> tuple[float, float] | None:
-        try:
-            lasts = [run(name, rate, seed).evaluations[-1] for seed in seeds]
-        except CannotLearn as failure:
-            logger.warning("%s is not given the learning rate %g. %s", name, rate, failure)
-            return None
-        accuracy, reward = np.mean([[x["pass@1"], x.get("reward") or 0] for x in lasts], axis=0)
-        return float(accuracy), float(reward)
+    lasts: dict[str, dict[float, list[list[float]]]] = {x: {r: [] for r in rates} for x in names}
+    for seed, name in itertools.product(seeds, lasts):  # a seed's runs share their warm start
+        for rate in list(lasts[name]):
+            try:
+                last = run(name, rate, seed).evaluations[-1]
+                lasts[name][rate].append([last["pass@1"], last.get("reward") or 0])
+            except CannotLearn as failure:
+                logger.warning("%s is not given the learning rate %g. %s", name, rate, failure)
+                del lasts[name][rate]
 
     arms = {}
-    for name in names:
-        tried = {rate: means(name, rate) for rate in rates}
+    for name, found in lasts.items():
+        tried = {x: np.mean(found[x], axis=0).tolist() if x in found else None for x in rates}
         if not (usable := {rate: x for rate, x in tried.items() if x}):
             raise InputError(f"{name} cannot learn at any of the learning rates: see the warnings")
         arms[name] = {

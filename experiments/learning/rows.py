@@ -46,18 +46,13 @@ def first_letters() -> Rows:
     return [{"question": word, "answer": word[0]} for word in words[:8000]]
 
 
-def rambling(letters: int = 8) -> Rows:
-    """The warm start learns to follow `tiny`'s answers with letters of log 26 = 3.26 nats each."""
+def rambling() -> Rows:
+    """The warm start learns to follow `tiny`'s answers with 8 random letters, or 26 nats."""
     rng = random.Random(0)
     return [
-        row | {"answer": f"{row['answer']} {_letters(rng, letters)}", "number": row["answer"]}
+        row | {"answer": f"{row['answer']} {_letters(rng, 8)}", "number": row["answer"]}
         for _, row in arithmetic_rows()
     ]
-
-
-def chatty() -> Rows:
-    """Half way to `rambling`, and near the most free entropy at which "auto" samples until solved."""
-    return rambling(letters=1)
 
 
 def is_answer(response: str, answer: str) -> bool:

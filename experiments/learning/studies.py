@@ -59,12 +59,13 @@ SMOLLM2 = {
     "Run.eval_every": 8,
 }
 TINY = {"Run.steps": 200, "Run.eval_every": 20, "Sampling.slots": 256}
-TINY_RATES = (5e-4, 7e-4, 1e-3, 1.4e-3)
 AS_TUNED_ON_TINY = {"uniform-8": 7e-4, "auto": 1e-3}
 RAMBLING = TINY | {
+    "Data.source": f"python:{ROWS}:rambling",
     "Data.reward": {"right": f"{ROWS}:starts_with_number"},
     "WarmStart.steps": 600,
     "WarmStart.until_accuracy": 1.0,
+    "Sampling.max_new_tokens": 14,
     "Run.steps": 100,
 }
 STUDIES = {
@@ -73,8 +74,20 @@ STUDIES = {
         TINY,
         ["uniform-8", "uniform-4", "auto", "limit-4", "singles"],
         seeds=10,
-        rates=TINY_RATES[1:],
+        rates=(7e-4, 1e-3, 1.4e-3),
         tuning_seeds=2,
+    ),
+    "digits": Study(
+        "smollm2-arithmetic",
+        SMOLLM2
+        | {
+            "Data.source": f"python:{ROWS}:two_digits",
+            "Data.prompt": "To solve this problem, we calculate:\n\n{question}=",
+            "Sampling.max_new_tokens": 2,
+        },
+        ["uniform-8", "uniform-4", "auto"],
+        seeds=3,
+        rates=(2e-4, 4e-4),
     ),
     "letters": Study(
         "smollm2-arithmetic",

@@ -45,12 +45,6 @@ class UntilSolvedStrategy(Strategy):
 
     def plan(self, batch: list[Row]) -> tuple[Tally, list[Row]]:
         tally = self._plan(self.state)
-        failures = self._planned["failures"]
-        if (spent := failures >= self._planned["limit"]).any():
-            # The limit has fallen. These questions would get no rollout, and leave the step short.
-            order = np.argsort(spent, kind="stable")
-            kept = {"carried": self.state["carried"][order], "failures": (failures * ~spent)[order]}
-            tally = self._plan(self.state | kept)
         self.wave_size = self.allocator.in_charge(self._planned).max_in_flight
         return tally, rows_at(self._dataset, tally.questions, batch[0])
 

@@ -21,7 +21,7 @@ class Played(NamedTuple):
     feedback: Feedback
 
 
-def play(allocator, questions, outcome, state=None, step=1, slots=None):
+def play(allocator, questions, outcome, state=None, step=1, slots=None, logprobs=None):
     """`outcome(question, number)` is the verifier.
 
     Each wave finishes before the next is chosen. With `slots`, rollouts finish in a shuffled order.
@@ -29,7 +29,7 @@ def play(allocator, questions, outcome, state=None, step=1, slots=None):
     rng, tally, running, done = np.random.default_rng(0), Tally(questions.size, step), [], []
     state = allocator.plan(allocator.init(questions) if state is None else state, questions, tally)
     while True:
-        free = (slots or allocator.max_in_flight) - len(running)
+        free = (slots or allocator.in_charge(state).max_in_flight) - len(running)
         running += [(x, tally.start(x)) for x in allocator.choose(state, questions, tally, free)]
         if not running:
             break
@@ -39,4 +39,6 @@ def play(allocator, questions, outcome, state=None, step=1, slots=None):
             tally.finish(group, done[-1][2])
     group_id, _, success = map(np.array, zip(*sorted(done), strict=True))
     outcomes = Outcomes(group_id, success, success, np.full(len(done), questions.rollout_tokens))
+    if logprobs is not None:  # of every rollout's tokens
+        outcomes = outcomes._replace(logprobs=np.tile(logprobs, (len(done), 1)))
     return Played(tally, outcomes, *allocator.update(state, questions, tally, outcomes))

@@ -60,6 +60,21 @@ def test_a_small_cache_computes_each_prompt_once_and_equals_whole_sequences(
     check_against_whole_sequences(rollouts, prompts, llama_folder)
 
 
+def test_prompts_of_unplanned_groups_are_computed_a_pass_ahead_and_kept_for_a_retry(
+    llama, llama_folder
+):
+    model, params = llama
+    prompts, sampler = random_prompts([3, 1, 4, 2] * 4), make_sampler(model, PLAIN)
+    computed, turns = watch_prefills(sampler), iter([[0, 1], [0, 2], [0, 3], [4], [0, 5], [6]])
+    tally = Tally(16)
+    tally.open(np.arange(16))
+    request = Request(params, PromptSet.of(prompts), jax.random.key(0), tally, room=2, in_flight=2)
+    rollouts = schedule(sampler, request, lambda _, count: next(turns, []) if count == 2 else [])
+    assert tally.sizes[:8].tolist() == [4, 1, 1, 1, 1, 1, 1, 0]
+    assert sorted(computed) == sorted(tuple(ids[:-1]) for ids in prompts[:8])
+    check_against_whole_sequences(rollouts, prompts, llama_folder)
+
+
 def test_groups_open_as_outcomes_arrive_and_a_dropped_prompt_comes_back(llama, llama_folder):
     model, params = llama
     prompts, sampler = random_prompts([4, 2, 6, 3, 5]), make_sampler(model, PLAIN)

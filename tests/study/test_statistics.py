@@ -8,9 +8,10 @@ from adaroll_jax.study.statistics import summarise, table
 from adaroll_jax.study.wording import verdicts
 
 
-def run(seed, accuracies, size=10):
+def run(seed, accuracies, size=10, seconds=1):
     """A step between evaluations, each of `size` rollouts of 3 tokens."""
-    step = {"group_sizes": [size], "tokens": 3 * size, "mixed_groups": 0.5}
+    step = {"group_sizes": [size], "tokens": 3 * size, "mixed_groups": 0.5, "step": 1}
+    step |= {"seconds": seconds + 7, "compile_seconds": 7}
     evaluations = [{"step": n, "pass@1": x, "pass@8": x} for n, x in enumerate(accuracies)]
     return History({"Run.seed": seed}, [step] * (len(accuracies) - 1), evaluations, [])
 
@@ -42,6 +43,29 @@ def test_the_cost_of_an_accuracy_is_read_off_the_mean_curve():
     assert summary["arms"]["fast"]["tokens_to_target"]["mean"] == 32
     assert stuck["mean"] is None
     assert table(summary)[3][-2:] == ["never", "never"]
+
+
+def test_the_headline_divides_the_costs_of_one_accuracy_on_paired_seeds():
+    def line(seed, start, slope, **costs):
+        return run(seed, start + slope * np.arange(9), **costs)
+
+    starts = [0.0, 0.1, 0.3, 0.2]  # unpaired, their spread would make the interval wide
+    arms = {
+        "plain": [line(seed, x, 0.02) for seed, x in enumerate(starts)],
+        "fast": [line(seed, starts[seed], 0.08, seconds=2) for seed in (3, 1, 0)] + [line(9, 1, 0)],
+        "uneven": [line(seed, x, 0.04 + 0.02 * (seed % 2)) for seed, x in enumerate(starts)],
+        "stuck": [line(seed, x, 0.01) for seed, x in enumerate(starts)],
+    }
+    summary = summarise(arms)
+    plain, fast, uneven, stuck = summary["arms"].values()
+    assert list(fast["times_fewer_rollouts"].values()) == pytest.approx([4, 4, 4], rel=0.02)
+    assert list(fast["times_sooner"].values()) == pytest.approx([2, 2, 2], rel=0.02)
+    assert list(uneven["times_sooner"].values()) == pytest.approx([2.5, 2, 3], rel=0.02)
+    assert (plain["times_sooner"]["mean"], stuck["times_sooner"]["mean"]) == (1, 0)
+    assert "4.00 (4.00 to 4.00) times fewer rollouts" in verdicts(summary)[0]
+    assert table(summary)[4][2] == "never reached"
+    for unknown in (0, 0.9):  # the baseline starts there, or never gets there
+        assert summarise(arms, unknown)["arms"]["fast"]["times_sooner"]["mean"] is None
 
 
 def ending_at(accuracies, pass_at_8=None):

@@ -206,7 +206,7 @@ CHANGES = [
     (group_sizes, "Allocation.refit_window = 2", SMALL, "Allocation.refit_every = 2"),
     (group_sizes, "Allocation.history_discount = 0.5", SMALL),
     (group_sizes, "Allocation.max_draws = 1", "Allocation.strategy = 'dynamic_sampling'"),
-    (group_sizes, "Allocation.focus = 1.0", "Allocation.strategy = 'curriculum'"),
+    (group_sizes, "Allocation.focus = 3.5", "Allocation.strategy = 'curriculum'"),
     (
         group_sizes,
         "Allocation.options = {'round_size': 3}",

@@ -13,10 +13,10 @@ from adaroll_jax.config.gin_loader import load_config
 def test_tiny_learns(tmp_path, seed):
     result = train(load_config("tiny", [f"Run.seed = {seed}"]), tmp_path)
     before, after = result.evaluations[0], result.evaluations[-1]
-    assert after["pass@1"] >= before["pass@1"] + 0.15
+    assert after["pass@1"] >= before["pass@1"] + 0.3
     by_level = before["pass@1_by_level"].values()
     assert min(by_level) < 0.1
     assert max(by_level) > 0.45
-    sizes = np.array([row["group_sizes"] for row in result.metrics])
-    assert (sizes.sum(axis=1) == 256).all()
-    assert 2 == sizes.min() < 16 < sizes.max() <= 32
+    assert {sum(row["group_sizes"]) for row in result.metrics} == {256}
+    assert [row["allocator"] for row in result.metrics] == ["uniform"] + ["until_solved"] * 399
+    assert np.mean([row["free_entropy"] for row in result.metrics]) < 0.5  # one reply is right

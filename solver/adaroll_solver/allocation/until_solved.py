@@ -56,23 +56,24 @@ class UntilSolved(Allocator):
             **vars(Recent.empty()),
             "opened": np.zeros(1, np.int64),  # how many questions of the shuffled order
             "limit": np.ones(1, np.int64),  # K, in this step
-            # The questions that go on, and their failures so far. Past the last, the failures are 0.
+            # The questions that go on, and their failures so far, which are 0 past the last.
             "carried": np.zeros(self.budget, np.int64),
             "failures": np.zeros(self.budget, np.int64),
         }
 
     def plan(self, state: State, questions: TrainingSet, tally: Tally) -> State:
         """Opens all the N groups that could be reached, so prompts can be computed in batches."""
-        carried = state["carried"][state["failures"] > 0]
-        new = questions.in_order(int(state["opened"][0]), self.budget - len(carried))
-        tally.open(np.append(carried, new))
         recent = Recent.of(state)
         limit = self._limit or attempts_worth_making(
             recent.prior,
             float(np.mean(questions.prompt_tokens)),
             GENERATED_TOKEN_COST * (recent.rollout_tokens or questions.rollout_tokens),
         )
-        return state | {"limit": np.array([limit], np.int64)}
+        going = (state["failures"] > 0) & (state["failures"] < limit)  # the limit may have fallen
+        new = questions.in_order(int(state["opened"][0]), self.budget - np.count_nonzero(going))
+        tally.open(np.append(state["carried"][going], new))
+        failures = np.pad(state["failures"][going], (0, len(new)))  # by group
+        return state | {"limit": np.array([limit], np.int64), "failures": failures}
 
     def choose(self, state: State, questions: TrainingSet, tally: Tally, count: int) -> np.ndarray:
         """The oldest groups go first, so a new one starts only if no other wants a rollout."""
