@@ -31,6 +31,7 @@ nav:
   - tutorial.md
   - How-to:
       - training.md
+      - strategies.md
       - data.md
       - rewards.md
       - episodes.md
@@ -55,6 +56,5 @@ nav:
   - The method:
       - curriculum.md
       - method.md
-      - study.md
       - architecture.md
       - measurements.md

@@ -25,7 +25,7 @@ def step(curriculum: Curriculum, rates: np.ndarray, rng: np.random.Generator) ->
 
 def third_epoch(rates: np.ndarray, seed: int) -> tuple[float, float, float]:
     """The gain in reward variance, and the mean errors of the baselines and of `accuracy`."""
-    curriculum, rng = Curriculum(len(rates), BUDGET, seed), np.random.default_rng(seed)
+    curriculum, rng = Curriculum(len(rates), BUDGET, seed, focus=3), np.random.default_rng(seed)
     steps = round(EPOCH * len(rates) / BUDGET)
     batches = [step(curriculum, rates, rng) for _ in range(3 * steps)][-steps:]
     asked = rates[np.concatenate([batch.questions for batch in batches])]

@@ -49,7 +49,7 @@ async def awaiting(response: str, answer: str) -> bool:
 def main() -> None:
     reuse = Reuse()
     for name, settings in ARMS.items():
-        config = load_config("tiny", settings)
+        config = load_config("tiny", ["Allocation.strategy = 'adaroll'", *settings])
         trainers = [
             Trainer(config, Objects(rewards=x), reuse) for x in (instant, blocking, awaiting)
         ]

@@ -43,7 +43,10 @@ STRATEGIES: dict[str, type[Allocator]] = {
 }
 WITH_OWN_BASELINES = ("until_solved", "curriculum", "spo")  # so a group may be a single rollout
 # Changing one of these asks for the paper's method, so "auto" follows that.
-_OF_ADAROLL = ("utility", "prior", "max_group", "block_size", "refit_every", "history_discount")
+_OF_ADAROLL = (
+    *("utility", "prior", "min_group", "max_group"),
+    *("block_size", "refit_every", "history_discount"),
+)
 
 
 def name_of(allocator: Allocator) -> str:

@@ -20,7 +20,6 @@ ARMS: dict[str, Bindings] = {
     "until-solved": {"Allocation.strategy": "until_solved"},
     "limit-4": _until_solved(4),
     "singles": _until_solved(1),
-    "adaroll": {"Allocation.strategy": "adaroll"},
     "curriculum": {"Allocation.strategy": "curriculum"},
 }
 
@@ -59,7 +58,7 @@ SMOLLM2 = {
     "Run.eval_every": 8,
 }
 TINY = {"Run.steps": 200, "Run.eval_every": 20, "Sampling.slots": 256}
-AS_TUNED_ON_TINY = {"uniform-8": 7e-4, "auto": 1e-3}
+AS_TUNED = {"uniform-8": 7e-4, "auto": 1e-3}  # by the study "tiny"
 RAMBLING = TINY | {
     "Data.source": f"python:{ROWS}:rambling",
     "Data.reward": {"right": f"{ROWS}:starts_with_number"},
@@ -77,6 +76,11 @@ STUDIES = {
         rates=(7e-4, 1e-3, 1.4e-3),
         tuning_seeds=2,
     ),
+    "long": Study("tiny", TINY | {"Run.steps": 800, "Run.eval_every": 50}, PAIR, 3, AS_TUNED),
+    "endless": Study("tiny", TINY | {"Data.source": f"python:{ROWS}:endless"}, PAIR, 3, AS_TUNED),
+    "hints": Study("examples/hints.gin", {}, [*PAIR, "curriculum"], 5, dict.fromkeys(ARMS, 5e-4)),
+    "rambling": Study("tiny", RAMBLING, [*PAIR, "until-solved"], 3, dict.fromkeys(ARMS, 7e-4)),
+    "countdown": Study("examples/countdown.gin", {}, PAIR, 3, dict.fromkeys(ARMS, 1e-3)),
     "digits": Study(
         "smollm2-arithmetic",
         SMOLLM2
@@ -84,6 +88,7 @@ STUDIES = {
             "Data.source": f"python:{ROWS}:two_digits",
             "Data.prompt": "To solve this problem, we calculate:\n\n{question}=",
             "Sampling.max_new_tokens": 2,
+            "Run.eval_every": 10,
         },
         ["uniform-8", "uniform-4", "auto"],
         seeds=3,

@@ -17,7 +17,7 @@ from adaroll_jax.errors import InputError
 from adaroll_jax.paths import any_path, write_text
 
 HERE = Path(__file__).parent
-LLAMA_PRESETS = ("llama3.2-3b-math", "llama3.2-3b-gsm8k")
+LLAMA_PRESETS = ("llama3.2-3b-math-adaroll", "llama3.2-3b-gsm8k-adaroll")
 
 
 def main() -> None:

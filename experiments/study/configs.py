@@ -7,6 +7,7 @@ from adaroll_jax import Config
 from adaroll_jax.config.gin_loader import load_config, override_config
 
 ARMS = Path(__file__).parent / "arms"
+ADAROLL = "Allocation.strategy = 'adaroll'"
 # On `tiny`: a shorter run, and one wave for the allocators that need no more.
 TINY = [
     "Run.steps = 200",
@@ -18,7 +19,7 @@ TINY = [
 
 def arm_config(preset: str, arm: str, *changes: str) -> Config:
     """`arm` may join several files with "+". All but uniform-2x generate the preset's rollouts."""
-    base = load_config(preset, [*TINY * (preset == "tiny"), *changes])
+    base = load_config(preset, [ADAROLL, *TINY * (preset == "tiny"), *changes])
     layers = [(ARMS / f"{name}.gin").read_text() for name in arm.split("+")]
     config = override_config(base, layers)
     if config.allocation.strategy not in ("reinforce_ada", "dynamic_sampling"):

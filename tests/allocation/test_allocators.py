@@ -30,7 +30,8 @@ def test_uniform_ignores_outcomes():
     ],
 )
 def test_adaroll_follows_outcomes_within_its_limits(settings, sizes):
-    assert sizes_for(Allocation(batch_size=4, **settings), first_never_solved) == sizes
+    allocation = Allocation(strategy="adaroll", batch_size=4, **settings)
+    assert sizes_for(allocation, first_never_solved) == sizes
 
 
 def test_prior_decides_between_an_all_right_and_an_all_wrong_group():
@@ -66,9 +67,11 @@ def test_ungraded_rollouts_spend_the_budget_and_say_nothing():
         ({"strategy": "spo", "options": {"discont": 1}}, "'discont'. It takes .*discount"),
         ({"strategy": "spo", "options": {"discount": 2}}, "Allocation: discount"),
         ({"strategy": "curriculum", "options": {"focus": 1}}, "set Allocation.focus"),
+        ({"strategy": "until_solved", "options": {"give_up_after": 0}}, "give_up_after"),
+        ({"strategy": "until_solved", "options": {"give_up_after": 33}}, "at most 32"),
         ({"options": {"rates": np.ones(2)}}, "plain values"),
     ],
 )
 def test_impossible_settings_are_refused(settings, cause):
     with pytest.raises(InputError, match=cause):
-        Allocation(**settings).allocator()
+        Allocation(**{"strategy": "adaroll"} | settings).allocator()

@@ -1,1 +1,0 @@
-"""Compares `AdaRollTrainer` with `GRPOTrainer`, on a small Llama that learns arithmetic."""
