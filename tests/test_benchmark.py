@@ -41,7 +41,7 @@ def test_bench_reports_shares_of_the_rates_that_it_measures(monkeypatch):
 @pytest.mark.slow
 def test_a_worker_reports_each_step_with_every_group_mixed(llama_folder):
     rows = [{"question": f"{n}+2", "answer": str(n)} for n in range(8)]
-    job = Job(str(llama_folder), rows, 4, 8, 5, 32, "float32")
+    job = Job(str(llama_folder), rows, 4, 8, 5, 32, "float32", {"Allocation.strategy": "adaroll"})
     (steps,) = race([Entrant("adaroll", job)], memory_cap=None)
     assert [step["mixed_groups"] for step in steps] == [1, 1]
     assert steps[0]["compile"] > steps[1]["compile"] == 0

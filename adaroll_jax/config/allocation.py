@@ -122,7 +122,8 @@ class Allocation(Settings):
         if needs_groups and self.min_group > self.group_size:
             raise InputError(
                 f"Allocation: {budget} cannot give {self.batch_size} questions min_group = "
-                f"{self.min_group} each. Lower min_group, or raise group_size."
+                f"{self.min_group} each. Lower min_group, or raise group_size. Single rollouts "
+                'need a strategy with its own baseline, such as "until_solved".'
             )
         if self.max_group is not None and self.max_group < self.group_size:
             raise InputError(

@@ -56,7 +56,8 @@ class LargestStep:
     def phases(self) -> Iterator[str]:
         """Compiles each in turn, and names it first."""
         tally = Tally(1)
-        tally.open(np.zeros(self._allocator.most_groups, int))
+        groups = np.arange(self._allocator.most_groups)
+        tally.open(0 * groups, 1 * (groups < self._room))  # the rest are computed when needed
         request = Request(
             self._learner.weights, self._prompts, jax.random.key(0), tally, self._room
         )

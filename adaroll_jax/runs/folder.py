@@ -7,7 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from adaroll_jax.config.config import Config
-from adaroll_jax.config.earlier_defaults import DEFAULTS_VERSION, under_first_defaults
+from adaroll_jax.config.earlier_defaults import (
+    DEFAULTS_VERSION,
+    FIRST_DEFAULTS,
+    under_first_defaults,
+)
 from adaroll_jax.errors import InputError, first_line
 from adaroll_jax.model.settings import TEXT_VERSION
 from adaroll_jax.paths import any_path, in_bucket, write_text
@@ -195,7 +199,7 @@ class RunFolder:
             if (version := record["format_version"]) == FORMAT_VERSION:
                 objects = {k: Described(**x) for k, x in dict(record.get("objects", {})).items()}  # type: ignore[typeddict-item]
                 return Record(
-                    dict(record["settings"]),
+                    FIRST_DEFAULTS | dict(record["settings"]),  # for what its release lacked
                     record["data_fingerprint"],
                     objects,
                     record.get("text_version", 1),

@@ -88,6 +88,7 @@ def compare(
         arms[name] = config if isinstance(config, Config) else load_config(config)
         own[name] = objects | dict(more)
     folder, reuse, tuned = any_path(workdir), Reuse(), {}
+    arms = {name: _as_begun(config, name, folder) for name, config in arms.items()}
     own = {name: {"reuse": reuse} | arguments for name, arguments in own.items()}
     if learning_rates is None:
         runs = run_arms(arms, listed, folder, own)
@@ -131,11 +132,18 @@ def run_arms(
     return arms
 
 
+def _as_begun(config: Config, name: str, workdir: Path) -> Config:
+    """Under the defaults of the arm's stored runs, so that a new seed or rate is like them."""
+    for parent in (workdir, workdir / tuning.TUNING_FOLDER):
+        for run in parent.glob(f"*/{SEED_FOLDER.format('*')}"):
+            if name in (run.parent.name, run.parent.name.rpartition("@")[0]):
+                config = RunFolder(run).with_own_defaults(config)
+    return config
+
+
 def _run_one(config: Config, seed: int, arm: Path, objects: Mapping[str, Any]) -> History:
     Progress().say(f"{arm.name}, seed {seed}")
     folder = arm / SEED_FOLDER.format(seed)
-    for earlier in arm.glob(SEED_FOLDER.format("*")):  # so that a new seed joins its like
-        config = RunFolder(earlier).with_own_defaults(config)
     train(config.replace({"Run.seed": seed}), folder, **objects)
     history = History.read(folder)
     if not history.ends_as(config.run):

@@ -127,8 +127,8 @@ def _signal(run: History) -> Iterator[Finding]:
             cause = "the questions are too hard, or the responses too alike"
         yield Finding(
             "Most steps have no gradient",
-            f"{idle:.0%} of the last steps had none, since the rollouts of a group all earned the "
-            f"same reward. {solved:.0%} of rollouts succeeded, so {cause}.",
+            f"{idle:.0%} of the last steps had none, since no rollout did better or worse than "
+            f"its baseline. {solved:.0%} of rollouts succeeded, so {cause}.",
         )
 
 

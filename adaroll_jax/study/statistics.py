@@ -62,8 +62,9 @@ def times_cheaper(
         return estimate([])
     baseline = [theirs[run.seed] for run in runs]
     targets = _last_means(baseline) if target is None else target
+    needed = _first_reached(baseline, cost, targets)
     with np.errstate(divide="ignore", invalid="ignore"):
-        ratios = _first_reached(baseline, cost, targets) / _first_reached(runs, cost, targets)
+        ratios = np.where(needed > 0, needed / _first_reached(runs, cost, targets), np.nan)
     low, high = _interval(np.where(np.isnan(ratios), 1, ratios))  # NaN: neither is ahead
     figures = {"mean": ratios[0], "low": low, "high": high}
     known = figures.keys() if len(runs) > 1 else ["mean"]

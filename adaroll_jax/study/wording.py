@@ -47,11 +47,11 @@ def verdicts(summary: Summary) -> list[str]:
         ]
         if found == "undecided":
             sentences.append(_what_would_decide(arm))
-        if arm["times_fewer_rollouts"]["mean"]:
+        if all(arm[x]["mean"] for x in _HEADLINES):
             fewer, sooner = (_times(arm[x]) for x in _HEADLINES)
             sentences.append(
-                f"It reaches a pass@1 of {summary['target']:.3f} from {fewer} times fewer "
-                f"rollouts, and {sooner} times sooner."
+                f"It reaches the target from {fewer} times fewer rollouts, "
+                f"and {sooner} times sooner."
             )
         for figure in _figures(summary)[1:]:
             if (other := arm[f"{figure}_verdict"]) not in (None, "undecided"):

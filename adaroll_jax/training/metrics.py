@@ -23,13 +23,14 @@ _LOGGED_LATER = {
 
 
 def rollout_metrics(
-    rollouts: Rollouts, outcomes: Outcomes, questions: list[Question], fair_rollouts: int
+    rollouts: Rollouts, questions: list[Question], fair_rollouts: int
 ) -> dict[str, Any]:
     """The first `fair_rollouts` of each group were drawn whatever the outcomes before them."""
     tally, outcome = rollouts.tally, rollouts.scores.success
     graded, asked = ~np.isnan(outcome), tally.sizes > 0
     levels = [questions[number].level for number in tally.questions[asked]]
-    free_entropy = mean_or_none(free_entropies(outcomes))
+    columns = (rollouts.group_id, outcome, rollouts.scores.reward, rollouts.length)
+    free_entropy = mean_or_none(free_entropies(Outcomes(*columns, rollouts.logprobs)))
     return {
         "group_sizes": tally.sizes[asked].tolist(),
         "successes": tally.successes[asked].tolist(),

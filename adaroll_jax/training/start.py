@@ -97,7 +97,9 @@ def train(
         callbacks=callbacks,
     )
     folder = hosts.together(lambda: RunFolder(workdir))
-    config = hosts.together(lambda: folder.with_own_defaults(config))
+    given, config = config, hosts.together(lambda: folder.with_own_defaults(config))
+    if kept := [f"{k} = {x!r}" for k, x in config.bindings().items() if x != given.bindings()[k]]:
+        Progress().say(f"This run began under earlier defaults, and keeps {', '.join(kept)}")
     own_callbacks = hosts.together(lambda: callbacks_of(config, objects))
     trainer = hosts.together(lambda: Trainer(config, objects, reuse, folder.text_version()))
     return _run(trainer, folder, own_callbacks)

@@ -69,7 +69,7 @@ class Trainer:
             config.data, objects.rewards, objects.tools, objects.environment
         )
         if isinstance(self.allocator, Auto):
-            count = len(self.rewards.by_name)
+            count = sum(config.data.reward_weights.get(x, 1) != 0 for x in self.rewards.by_name)
             self.allocator.groups_needed = why_groups_are_needed(config.objective, objects, count)
         training, sets = split_questions(
             config.data, self.rewards, objects.data, objects.eval_data, text_version
@@ -129,7 +129,7 @@ class Trainer:
             allocation = AllocatorStep(self.allocator, state.allocator, self.questions, step)
         key = sampling_key(self.config.run.seed, Stream.TRAINING, step)
         rollouts = self.sample(state, allocation, key)
-        outcomes, rule = self.outcomes(rollouts), allocation.rule
+        rule = allocation.rule
         with timed("allocation"):
             allocator, feedback = allocation.finish(self.outcomes(rollouts))
         sampled = time.perf_counter()
@@ -142,7 +142,7 @@ class Trainer:
         of_rollouts = {"step": step, "allocator": name_of(rule)}
         if self.objects.allocator is None and (reason := self.config.allocation.why_adaroll):
             of_rollouts["allocator_reason"] = reason
-        of_rollouts |= rollout_metrics(rollouts, outcomes, self.training.questions, fair)
+        of_rollouts |= rollout_metrics(rollouts, self.training.questions, fair)
         check_allocators_names(of_rollouts, feedback.metrics)
         rate = self.update.learning_rate(state.learner)
         learner, losses = self.update.step(state.learner, self.batch(rollouts, feedback, rule))
@@ -179,11 +179,8 @@ class Trainer:
 
     def outcomes(self, rollouts: Rollouts) -> Outcomes:
         """Copies, since they go to the allocator."""
-        margin, limit = self.config.objective.overlong_tokens, self.config.sampling.max_new_tokens
-        longest = np.array([x.longest_reply for x in rollouts.histories] or rollouts.length)
-        rewards = rollouts.scores.reward + overlong_penalty(longest, limit, margin)
-        columns = (rollouts.group_id, rollouts.scores.success, rewards, rollouts.length)
-        return Outcomes(*map(np.array, (*columns, rollouts.logprobs)))
+        columns = (rollouts.group_id, rollouts.scores.success, self._rewards(rollouts))
+        return Outcomes(*map(np.array, (*columns, rollouts.length, rollouts.logprobs)))
 
     def batch(self, rollouts: Rollouts, feedback: Feedback, rule: Allocator) -> Batch:
         """In the shapes of the rule's largest step, so that every step shares its programs."""
@@ -200,13 +197,19 @@ class Trainer:
             rollouts.tokens,
             rollouts.mask,
             rollouts.logprobs,
-            self.outcomes(rollouts).reward,
+            self._rewards(rollouts),
             valid=~np.isnan(rollouts.scores.reward),
             weights=weights,
             baselines=feedback.baselines,
             draws=draws[group_id],
             chances=feedback.chances,
         ).padded(rule.most_rollouts)
+
+    def _rewards(self, rollouts: Rollouts) -> np.ndarray:
+        """With the objective's penalty on length."""
+        margin, limit = self.config.objective.overlong_tokens, self.config.sampling.max_new_tokens
+        longest = np.array([x.longest_reply for x in rollouts.histories] or rollouts.length)
+        return rollouts.scores.reward + overlong_penalty(longest, limit, margin)
 
     def _check_advantages(self, rollouts: Rollouts, feedback: Feedback) -> None:
         if feedback.baselines is not None:

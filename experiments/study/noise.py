@@ -40,7 +40,7 @@ def gradients(trainer: Trainer) -> np.ndarray:
     for draw in range(2 * BATCHES):
         step = AllocatorStep(trainer.allocator, state.allocator, trainer.questions, draw // 2 + 1)
         rollouts = trainer.sample(state, step, sampling_key(seed, Stream.TRAINING, draw))
-        batch = trainer.batch(rollouts, step.finish(trainer.outcomes(rollouts))[1])
+        batch = trainer.batch(rollouts, step.finish(trainer.outcomes(rollouts))[1], step.rule)
         found.append(ravel_pytree(trainer.update.gradient(state.learner.params, None, batch)[1])[0])
     return np.reshape(found, (BATCHES, 2, -1))
 

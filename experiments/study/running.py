@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -40,11 +40,9 @@ def _run_seed(workdir: Path, jobs: list[Job]) -> None:
         )
 
 
-def run_jobs(
-    jobs: Iterable[Any], workdir: Path, run_seed: Callable[[Path, list[Any]], None] = _run_seed
-) -> None:
+def run_jobs(jobs: Iterable[Job], workdir: Path) -> None:
     """A seed's jobs stay in one process, where they share its warm start."""
-    by_seed: dict[int, list[Any]] = {}
+    by_seed: dict[int, list[Job]] = {}
     for job in jobs:
         by_seed.setdefault(job.seed, []).append(job)
     cores = list(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [None]
@@ -53,4 +51,4 @@ def run_jobs(
     for core in cores:
         free.put(core)
     with ProcessPoolExecutor(len(cores), context, _take_a_core, (free,)) as pool:
-        list(pool.map(partial(run_seed, workdir), by_seed.values()))
+        list(pool.map(partial(_run_seed, workdir), by_seed.values()))

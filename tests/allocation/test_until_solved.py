@@ -177,6 +177,12 @@ def test_auto_asks_plain_grpos_questions_while_there_is_no_clear_success(always,
     assert played[-1].feedback.metrics["allocator_reason"] == f"no rollout has {reason} yet"
 
 
+def test_one_short_lucky_guess_does_not_turn_auto():
+    allocator, tries = Auto(batch_size=4, group_size=8), itertools.count()
+    *_, last = steps(allocator, TrainingSet(99), lambda *_: not next(tries), 3, logprobs=[-4.0])
+    assert last.feedback.metrics["allocator_reason"] == "few rollouts have succeeded"
+
+
 def test_auto_follows_the_free_entropy_both_ways_and_asks_each_question_once():
     allocator, questions = Auto(batch_size=64, group_size=16), TrainingSet(10**5)
     state, outcome, rules, asked = None, by_chance(np.full(10**5, 0.5)), [], []

@@ -56,7 +56,7 @@ def test_no_question_starves():
 @pytest.mark.parametrize("seed", range(3))
 def test_questions_that_become_solvable_regain_their_share_within_three_epochs(seed):
     rates, rng = np.repeat([0, 0.5, 0, 1], 250), np.random.default_rng(seed)
-    curriculum = Curriculum(1000, 250, seed)
+    curriculum = Curriculum(1000, 250, seed, focus=3)
 
     def against_those_always_in_play():
         shares = np.bincount(asked(run_epoch(curriculum, rates, rng)) // 250)
@@ -75,7 +75,7 @@ def test_real_pass_rates_give_half_as_much_variance_again_and_a_fair_accuracy(pa
     for file in files:
         rng = np.random.default_rng(0)
         rates = rng.choice(np.divide(*read_pass_counts(str(file))), 4000, replace=False)
-        curriculum, variance = Curriculum(4000, 1000), rates * (1 - rates)
+        curriculum, variance = Curriculum(4000, 1000, focus=3), rates * (1 - rates)
         *_, third = (run_epoch(curriculum, rates, rng) for _ in range(3))
         assert variance[asked(third)].mean() > 1.5 * variance.mean()
         assert third[-1].metrics["accuracy"] == pytest.approx(rates.mean(), abs=0.04)

@@ -42,6 +42,14 @@ def test_json_lines_and_a_runs_metrics(tmp_path):
     assert read(tmp_path, "\n".join(map(json.dumps, rows)), "a.jsonl") == [[3, 0, 1], [50, 8, 2]]
 
 
+def test_a_question_that_goes_on_in_the_next_step_counts_once(tmp_path):
+    steps = [([7, 8, 9], [1, 0, 0], [1, 4, 1]), ([9, 7], [0, 1], [1, 2]), ([9], [1], [2])]
+    names = ("question_ids", "successes", "group_sizes")
+    rows = [dict(zip(names, step, strict=True), give_up_after=4) for step in steps]
+    found = read(tmp_path, "\n".join(map(json.dumps, rows)), "a.jsonl")
+    assert found == [[1, 0, 1, 1], [1, 4, 4, 2]]
+
+
 def test_ungraded_rollouts_are_not_failures(tmp_path, caplog):
     step = {"successes": [7], "group_sizes": [8], "ungraded": 1}
     rows = [step, step | {"failures": [0]}, step | {"ungraded": 0}]

@@ -95,6 +95,20 @@ def test_two_processes_train_as_one_does_through_a_stall_a_death_and_a_sigterm(t
     assert [row["step"] for row in RunFolder(folder).evaluations.rows()] == [len(alone) + 1]
 
 
+def test_the_default_resumes_exactly_on_two_processes_after_sigkill(tmp_path):
+    changes = ["Allocation.strategy = 'auto'", "Allocation.refit_every = 0", "Run.steps = 40"]
+    changes += ["Allocation.max_group = None", "Sampling.max_new_tokens = 1"]  # a low free entropy
+    with pair(tmp_path / "two", *changes) as processes:
+        reach(tmp_path / "two", 7, processes)
+    killed = RunFolder(tmp_path / "two").metrics.rows()
+    with pair(tmp_path / "two", *changes) as processes:
+        statuses, outputs = ends(processes)
+    assert (statuses, "Resuming after step" in outputs[0]) == ([0, 0], True), outputs
+    alone = train(quick_config("tiny", *SETTINGS, *changes), tmp_path / "one").metrics
+    assert outcomes(RunFolder(tmp_path / "two").metrics.rows()) == outcomes(alone)
+    assert killed[-1]["allocator"] == alone[-1]["allocator"] == "until_solved"
+
+
 def test_processes_with_different_settings_all_say_so(tmp_path):
     with pair(tmp_path / "run", second=["--gin_param", "Run.seed = 1"]) as processes:
         statuses, outputs = ends(processes)

@@ -158,6 +158,7 @@ def as_stored_under_the_first_defaults(folder):
         (["Allocation.strategy = 'adaroll'", "Allocation.refit_every = 2"], AUTO),
         (["Allocation.strategy = 'curriculum'"], "Allocation.strategy = 'curriculum'"),
         (["Allocation.strategy = 'uniform'"], "Allocation.strategy = 'uniform'"),
+        (["Allocation.prior = (1, 2)"], "Allocation.strategy = 'adaroll'"),  # as a preset had set
     ],
 )
 def test_a_run_that_was_stored_under_the_first_defaults_keeps_them(

@@ -23,18 +23,28 @@ _SUM_LABELS = {"total", "totals", "grand_total", "subtotal"}
 
 def read_pass_counts(file: str, encoding: str | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The successes and the attempts of each question that has been attempted."""
-    counts, untried, ungraded, chosen = [], [], [], False
+    counts: list[tuple[int, int]] = []
+    untried, ungraded, chosen = [], [], False
+    unsolved: dict[str, int] = {}  # the last step's failed questions, and their places in `counts`
     for origin, row in file_rows(existing_file(file), SUCCESSES, ATTEMPTS, encoding=encoding):
         pairs = _row_counts(row, origin)
         chosen |= "group_sizes" in row and ("in_play" in row or row.get("accuracy", 0) is None)
         if "group_sizes" in row and "failures" not in row and str(row.get("ungraded", 0)) != "0":
             ungraded.append(origin)  # its group sizes count rollouts that did not fail
             continue
-        for successes, attempts in pairs:
-            if attempts:
-                counts.append((successes, attempts))
-            else:
+        # Under "until_solved", a question that a step leaves unsolved may go on in the next.
+        ids = row.get("question_ids") if "give_up_after" in row else None
+        names = list(map(str, ids)) if isinstance(ids, list) else []
+        earlier, unsolved = unsolved, {}
+        for name, (successes, attempts) in zip(names + [""] * len(pairs), pairs, strict=False):
+            if not attempts:
                 untried.append(origin)
+                continue
+            if (at := earlier.pop(name, len(counts))) == len(counts):
+                counts.append((0, 0))
+            counts[at] = (successes, counts[at][1] + attempts)
+            if name and not successes:
+                unsolved[name] = at
     if chosen:
         logger.warning(
             "%s is from a run that chose its questions, so it overstates the share that are "
