@@ -2,17 +2,13 @@
 
 import itertools
 import random
-import re
+import string
 from typing import Any
-
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 from adaroll_jax.tasks.arithmetic import arithmetic_rows
 
 Rows = list[dict[str, Any]]
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENDLESS_A_LEVEL = 40_000  # 200 steps ask at most a quarter of them all
 
 
@@ -38,12 +34,13 @@ def two_digits() -> Rows:
     return [row for row in rows if len(row["answer"]) == 2]
 
 
-def first_letters() -> Rows:
-    """The first 8,000 of SmolLM2's tokens that start a word and have four small letters or more."""
-    vocabulary = Tokenizer.from_file(hf_hub_download(SMOLLM2, "tokenizer.json")).get_vocab()
-    tokens = sorted(vocabulary, key=vocabulary.__getitem__)
-    words = [token[1:] for token in tokens if re.fullmatch("Ġ[a-z]{4,}", token)]
-    return [{"question": word, "answer": word[0]} for word in words[:8000]]
+def next_letters() -> Rows:
+    """Two letters, each of which is to be replaced by the one that follows it in the alphabet."""
+    following = dict(itertools.pairwise(string.ascii_lowercase))
+    return [
+        {"question": f"{a} {b}", "answer": f"{following[a]} {following[b]}"}
+        for a, b in itertools.permutations(following, 2)
+    ]
 
 
 def rambling() -> Rows:
@@ -68,4 +65,4 @@ def _sum(a: int, symbol: str, b: int) -> dict[str, Any]:
 
 
 def _letters(rng: random.Random, count: int) -> str:
-    return "".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=count))
+    return "".join(rng.choices(string.ascii_lowercase, k=count))

@@ -54,11 +54,9 @@ SMOLLM2 = {
     "Data.eval_size": 96,
     "Sampling.temperature": 1.0,
     "Optimizer.micro_batch": 24,
-    "Run.steps": 40,
-    "Run.eval_every": 8,
 }
 TINY = {"Run.steps": 200, "Run.eval_every": 20, "Sampling.slots": 256}
-AS_TUNED = {"uniform-8": 7e-4, "auto": 1e-3}  # by the study "tiny"
+RATES = (3.5e-4, 7e-4, 1.4e-3)
 RAMBLING = TINY | {
     "Data.source": f"python:{ROWS}:rambling",
     "Data.reward": {"right": f"{ROWS}:starts_with_number"},
@@ -73,14 +71,14 @@ STUDIES = {
         TINY,
         ["uniform-8", "uniform-4", "auto", "limit-4", "singles"],
         seeds=10,
-        rates=(7e-4, 1e-3, 1.4e-3),
+        rates=(5e-4, 7e-4, 1e-3, 1.4e-3, 2e-3),
         tuning_seeds=2,
     ),
-    "long": Study("tiny", TINY | {"Run.steps": 800, "Run.eval_every": 50}, PAIR, 3, AS_TUNED),
-    "endless": Study("tiny", TINY | {"Data.source": f"python:{ROWS}:endless"}, PAIR, 3, AS_TUNED),
+    "long": Study("tiny", TINY | {"Run.steps": 800, "Run.eval_every": 50}, PAIR, 3, RATES),
+    "endless": Study("tiny", TINY | {"Data.source": f"python:{ROWS}:endless"}, PAIR, 3, RATES),
     "hints": Study("examples/hints.gin", {}, [*PAIR, "curriculum"], 5, dict.fromkeys(ARMS, 5e-4)),
-    "rambling": Study("tiny", RAMBLING, [*PAIR, "until-solved"], 3, dict.fromkeys(ARMS, 7e-4)),
-    "countdown": Study("examples/countdown.gin", {}, PAIR, 3, dict.fromkeys(ARMS, 1e-3)),
+    "rambling": Study("tiny", RAMBLING, [*PAIR, "until-solved"], 3, RATES),
+    "countdown": Study("examples/countdown.gin", {}, PAIR, 3, (5e-4, 1e-3, 2e-3)),
     "digits": Study(
         "smollm2-arithmetic",
         SMOLLM2
@@ -88,19 +86,22 @@ STUDIES = {
             "Data.source": f"python:{ROWS}:two_digits",
             "Data.prompt": "To solve this problem, we calculate:\n\n{question}=",
             "Sampling.max_new_tokens": 2,
-            "Run.eval_every": 10,
+            "Run.steps": 40,
+            "Run.eval_every": 8,
         },
         ["uniform-8", "uniform-4", "auto"],
         seeds=3,
-        rates=(2e-4, 4e-4),
+        rates=(1e-4, 2e-4, 4e-4),
     ),
     "letters": Study(
         "smollm2-arithmetic",
         SMOLLM2
         | {
-            "Data.source": f"python:{ROWS}:first_letters",
-            "Data.prompt": "The first letters of words: cat c, river r, blue b, {question}",
-            "Sampling.max_new_tokens": 1,
+            "Data.source": f"python:{ROWS}:next_letters",
+            "Data.prompt": "Next letters:\na k: b l\nr d: s e\n{question}:",
+            "Sampling.max_new_tokens": 2,
+            "Run.steps": 20,
+            "Run.eval_every": 4,
         },
         ["uniform-8", "uniform-4", "auto"],
         seeds=3,
