@@ -7,30 +7,30 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from adaroll_jax.base.errors import InputError as InputError
+    from adaroll_jax.base.reuse import Reuse as Reuse
     from adaroll_jax.config.allocation import Allocation as Allocation
     from adaroll_jax.config.config import Config as Config
     from adaroll_jax.config.gin_loader import load_config as load_config
     from adaroll_jax.config.settings import Run as Run
     from adaroll_jax.config.settings import WarmStart as WarmStart
-    from adaroll_jax.errors import InputError as InputError
-    from adaroll_jax.evaluation.language_model import LanguageModel as LanguageModel
-    from adaroll_jax.evaluation.language_model import evaluate as evaluate
-    from adaroll_jax.evaluation.language_model import generate as generate
-    from adaroll_jax.evaluation.language_model import load_model as load_model
+    from adaroll_jax.data.settings import Data as Data
     from adaroll_jax.grpo.advantage import advantages as advantages
     from adaroll_jax.grpo.groups import Groups as Groups
     from adaroll_jax.grpo.objective import Rule as Rule
     from adaroll_jax.grpo.settings import Objective as Objective
     from adaroll_jax.grpo.settings import Optimizer as Optimizer
+    from adaroll_jax.inference.language_model import LanguageModel as LanguageModel
+    from adaroll_jax.inference.language_model import evaluate as evaluate
+    from adaroll_jax.inference.language_model import generate as generate
+    from adaroll_jax.inference.language_model import load_model as load_model
     from adaroll_jax.model.settings import Mesh as Mesh
     from adaroll_jax.model.settings import Model as Model
-    from adaroll_jax.reuse import Reuse as Reuse
+    from adaroll_jax.rewards.maths import grade as grade
     from adaroll_jax.runs.export import export as export
     from adaroll_jax.sampling.settings import Sampling as Sampling
     from adaroll_jax.study.compare import Comparison as Comparison
     from adaroll_jax.study.compare import compare as compare
-    from adaroll_jax.tasks.rewards.maths import grade as grade
-    from adaroll_jax.tasks.settings import Data as Data
     from adaroll_jax.training.callbacks import Callback as Callback
     from adaroll_jax.training.callbacks import Step as Step
     from adaroll_jax.training.result import Result as Result
@@ -52,27 +52,27 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "adaroll_jax.config.allocation": ["Allocation"],
-    "adaroll_jax.errors": ["InputError"],
+    "adaroll_jax.base.errors": ["InputError"],
     "adaroll_jax.grpo.advantage": ["advantages"],
     "adaroll_jax.grpo.groups": ["Groups"],
     "adaroll_jax.grpo.objective": ["Rule"],
     "adaroll_jax.grpo.settings": ["Objective", "Optimizer"],
     "adaroll_jax.model.settings": ["Mesh", "Model"],
     "adaroll_jax.sampling.settings": ["Sampling"],
-    "adaroll_jax.tasks.rewards.maths": ["grade"],
-    "adaroll_jax.tasks.settings": ["Data"],
+    "adaroll_jax.rewards.maths": ["grade"],
+    "adaroll_jax.data.settings": ["Data"],
     "adaroll_jax.config.config": ["Config"],
     "adaroll_jax.runs.export": ["export"],
     "adaroll_jax.training.start": ["train"],
     "adaroll_jax.config.settings": ["Run", "WarmStart"],
     "adaroll_jax.config.gin_loader": ["load_config"],
-    "adaroll_jax.evaluation.language_model": [
+    "adaroll_jax.inference.language_model": [
         "LanguageModel",
         "evaluate",
         "generate",
         "load_model",
     ],
-    "adaroll_jax.reuse": ["Reuse"],
+    "adaroll_jax.base.reuse": ["Reuse"],
     "adaroll_jax.study.compare": ["Comparison", "compare"],
     "adaroll_jax.training.callbacks": ["Callback", "Step"],
     "adaroll_jax.training.result": ["Result"],

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from adaroll_jax.tasks.files.pass_counts import read_pass_counts
+from adaroll_jax.data.files.pass_counts import read_pass_counts
 from adaroll_solver import Curriculum, CurriculumBatch
 
 BUDGET, EPOCH, SEEDS = 1024, 8, range(3)  # an epoch is 8 rollouts for each question

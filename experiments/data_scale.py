@@ -34,9 +34,9 @@ def load(file: Path) -> None:
     import datasets  # noqa: F401 (imported before the clock starts)
 
     from adaroll_jax import Data
+    from adaroll_jax.data.splits import split_questions
+    from adaroll_jax.data.task import Task
     from adaroll_jax.model.tokenizer import Tokenizer
-    from adaroll_jax.tasks.splits import split_questions
-    from adaroll_jax.tasks.task import Task
 
     data = Data(source=str(file), max_prompt_tokens=4096)
     memory, start = peak_megabytes(), time.perf_counter()

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from adaroll_jax import Data
-from adaroll_jax.tasks.rewards.maths import MathsGrader
+from adaroll_jax.rewards.maths import MathsGrader
 
 SHIFTS = range(1, 21)  # each solution meets the answers of the next 20 rows
 Case = tuple[str, str, bool, str]  # response, answer, the label, and how to show the response

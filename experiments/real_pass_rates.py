@@ -17,8 +17,8 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 import numpy as np
 
 from adaroll_jax import Allocation, Beta, Outcomes, Tally, TrainingSet, fit_prior, solve_policy
-from adaroll_jax.tasks.files.pass_counts import read_pass_counts
-from adaroll_solver.forecast import forecast, uniform_shares
+from adaroll_jax.data.files.pass_counts import read_pass_counts
+from adaroll_solver.bamdp.forecast import forecast, uniform_shares
 
 B, G = 128, 8
 WRONG_PRIORS = [Beta(0.5, 0.5), Beta(0.59, 31)]  # the default, and a model that solves 2%

@@ -12,8 +12,8 @@ import statistics
 import time
 
 from adaroll_jax import Reuse, load_config
+from adaroll_jax.base.progress import Progress
 from adaroll_jax.config.components import Objects
-from adaroll_jax.progress import Progress
 from adaroll_jax.training.trainer import Trainer
 
 WAIT, STEPS = 0.2, 3

@@ -9,9 +9,9 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 
 from adaroll_jax import Beta, solve_policy
-from adaroll_solver import lagrangian
-from adaroll_solver.problem import make_problem
-from adaroll_solver.utilities import UTILITIES
+from adaroll_solver.bamdp import lagrangian
+from adaroll_solver.bamdp.problem import make_problem
+from adaroll_solver.bamdp.utilities import UTILITIES
 
 PRIOR = Beta(0.36, 0.5)
 SUMS = [name for name, utility in UTILITIES.items() if utility.combine == "sum"]

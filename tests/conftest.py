@@ -32,7 +32,7 @@ def _trace_each_program_once():
 
     shared = Reuse()
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("training.trainer", "evaluation.sampling", "study.compare"):
+        for module in ("training.trainer", "inference.sampling", "study.compare"):
             patch.setattr(f"adaroll_jax.{module}.Reuse", lambda: shared)
         yield
 

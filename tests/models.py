@@ -12,10 +12,10 @@ from adaroll_jax import Mesh, Model, Sampling, Tally
 from adaroll_jax.model.base_model import open_model
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.sampling.engine import Request
-from adaroll_jax.sampling.programs import Programs
 from adaroll_jax.sampling.prompts import PromptSet
 from adaroll_jax.sampling.scheduler import schedule
-from adaroll_jax.sampling.slots import SlotEngine
+from adaroll_jax.sampling.slots.engine import SlotEngine
+from adaroll_jax.sampling.slots.programs import Programs
 
 WORDS = ["<s>", "</s>", "<turn>", "<unk>", "hi", "user", "assistant", *"0123456789+-*="]
 TEMPLATE = (

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from adaroll_jax import Model, Sampling
-from adaroll_jax.benchmark.random_steps import random_steps
+from adaroll_jax.devices.random_steps import random_steps
 from adaroll_jax.model.architecture import LLAMA_3_2_3B, TINY_ARCHITECTURE
 from experiments.speed.job import PHASES, Job
 from experiments.speed.race import Entrant, WorkerFailedError, race
@@ -24,11 +24,11 @@ def test_random_weights_give_answers_of_the_lengths_asked_for():
 
 
 def test_bench_reports_shares_of_the_rates_that_it_measures(monkeypatch):
-    monkeypatch.setattr("adaroll_jax.benchmark.measure.matmul_rate", lambda _: 1e12)
-    monkeypatch.setattr("adaroll_jax.benchmark.measure.memory_rate", lambda: 1e10)
+    monkeypatch.setattr("adaroll_jax.devices.measure.matmul_rate", lambda _: 1e12)
+    monkeypatch.setattr("adaroll_jax.devices.measure.memory_rate", lambda: 1e10)
     step = {"tokens": 600, "occupancy": 1, "prefill": 1, "decode": 2, "update": 3}
     steps = [step | {"update_operations": n * 3e11, "decode_bytes": 5e9} for n in (9, 1, 4, 2)]
-    monkeypatch.setattr("adaroll_jax.benchmark.measure.random_steps", lambda *_, **__: steps)
+    monkeypatch.setattr("adaroll_jax.devices.measure.random_steps", lambda *_, **__: steps)
     status, output, _ = adaroll("bench")
     figures = [" ".join(line.split()[-4:]) for line in output.splitlines()[1:]]
     assert (status, figures) == (

@@ -35,7 +35,7 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import jax
 
-    from adaroll_jax.benchmark.measure import measure
+    from adaroll_jax.devices.measure import measure
     from adaroll_jax.model import architecture as known
     from adaroll_jax.model.mesh import device_memory, make_mesh
     from adaroll_jax.model.settings import Mesh, Model

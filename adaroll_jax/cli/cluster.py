@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from adaroll_jax.errors import InputError, first_line
-from adaroll_jax.paths import any_path
+from adaroll_jax.base.errors import InputError, first_line
+from adaroll_jax.base.paths import any_path
 
 # A process that is silent for so long is dead, and the rest exit. A slow one is never silent.
 SILENCE_SECONDS = 20
@@ -46,7 +46,7 @@ def joined(arguments: argparse.Namespace) -> Iterator[None]:
 
     import jax
 
-    from adaroll_jax import hosts
+    from adaroll_jax.base import hosts
     from adaroll_jax.runs.signals import Preempted
 
     jax.config.update("jax_enable_preemption_service", False)  # `train` handles SIGTERM itself

@@ -4,8 +4,8 @@ import argparse
 import json
 from typing import Any
 
+from adaroll_jax.base.errors import InputError
 from adaroll_jax.cli import cluster, options
-from adaroll_jax.errors import InputError
 
 MOST_SEEDS = 1000
 

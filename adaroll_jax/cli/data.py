@@ -17,10 +17,10 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from adaroll_jax.tasks.layouts import Columns
-    from adaroll_jax.tasks.reading import read_split
-    from adaroll_jax.tasks.settings import Data
-    from adaroll_jax.tasks.template import QUESTION, filled
+    from adaroll_jax.data.layouts import Columns
+    from adaroll_jax.data.reading import read_split
+    from adaroll_jax.data.settings import Data
+    from adaroll_jax.data.template import QUESTION, filled
 
     options.find_user_modules(arguments.source)
     data = Data(

@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.paths import user_path
 from adaroll_jax.cli import options, sampling_options
-from adaroll_jax.errors import InputError
-from adaroll_jax.paths import user_path
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.samples,
     )
 
-    from adaroll_jax.evaluation import difficulty
+    from adaroll_jax.inference import difficulty
     from adaroll_solver import fit_prior
 
     rows: list[difficulty.Attempts] = []
@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _write(path: Path, rows: list[dict[str, int | None]]) -> None:
-    from adaroll_jax.paths import write_text
+    from adaroll_jax.base.paths import write_text
 
     if separator := _SEPARATORS.get(path.suffix.lower()):
         table = [rows[0], *(["" if x is None else x for x in row.values()] for row in rows)]

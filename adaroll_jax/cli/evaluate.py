@@ -5,8 +5,8 @@ import json
 import logging
 from typing import Any
 
+from adaroll_jax.base.paths import user_path
 from adaroll_jax.cli import sampling_options
-from adaroll_jax.paths import user_path
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +21,8 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     sampling = sampling_options.task_sampler(arguments, default_split="test")
 
-    from adaroll_jax.evaluation.accuracy import mean_with_interval, pass_rates, reward_metrics
-    from adaroll_jax.tasks.rewards.weighted import Scores
+    from adaroll_jax.inference.accuracy import mean_with_interval, pass_rates, reward_metrics
+    from adaroll_jax.rewards.weighted import Scores
 
     if _was_trained_on(arguments):
         logger.warning("The run trained on these questions. Its eval.jsonl has held-out ones.")
@@ -50,8 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _was_trained_on(arguments: argparse.Namespace) -> bool:
+    from adaroll_jax.data.settings import ARITHMETIC
     from adaroll_jax.runs.stored_model import find_run
-    from adaroll_jax.tasks.settings import ARITHMETIC
 
     run = find_run(arguments.model)
     if not run or "data" in run.record().passed() or run.config().data.source != arguments.data:

@@ -5,9 +5,9 @@ import logging
 import sys
 from typing import Any
 
+from adaroll_jax.base.errors import InputError, some_of
+from adaroll_jax.base.paths import existing_file
 from adaroll_jax.cli import options
-from adaroll_jax.errors import InputError, some_of
-from adaroll_jax.paths import existing_file
 
 logger = logging.getLogger(__name__)
 
@@ -29,14 +29,14 @@ def register(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from adaroll_jax.config.rewards import make_rewards
-    from adaroll_jax.evaluation.held_out import for_json
-    from adaroll_jax.tasks.files.json_rows import json_text, with_numbers
-    from adaroll_jax.tasks.files.rows import file_rows
-    from adaroll_jax.tasks.layouts import read_response
-    from adaroll_jax.tasks.question import Question
-    from adaroll_jax.tasks.rewards.protocol import Reply, TrainerState
-    from adaroll_jax.tasks.rewards.scoresheet import Scoresheet
-    from adaroll_jax.tasks.settings import Data
+    from adaroll_jax.data.files.json_rows import json_text, with_numbers
+    from adaroll_jax.data.files.rows import file_rows
+    from adaroll_jax.data.layouts import read_response
+    from adaroll_jax.data.question import Question
+    from adaroll_jax.data.settings import Data
+    from adaroll_jax.inference.held_out import for_json
+    from adaroll_jax.rewards.protocol import Reply, TrainerState
+    from adaroll_jax.rewards.scoresheet import Scoresheet
 
     options.find_user_modules(arguments.reward)
     limits = {"grading_seconds": arguments.deadline, "grading_workers": arguments.workers}

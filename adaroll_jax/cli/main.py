@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from adaroll_jax.base.errors import InputError
 from adaroll_jax.cli import (
     bench,
     compare,
@@ -24,8 +25,7 @@ from adaroll_jax.cli import (
     solve,
     train,
 )
-from adaroll_jax.errors import InputError
-from adaroll_jax.planning.targets import GPU_SHARE
+from adaroll_jax.devices.targets import GPU_SHARE
 
 COMMANDS = [
     train,

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from adaroll_jax.errors import InputError, as_input_error
-from adaroll_jax.paths import user_path
+from adaroll_jax.base.errors import InputError, as_input_error
+from adaroll_jax.base.paths import user_path
 
 if TYPE_CHECKING:
     from adaroll_jax.config.config import Config

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from adaroll_jax.cli import options
-from adaroll_jax.planning.targets import GIB, find_target
+from adaroll_jax.devices.targets import GIB, find_target
 
 REMEDIES = {
     "prefill": "lower Allocation.batch_size or Data.max_prompt_tokens",
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     target = find_target(arguments.topology)
 
     from adaroll_jax.config.gin_loader import load_config
-    from adaroll_jax.planning.plan import plan
+    from adaroll_jax.devices.plan import plan
 
     config = load_config(arguments.config, arguments.gin_param)
     options.find_config_modules(config)

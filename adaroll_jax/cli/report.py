@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
     out = options.output_file("--out", arguments.out, (".html", ".htm"))
     assert out
 
-    from adaroll_jax.paths import write_text
+    from adaroll_jax.base.paths import write_text
     from adaroll_jax.study.history import find_arms
     from adaroll_jax.study.report import render_report
     from adaroll_jax.study.tuning import find_tunings

@@ -4,12 +4,12 @@ import argparse
 import dataclasses
 from typing import TYPE_CHECKING
 
+from adaroll_jax.base.errors import InputError
 from adaroll_jax.cli import options
-from adaroll_jax.errors import InputError
 
 if TYPE_CHECKING:
     from adaroll_jax.config.config import Config
-    from adaroll_jax.evaluation.sampling import TaskSampler
+    from adaroll_jax.inference.sampling import TaskSampler
 
 USEFUL_SETTINGS = (
     *("Sampling.", "Mesh.", "Model.dtype", "Run.seed", "Allocation.batch_size", "Data.prompt"),
@@ -55,13 +55,13 @@ def add_arguments(parser: argparse.ArgumentParser, default_split: str) -> None:
 
 def task_sampler(arguments: argparse.Namespace, default_split: str) -> "TaskSampler":
     """Reads and checks every input."""
-    from adaroll_jax.evaluation.run_rewards import rewards_for
-    from adaroll_jax.evaluation.sampling import MOST_SAMPLES, TaskSampler
+    from adaroll_jax.data.layouts import Columns
+    from adaroll_jax.data.reading import read_split
+    from adaroll_jax.data.splits import sample_of, without_repeats
+    from adaroll_jax.data.task import Task
+    from adaroll_jax.inference.run_rewards import rewards_for
+    from adaroll_jax.inference.sampling import MOST_SAMPLES, TaskSampler
     from adaroll_jax.runs.stored_model import find_run, open_stored
-    from adaroll_jax.tasks.layouts import Columns
-    from adaroll_jax.tasks.reading import read_split
-    from adaroll_jax.tasks.splits import sample_of, without_repeats
-    from adaroll_jax.tasks.task import Task
 
     options.require_at_least(arguments, samples=1, limit=1)
     if arguments.samples > MOST_SAMPLES:
@@ -89,7 +89,7 @@ def task_sampler(arguments: argparse.Namespace, default_split: str) -> "TaskSamp
 
 
 def _rewards(given: list[str] | None) -> dict[str, str] | None:
-    from adaroll_jax.references import is_reference
+    from adaroll_jax.base.references import is_reference
 
     rewards = {}
     for text in given or []:

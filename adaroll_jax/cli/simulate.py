@@ -6,9 +6,9 @@ import json
 import logging
 from typing import Any
 
+from adaroll_jax.base.errors import as_input_error
+from adaroll_jax.base.tables import aligned
 from adaroll_jax.cli import options
-from adaroll_jax.errors import as_input_error
-from adaroll_jax.tables import aligned
 
 logger = logging.getLogger(__name__)
 
@@ -52,10 +52,11 @@ def run(arguments: argparse.Namespace) -> None:
 def _simulate(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     import numpy as np
 
-    from adaroll_jax.tasks.files.pass_counts import read_pass_counts
-    from adaroll_solver import fit_prior, forecast
+    from adaroll_jax.data.files.pass_counts import read_pass_counts
+    from adaroll_solver import fit_prior
+    from adaroll_solver.bamdp import forecast
+    from adaroll_solver.bamdp.utilities import UTILITIES
     from adaroll_solver.priors import as_rows
-    from adaroll_solver.utilities import UTILITIES
 
     successes, attempts = read_pass_counts(arguments.file, arguments.encoding)
     fitted = fit_prior(successes, attempts, components=arguments.components)

@@ -4,8 +4,8 @@ import argparse
 import json
 from typing import Any
 
+from adaroll_jax.base.errors import InputError
 from adaroll_jax.cli import options
-from adaroll_jax.errors import InputError
 
 REPORTED = (
     *("batch_size", "budget", "min_group", "max_group", "block_size", "utility"),
@@ -31,8 +31,8 @@ def run(arguments: argparse.Namespace) -> None:
     if out and out == plot:
         raise InputError("--out and --plot must be different files")
 
+    from adaroll_solver.bamdp.solve import DEFAULT_PRIOR
     from adaroll_solver.priors import as_rows
-    from adaroll_solver.solve import DEFAULT_PRIOR
 
     prior = options.given_prior(arguments) or DEFAULT_PRIOR
     policy = options.solve(arguments, arguments.utility, prior, method=arguments.method)

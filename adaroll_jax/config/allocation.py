@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PlainValidator, PositiveInt
 
+from adaroll_jax.base.errors import InputError, as_input_error
+from adaroll_jax.base.references import check_reference, find_named
+from adaroll_jax.base.settings import Options, Settings, Share
 from adaroll_jax.config.utility import check_utility, load_utility
-from adaroll_jax.errors import InputError, as_input_error
-from adaroll_jax.references import check_reference, find_named
-from adaroll_jax.settings import Options, Settings, Share
 from adaroll_solver import Allocator, Beta, Mixture, Utility
 from adaroll_solver.allocation.adaroll import AdaRoll
 from adaroll_solver.allocation.auto import Auto
@@ -23,7 +23,7 @@ from adaroll_solver.allocation.reinforce_ada import ReinforceAda
 from adaroll_solver.allocation.spo import SingleStream
 from adaroll_solver.allocation.uniform import Uniform
 from adaroll_solver.allocation.until_solved import UntilSolved
-from adaroll_solver.solve import DEFAULT_PRIOR
+from adaroll_solver.bamdp.solve import DEFAULT_PRIOR
 
 logger = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from adaroll_jax.base.errors import InputError, first_line
+from adaroll_jax.base.references import import_named
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.rewards import RewardFunctions
-from adaroll_jax.errors import InputError, first_line
+from adaroll_jax.data.sources import Source
 from adaroll_jax.grpo.advantage import Advantage, advantages
 from adaroll_jax.grpo.optimizer import learning_rates
 from adaroll_jax.grpo.settings import Objective, Optimizer
-from adaroll_jax.references import import_named
-from adaroll_jax.tasks.sources import Source
 from adaroll_solver import Allocator
 
 

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from adaroll_jax.base.errors import InputError, check_name
+from adaroll_jax.base.settings import Settings
 from adaroll_jax.config.allocation import Allocation
 from adaroll_jax.config.settings import Run, WarmStart
-from adaroll_jax.errors import InputError, check_name
+from adaroll_jax.data.settings import Data
 from adaroll_jax.grpo.settings import Objective, Optimizer
 from adaroll_jax.model.settings import Mesh, Model
 from adaroll_jax.sampling.settings import Sampling
-from adaroll_jax.settings import Settings
-from adaroll_jax.tasks.settings import Data
 
 
 @dataclass(frozen=True, kw_only=True)

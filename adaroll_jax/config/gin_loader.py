@@ -15,11 +15,11 @@ from typing import Any, NoReturn
 
 from gin import config_parser
 
+from adaroll_jax.base.errors import InputError, check_name, first_line
+from adaroll_jax.base.paths import any_path, in_bucket, user_path
 from adaroll_jax.config.config import SECTIONS, Config
 from adaroll_jax.config.presets import PRESETS, preset_names
-from adaroll_jax.errors import InputError, check_name, first_line
-from adaroll_jax.paths import any_path, in_bucket, user_path
-from adaroll_jax.tasks.files.text import DEEPEST, plain_newlines, read_text
+from adaroll_jax.data.files.text import DEEPEST, plain_newlines, read_text
 
 _CLASSES = {section.__name__: section for section in SECTIONS.values()}
 

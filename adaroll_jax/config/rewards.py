@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from adaroll_jax.errors import InputError, check_name
-from adaroll_jax.references import import_named, is_reference
-from adaroll_jax.tasks.episodes.environment import ENVIRONMENT
-from adaroll_jax.tasks.rewards.maths import grade
-from adaroll_jax.tasks.rewards.weighted import Rewards
-from adaroll_jax.tasks.settings import Data
+from adaroll_jax.base.errors import InputError, check_name
+from adaroll_jax.base.references import import_named, is_reference
+from adaroll_jax.data.settings import Data
+from adaroll_jax.episodes.environment import ENVIRONMENT
+from adaroll_jax.rewards.maths import grade
+from adaroll_jax.rewards.weighted import Rewards
 
 RewardFunction = Callable[..., Any] | str  # or its "module:function"
 RewardFunctions = RewardFunction | Sequence[RewardFunction] | Mapping[str, RewardFunction]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from adaroll_jax.settings import AS_TUPLE, Name, Reference, Settings
+from adaroll_jax.base.settings import AS_TUPLE, Name, Reference, Settings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,9 @@
 """A utility as a config or a command names it: one of the solver's, or "module:name"."""
 
-from adaroll_jax.errors import InputError
-from adaroll_jax.references import check_reference, import_named
+from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.references import check_reference, import_named
 from adaroll_solver import Utility
-from adaroll_solver.utilities import PAPER_NAMES, UTILITIES
+from adaroll_solver.bamdp.utilities import PAPER_NAMES, UTILITIES
 
 
 def check_utility(what: str, name: str) -> None:

@@ -4,8 +4,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from adaroll_jax.errors import InputError
-from adaroll_jax.references import find_named
+from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.references import find_named
 from adaroll_solver import advantage
 from adaroll_solver.advantage_formulas import ADVANTAGES as ADVANTAGES
 from adaroll_solver.advantage_formulas import Advantage as Advantage

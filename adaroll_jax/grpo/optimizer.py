@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import optax
 
-from adaroll_jax.errors import InputError
+from adaroll_jax.base.errors import InputError
 from adaroll_jax.grpo.settings import Optimizer
 
 

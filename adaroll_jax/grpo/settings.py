@@ -6,10 +6,10 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from adaroll_jax.base.references import check_reference, find_named
+from adaroll_jax.base.settings import Settings, Share
 from adaroll_jax.grpo.advantage import ADVANTAGES
 from adaroll_jax.grpo.objective import OBJECTIVES, WEIGHTINGS, Rule
-from adaroll_jax.references import check_reference, find_named
-from adaroll_jax.settings import Settings, Share
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.grpo.advantage import Advantage
 from adaroll_jax.grpo.batch import Batch
 from adaroll_jax.grpo.gradient import Gradient
@@ -16,7 +17,6 @@ from adaroll_jax.grpo.settings import Objective, Optimizer
 from adaroll_jax.model import lora
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.sharding import weight_shardings
-from adaroll_jax.reuse import Reuse
 from adaroll_jax.sampling.distribution import TokenDistribution
 
 

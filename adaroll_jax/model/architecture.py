@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from adaroll_jax.errors import InputError
+from adaroll_jax.base.errors import InputError
 from adaroll_jax.model.rope import Llama3Stretch, Rope, Yarn
 
 # What the transformer computes. A config that asks for anything else is refused, not approximated.

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import jax
 
-from adaroll_jax.errors import InputError, as_input_error
+from adaroll_jax.base.errors import InputError, as_input_error
+from adaroll_jax.base.paths import user_path
+from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.model.architecture import KNOWN_SHAPES, TINY_ARCHITECTURE, Architecture
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.settings import TEXT_VERSION, TINY, Model
 from adaroll_jax.model.tokenizer import Tokenizer
 from adaroll_jax.model.weights import StoredWeights, has_own_head
-from adaroll_jax.paths import user_path
-from adaroll_jax.reuse import Reuse
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.sandbox
 
-from adaroll_jax.errors import InputError, first_line
+from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.model.chat import Turn
 
 _END_OF_CONTENT = "\ufdd1"  # Unicode keeps this for a program's own use

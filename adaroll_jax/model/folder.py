@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import huggingface_hub
 
-from adaroll_jax.errors import InputError, first_line
-from adaroll_jax.paths import user_path
+from adaroll_jax.base.errors import InputError, first_line
+from adaroll_jax.base.paths import user_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILES = ["*config.json", "*token*.json", "chat_template.*", "model*.safetensors*"]

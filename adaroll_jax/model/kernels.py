@@ -7,7 +7,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from adaroll_jax.errors import InputError
+from adaroll_jax.base.errors import InputError
 from adaroll_jax.model.attention import (
     CacheKernel,
     Kernel,

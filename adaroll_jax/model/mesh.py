@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 from jax.experimental import mesh_utils
 
-from adaroll_jax.errors import InputError
+from adaroll_jax.base.errors import InputError
 from adaroll_jax.model.settings import Mesh
 from adaroll_jax.model.sharding import MESH_AXES
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adaroll_jax.errors import InputError, check_name
+from adaroll_jax.base.errors import InputError, check_name
 
 
 class Rotation(NamedTuple):

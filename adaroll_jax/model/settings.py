@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from adaroll_jax.settings import Name, Settings
+from adaroll_jax.base.settings import Name, Settings
 
 TINY = "tiny"
 # The rules by which rows become tokens, and tokens text. A stored run keeps those that it began

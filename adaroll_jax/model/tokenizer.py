@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import tokenizers
 
-from adaroll_jax.errors import InputError, first_line
+from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.model.chat_template import ChatTemplate
 from adaroll_jax.model.sentencepiece_backend import BREAK, FILE_NAMES, SentencePieceBackend

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import safetensors
 
-from adaroll_jax.errors import InputError, first_line
+from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.model import lora
 from adaroll_jax.model.network import Network, Params
 

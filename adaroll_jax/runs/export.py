@@ -13,11 +13,11 @@ import numpy as np
 import safetensors.numpy
 import tokenizers
 
-from adaroll_jax.errors import InputError, check_name
+from adaroll_jax.base.errors import InputError, check_name
+from adaroll_jax.base.paths import plainly_named, user_path
 from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.folder import LEGAL_FILES
 from adaroll_jax.model.weights import hugging_face_tensors
-from adaroll_jax.paths import plainly_named, user_path
 from adaroll_jax.runs.stored_model import Step, find_run, open_stored, stored_config
 
 SHARD_BYTES = 5 * 10**9

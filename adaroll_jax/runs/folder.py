@@ -6,15 +6,15 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from adaroll_jax.base.errors import InputError, first_line
+from adaroll_jax.base.paths import any_path, in_bucket, write_text
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.earlier_defaults import (
     DEFAULTS_VERSION,
     FIRST_DEFAULTS,
     under_first_defaults,
 )
-from adaroll_jax.errors import InputError, first_line
 from adaroll_jax.model.settings import TEXT_VERSION
-from adaroll_jax.paths import any_path, in_bucket, write_text
 from adaroll_jax.runs.fingerprints import Described, has_changed
 from adaroll_jax.runs.logs import Log
 

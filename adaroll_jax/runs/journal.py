@@ -9,10 +9,10 @@ from typing import Any, TypedDict
 
 import jax
 
-from adaroll_jax import hosts
+from adaroll_jax.base import hosts
+from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.paths import local_folder, write_text
 from adaroll_jax.config.config import Config
-from adaroll_jax.errors import InputError
-from adaroll_jax.paths import local_folder, write_text
 from adaroll_jax.runs.folder import Record, RunFolder
 from adaroll_jax.runs.locks import occupy
 from adaroll_jax.runs.logs import Log

@@ -12,8 +12,8 @@ from pathlib import Path
 import filelock
 import tensorstore
 
-from adaroll_jax.errors import InputError, first_line
-from adaroll_jax.paths import BUCKET, in_bucket, naming
+from adaroll_jax.base.errors import InputError, first_line
+from adaroll_jax.base.paths import BUCKET, in_bucket, naming
 
 RENEW_SECONDS = 10.0
 STALE_RENEWALS = 3  # a lease that misses so many is a dead run's

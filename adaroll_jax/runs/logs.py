@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from adaroll_jax.errors import InputError, some_of
-from adaroll_jax.paths import in_bucket, naming, write_text
+from adaroll_jax.base.errors import InputError, some_of
+from adaroll_jax.base.paths import in_bucket, naming, write_text
 
 UPLOAD_SECONDS = 10  # a bucket takes at most one write a second to an object
 

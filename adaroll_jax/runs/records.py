@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from adaroll_jax.errors import InputError, first_line
-from adaroll_jax.paths import write_text
+from adaroll_jax.base.errors import InputError, first_line
+from adaroll_jax.base.paths import write_text
 
 FORMAT_VERSION = 1
 

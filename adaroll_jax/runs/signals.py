@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-from adaroll_jax import hosts
+from adaroll_jax.base import hosts
 
 _DEFAULT_HANDLERS: dict[int, Any] = {
     getattr(signal, name): handler

@@ -5,14 +5,14 @@ import os
 from functools import partial
 from typing import Literal
 
+from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.paths import any_path, in_bucket, user_path
+from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.config import Config
-from adaroll_jax.errors import InputError
 from adaroll_jax.model.base_model import BaseModel, open_model
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Params
 from adaroll_jax.model.settings import Mesh, Model
-from adaroll_jax.paths import any_path, in_bucket, user_path
-from adaroll_jax.reuse import Reuse
 from adaroll_jax.runs.checkpoints import Checkpoints
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.logs import best_step

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from adaroll_jax.base.errors import InputError, first_line
+from adaroll_jax.base.paths import in_bucket, local_folder, resolved, upload, write_text
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.settings import Run
-from adaroll_jax.errors import InputError, first_line
-from adaroll_jax.paths import in_bucket, local_folder, resolved, upload, write_text
 from adaroll_jax.runs.logs import UPLOAD_SECONDS
 
 Row = dict[str, Any]

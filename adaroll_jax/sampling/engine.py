@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 import jax
 import numpy as np
 
+from adaroll_jax.data.question import Question
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.model.network import Params
 from adaroll_jax.sampling.prompts import PromptSet
 from adaroll_jax.sampling.stopwatch import Stopwatch
-from adaroll_jax.tasks.question import Question
 from adaroll_solver import Tally
 
 Limit = Callable[[int, int], int]  # (group, number) → the most tokens that the rollout may take

@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from adaroll_jax import hosts
+from adaroll_jax.base import hosts
+from adaroll_jax.rewards.protocol import Reply, TrainerState
+from adaroll_jax.rewards.scoresheet import Scoresheet
+from adaroll_jax.rewards.weighted import Rewards, Scores
 from adaroll_jax.sampling.engine import Finished
-from adaroll_jax.tasks.rewards.protocol import Reply, TrainerState
-from adaroll_jax.tasks.rewards.scoresheet import Scoresheet
-from adaroll_jax.tasks.rewards.weighted import Rewards, Scores
 from adaroll_solver import Tally
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from adaroll_jax.rewards.weighted import Scores
 from adaroll_jax.sampling.engine import History
-from adaroll_jax.tasks.rewards.weighted import Scores
 from adaroll_solver import Tally
 
 

@@ -6,28 +6,28 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
-from adaroll_jax.errors import InputError
+from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.progress import Progress
+from adaroll_jax.base.randomness import Stream, sampling_key
+from adaroll_jax.base.reuse import Reuse
+from adaroll_jax.data.settings import Data
+from adaroll_jax.data.task import Task
+from adaroll_jax.episodes.dialogue import Dialogue
 from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.network import Params
-from adaroll_jax.progress import Progress
-from adaroll_jax.randomness import Stream, sampling_key
-from adaroll_jax.reuse import Reuse
+from adaroll_jax.rewards.protocol import Reply, TrainerState
+from adaroll_jax.rewards.weighted import Rewards
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.engine import Engine, Finished, Request
 from adaroll_jax.sampling.grading import Grading
-from adaroll_jax.sampling.programs import Programs
 from adaroll_jax.sampling.prompts import PromptSet
 from adaroll_jax.sampling.rollouts import Rollouts
 from adaroll_jax.sampling.scheduler import Choose, schedule
 from adaroll_jax.sampling.settings import Sampling
-from adaroll_jax.sampling.slots import SlotEngine
+from adaroll_jax.sampling.slots.engine import SlotEngine
+from adaroll_jax.sampling.slots.programs import Programs
 from adaroll_jax.sampling.stop_strings import StopStrings
 from adaroll_jax.sampling.turns import TurnEngine
-from adaroll_jax.tasks.episodes.dialogue import Dialogue
-from adaroll_jax.tasks.rewards.protocol import Reply, TrainerState
-from adaroll_jax.tasks.rewards.weighted import Rewards
-from adaroll_jax.tasks.settings import Data
-from adaroll_jax.tasks.task import Task
 from adaroll_solver import Tally
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt
 
-from adaroll_jax.settings import AS_TUPLE, Settings, satisfying
+from adaroll_jax.base.settings import AS_TUPLE, Settings, satisfying
 from adaroll_solver import Allocator
 
 StopString = Annotated[str, satisfying(lambda x: 0 < len(x) <= 256, "1 to 256 characters long")]

@@ -12,14 +12,14 @@ from typing import cast
 import jax
 import numpy as np
 
-from adaroll_jax import hosts
+from adaroll_jax.base import hosts
+from adaroll_jax.episodes.dialogue import Dialogue
+from adaroll_jax.episodes.rules import Answer, Episode, Rules
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.sampling.engine import Engine, Extendable, Extension, Finished, History, Request
 from adaroll_jax.sampling.settings import Sampling
 from adaroll_jax.sampling.stop_strings import StopStrings
 from adaroll_jax.sampling.stopwatch import Stopwatch
-from adaroll_jax.tasks.episodes.dialogue import Dialogue
-from adaroll_jax.tasks.episodes.rules import Answer, Episode, Rules
 
 
 @dataclass

@@ -8,15 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from adaroll_jax import hosts
+from adaroll_jax.base import hosts
+from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.paths import any_path, write_text
+from adaroll_jax.base.progress import Progress
+from adaroll_jax.base.references import import_named
+from adaroll_jax.base.reuse import Reuse
+from adaroll_jax.base.tables import aligned
 from adaroll_jax.config.components import check_objective
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.gin_loader import load_config
-from adaroll_jax.errors import InputError
-from adaroll_jax.paths import any_path, write_text
-from adaroll_jax.progress import Progress
-from adaroll_jax.references import import_named
-from adaroll_jax.reuse import Reuse
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.records import write_record
 from adaroll_jax.study import tuning, wording
@@ -24,7 +25,6 @@ from adaroll_jax.study.findings import findings_of_arm
 from adaroll_jax.study.history import ORDER_FILE, SEED_FOLDER, History
 from adaroll_jax.study.intervals import MOST_SEEDS
 from adaroll_jax.study.statistics import summarise
-from adaroll_jax.tables import aligned
 from adaroll_jax.training.start import train
 
 logger = logging.getLogger(__name__)

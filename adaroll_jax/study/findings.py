@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adaroll_jax.progress import CUT_OFF_WARNING
+from adaroll_jax.base.progress import CUT_OFF_WARNING
 from adaroll_jax.study.history import History
 
 LEAST_STEPS = 10  # before a trend means anything

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from adaroll_jax.errors import InputError
-from adaroll_jax.paths import any_path
+from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.paths import any_path
 from adaroll_jax.runs.records import read_record
 from adaroll_jax.study.history import History
 from adaroll_jax.study.wording import tuning_notes, tuning_table

@@ -4,7 +4,7 @@ import copy
 import functools
 import logging
 
-from adaroll_jax.progress import CUT_OFF_WARNING, Progress
+from adaroll_jax.base.progress import CUT_OFF_WARNING, Progress
 from adaroll_jax.runs.journal import Snapshot
 from adaroll_jax.runs.trackers import Tracker
 from adaroll_jax.sampling.rollouts import Rollouts

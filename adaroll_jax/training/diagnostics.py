@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 
+from adaroll_jax.data.question import Question
+from adaroll_jax.data.task import as_json
 from adaroll_jax.runs.journal import Snapshot
 from adaroll_jax.runs.state import State
 from adaroll_jax.sampling.rollouts import Rollouts
-from adaroll_jax.tasks.question import Question
-from adaroll_jax.tasks.task import as_json
 from adaroll_jax.training.question_counts import QuestionCounts
 from adaroll_jax.training.rollout_rows import question_of, rollout_row
 from adaroll_jax.training.trainer import Row, Trainer

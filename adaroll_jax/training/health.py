@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from adaroll_jax.errors import InputError
+from adaroll_jax.base.errors import InputError
 
 
 class CannotLearn(InputError):

@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
-from adaroll_jax import hosts
-from adaroll_jax.errors import InputError
-from adaroll_jax.progress import Progress
+from adaroll_jax.base import hosts
+from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.progress import Progress
 from adaroll_jax.runs.checkpoints import Checkpoints
 from adaroll_jax.runs.journal import Journal, Snapshot
 from adaroll_jax.runs.logs import best_step, missing_steps

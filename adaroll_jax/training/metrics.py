@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from adaroll_jax.errors import InputError
-from adaroll_jax.evaluation.accuracy import mean_or_none, reward_metrics
+from adaroll_jax.base.errors import InputError
+from adaroll_jax.data.question import Question
+from adaroll_jax.episodes.rules import COUNTED
+from adaroll_jax.inference.accuracy import mean_or_none, reward_metrics
 from adaroll_jax.sampling.engine import History
 from adaroll_jax.sampling.rollouts import Rollouts
-from adaroll_jax.tasks.episodes.rules import COUNTED
-from adaroll_jax.tasks.question import Question
 from adaroll_solver import Outcomes
 from adaroll_solver.allocation.recent import free_entropies
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import InitVar, dataclass
 from typing import TYPE_CHECKING, Any
 
-from adaroll_jax.errors import check_name
-from adaroll_jax.evaluation.language_model import LanguageModel
+from adaroll_jax.base.errors import check_name
+from adaroll_jax.inference.language_model import LanguageModel
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,8 +1,8 @@
 """A rollout as plain data, for callbacks and for the stored samples alike."""
 
-from adaroll_jax.evaluation.held_out import for_json
+from adaroll_jax.data.question import Question
+from adaroll_jax.inference.held_out import for_json
 from adaroll_jax.sampling.rollouts import Rollouts
-from adaroll_jax.tasks.question import Question
 from adaroll_jax.training.trainer import Row, Trainer
 
 

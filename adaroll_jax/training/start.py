@@ -6,22 +6,22 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from adaroll_jax import hosts
+from adaroll_jax.base import hosts
+from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.paths import resolved
+from adaroll_jax.base.progress import Progress
+from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.components import Objects, callbacks_of
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.rewards import RewardFunctions, named_rewards
-from adaroll_jax.errors import InputError
-from adaroll_jax.evaluation.language_model import LanguageModel
+from adaroll_jax.data.sources import Source
 from adaroll_jax.grpo.advantage import Advantage
-from adaroll_jax.paths import resolved
-from adaroll_jax.progress import Progress
-from adaroll_jax.reuse import Reuse
+from adaroll_jax.inference.language_model import LanguageModel
 from adaroll_jax.runs.checkpoints import Checkpoints
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.journal import Journal
 from adaroll_jax.runs.stored_model import open_stored
 from adaroll_jax.runs.trackers import trackers
-from adaroll_jax.tasks.sources import Source
 from adaroll_jax.training.callbacks import Reporting, Step, Tracking
 from adaroll_jax.training.health import check_learning
 from adaroll_jax.training.loop import Loop

@@ -9,6 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from adaroll_jax.base.progress import Progress
+from adaroll_jax.base.randomness import Stream, sampling_key, uniform_draws
+from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.allocation import name_of
 from adaroll_jax.config.components import (
     NO_OBJECTS,
@@ -21,29 +24,26 @@ from adaroll_jax.config.components import (
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.idle_settings import idle_settings
 from adaroll_jax.config.rewards import make_rewards
-from adaroll_jax.evaluation.held_out import HeldOut
+from adaroll_jax.data.splits import split_questions
+from adaroll_jax.data.task import Task
 from adaroll_jax.grpo.advantage import advantages
 from adaroll_jax.grpo.batch import Batch, overlong_penalty
 from adaroll_jax.grpo.update import Update
+from adaroll_jax.inference.held_out import HeldOut
 from adaroll_jax.model.base_model import open_model
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.settings import TEXT_VERSION
-from adaroll_jax.progress import Progress
-from adaroll_jax.randomness import Stream, sampling_key, uniform_draws
-from adaroll_jax.reuse import Reuse
+from adaroll_jax.rewards.protocol import TrainerState
 from adaroll_jax.runs.state import State
 from adaroll_jax.sampling.rollouts import Rollouts
 from adaroll_jax.sampling.sampler import Sampler
 from adaroll_jax.sampling.stopwatch import Stopwatch
-from adaroll_jax.tasks.rewards.protocol import TrainerState
-from adaroll_jax.tasks.splits import split_questions
-from adaroll_jax.tasks.task import Task
-from adaroll_jax.training.allocator_step import AllocatorStep, initial_state
 from adaroll_jax.training.host_memory import release_freed_memory
 from adaroll_jax.training.metrics import check_allocators_names, rollout_metrics
 from adaroll_jax.training.warm_start import warm_start
 from adaroll_solver import Allocator, Feedback, Outcomes, TrainingSet
 from adaroll_solver.allocation.auto import Auto
+from adaroll_solver.allocation.driver import AllocatorStep, initial_state
 
 logger = logging.getLogger(__name__)
 

@@ -9,18 +9,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from adaroll_jax.base.progress import Progress
+from adaroll_jax.base.randomness import Stream
+from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.settings import WarmStart
+from adaroll_jax.data.task import Task
 from adaroll_jax.grpo.logprobs import packed_logprobs
 from adaroll_jax.model import lora
 from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.network import Params
 from adaroll_jax.model.sharding import weight_shardings
-from adaroll_jax.progress import Progress
-from adaroll_jax.randomness import Stream
-from adaroll_jax.reuse import Reuse
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import Prompts, pad_rows, prefill
-from adaroll_jax.tasks.task import Task
 from adaroll_solver.allocation.training_set import batch_at
 
 logger = logging.getLogger(__name__)

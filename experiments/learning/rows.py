@@ -5,7 +5,7 @@ import random
 import string
 from typing import Any
 
-from adaroll_jax.tasks.arithmetic import arithmetic_rows
+from adaroll_jax.data.arithmetic import arithmetic_rows
 
 Rows = list[dict[str, Any]]
 

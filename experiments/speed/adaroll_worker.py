@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from adaroll_jax import Config, grade
+from adaroll_jax.base.progress import Progress
+from adaroll_jax.base.randomness import Stream
 from adaroll_jax.config.components import Objects
-from adaroll_jax.progress import Progress
-from adaroll_jax.randomness import Stream
 from adaroll_jax.training.trainer import Trainer
 from adaroll_solver.allocation.training_set import batch_at
 from experiments.speed.hardware import CompileClock, step_operations

@@ -15,12 +15,12 @@ import numpy as np
 import tokenizers
 
 from adaroll_jax import Model, Sampling
-from adaroll_jax.benchmark.random_steps import GROUP_SIZE, random_steps, uneven_lengths
-from adaroll_jax.benchmark.rates import matmul_rate
+from adaroll_jax.base.paths import existing_file
 from adaroll_jax.cli.main import cache_in
+from adaroll_jax.devices.random_steps import GROUP_SIZE, random_steps, uneven_lengths
+from adaroll_jax.devices.rates import matmul_rate
 from adaroll_jax.model.architecture import SMOLLM2_135M, TINY_ARCHITECTURE
 from adaroll_jax.model.folder import ModelFolder
-from adaroll_jax.paths import existing_file
 from experiments.speed.job import PHASES, Job
 from experiments.speed.race import Entrant, Step, race, spread
 

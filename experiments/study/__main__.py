@@ -12,9 +12,9 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
+from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.paths import any_path, write_text
 from adaroll_jax.cli import cluster
-from adaroll_jax.errors import InputError
-from adaroll_jax.paths import any_path, write_text
 
 HERE = Path(__file__).parent
 LLAMA_PRESETS = ("llama3.2-3b-math-adaroll", "llama3.2-3b-gsm8k-adaroll")
@@ -59,7 +59,7 @@ def _tiny(workdir: Path) -> None:
 
 
 def _pretrained(arguments: argparse.Namespace, workdir: Path) -> None:
-    from adaroll_jax import hosts
+    from adaroll_jax.base import hosts
     from adaroll_jax.study.compare import run_arms
     from adaroll_jax.study.statistics import summarise, table
     from experiments.study.configs import arm_config

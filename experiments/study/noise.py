@@ -14,10 +14,10 @@ os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from adaroll_jax.progress import Progress
-from adaroll_jax.randomness import Stream, sampling_key
-from adaroll_jax.training.allocator_step import AllocatorStep
+from adaroll_jax.base.progress import Progress
+from adaroll_jax.base.randomness import Stream, sampling_key
 from adaroll_jax.training.trainer import Trainer
+from adaroll_solver.allocation.driver import AllocatorStep
 from experiments.study.configs import arm_config
 
 ARMS = [

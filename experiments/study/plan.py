@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from adaroll_jax.study.history import SEED_FOLDER, History
-from adaroll_solver.utilities import PAPER_NAMES
+from adaroll_solver.bamdp.utilities import PAPER_NAMES
 
 RIVALS = ["reinforce_ada", "knapsack", "dynamic_sampling"]
 MAIN = ["uniform", "uniform-2x", "mixed", *PAPER_NAMES.values(), *RIVALS]

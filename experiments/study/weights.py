@@ -15,8 +15,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from adaroll_solver import solve_policy
-from adaroll_solver.simulation import Groups
-from adaroll_solver.utilities import PAPER_NAMES
+from adaroll_solver.bamdp.simulation import Groups
+from adaroll_solver.bamdp.utilities import PAPER_NAMES
 
 B, G, WAVES = 32, 8, 4
 RATES = np.array([0.01, 0.03, 0.06, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.94, 0.97, 0.99])

@@ -10,7 +10,7 @@ from adaroll_solver import Beta, Outcomes, Tally, TrainingSet
 from adaroll_solver.allocation.auto import Auto
 from adaroll_solver.allocation.recent import Recent, free_entropies
 from adaroll_solver.allocation.until_solved import UntilSolved
-from adaroll_solver.stopping import MOST_ATTEMPTS, attempts_worth_making
+from adaroll_solver.bamdp.stopping import MOST_ATTEMPTS, attempts_worth_making
 from tests.allocation.waves import play
 
 

@@ -10,7 +10,7 @@ import pytest
 from scipy import stats
 
 from adaroll_jax import fit_prior, train
-from adaroll_jax.evaluation.accuracy import mean_with_interval, pass_at_k
+from adaroll_jax.inference.accuracy import mean_with_interval, pass_at_k
 from tests.cli.commands import adaroll
 from tests.runs import quick_config
 

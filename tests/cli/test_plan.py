@@ -6,12 +6,12 @@ import sys
 import pytest
 
 from adaroll_jax.config.gin_loader import load_config
+from adaroll_jax.devices.largest_step import LargestStep
+from adaroll_jax.devices.targets import find_target
 from adaroll_jax.model.architecture import TINY_ARCHITECTURE
 from adaroll_jax.model.base_model import make_network, shapes_of
 from adaroll_jax.model.mesh import make_mesh
-from adaroll_jax.planning.largest_step import LargestStep
-from adaroll_jax.planning.targets import find_target
-from adaroll_jax.sampling.slots import Slots
+from adaroll_jax.sampling.slots.engine import Slots
 from tests.cli.commands import adaroll
 
 HAS_GPU_COMPILER = any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))

@@ -10,15 +10,15 @@ import tokenizers
 import transformers
 
 from adaroll_jax import Data
+from adaroll_jax.data.question import Question
+from adaroll_jax.data.task import encode_chats
+from adaroll_jax.episodes.call_format import Call
+from adaroll_jax.episodes.dialogue import Dialogue
+from adaroll_jax.episodes.rules import Rules
+from adaroll_jax.episodes.tool import Tool
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.model.tokenizer import Tokenizer
-from adaroll_jax.tasks.episodes.call_format import Call
-from adaroll_jax.tasks.episodes.dialogue import Dialogue
-from adaroll_jax.tasks.episodes.rules import Rules
-from adaroll_jax.tasks.episodes.tool import Tool
-from adaroll_jax.tasks.question import Question
-from adaroll_jax.tasks.rewards.calls import Calls
-from adaroll_jax.tasks.task import encode_chats
+from adaroll_jax.rewards.calls import Calls
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 ENDS = {"qwen2_5": "<|im_end|>", "llama3_1": "<|eot_id|>", "gemma3": "<end_of_turn>"}

@@ -12,7 +12,7 @@ from adaroll_jax.model.base_model import open_model
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.sharding import MESH_AXES
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.programs import Programs
+from adaroll_jax.sampling.slots.programs import Programs
 from tests.grpo import naive
 from tests.grpo.test_loss import gradient_of
 from tests.models import WORDS, make_sampler, sample

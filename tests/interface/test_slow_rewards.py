@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 from adaroll_jax import Data, Tally
+from adaroll_jax.rewards.protocol import Grade, Pending, Reply, TrainerState
+from adaroll_jax.rewards.weighted import Rewards
 from adaroll_jax.sampling.engine import Request
 from adaroll_jax.sampling.grading import Grading
 from adaroll_jax.sampling.scheduler import schedule
-from adaroll_jax.tasks.rewards.protocol import Grade, Pending, Reply, TrainerState
-from adaroll_jax.tasks.rewards.weighted import Rewards
 from tests.interface.test_rewards import odd
 from tests.runs import untimed
 from tests.scripted import ScriptedEngine

@@ -11,7 +11,7 @@ from adaroll_jax.model.attention import Context, KeyValues, attend_rows, plain_a
 from adaroll_jax.model.decoder import decoding_weights, next_logits
 from adaroll_jax.model.kernels import cudnn_attention, splash_attention
 from adaroll_jax.model.mesh import make_mesh
-from adaroll_jax.sampling.pool import empty_pool
+from adaroll_jax.sampling.slots.pool import empty_pool
 from tests.models import load, logits_of, write_model
 
 

@@ -11,9 +11,9 @@ import torch
 import transformers
 
 from adaroll_jax import Data, load_model
+from adaroll_jax.data.question import Question
+from adaroll_jax.data.task import Task
 from adaroll_jax.model.tokenizer import Tokenizer
-from adaroll_jax.tasks.question import Question
-from adaroll_jax.tasks.task import Task
 from tests.models import load, load_reference, logits_of, write_model
 
 TOKENS = np.random.default_rng(0).integers(20, size=(2, 40))

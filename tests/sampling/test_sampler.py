@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from adaroll_jax import Objective
+from adaroll_jax.base.randomness import Stream, sampling_key
 from adaroll_jax.grpo.batch import Batch
 from adaroll_jax.grpo.gradient import Gradient
 from adaroll_jax.model.tokenizer import Tokenizer
-from adaroll_jax.randomness import Stream, sampling_key
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import Prompts
-from adaroll_jax.sampling.slots import SlotEngine
+from adaroll_jax.sampling.slots.engine import SlotEngine
 from adaroll_jax.sampling.stop_strings import StopStrings
 from tests.models import WORDS, load_reference, make_sampler, sample
 
@@ -29,7 +29,7 @@ def bigram(monkeypatch):
         def next_logits(network, weights, tokens, cache, at):
             return jnp.asarray(table)[tokens], cache
 
-        monkeypatch.setattr("adaroll_jax.sampling.pool.next_logits", next_logits)
+        monkeypatch.setattr("adaroll_jax.sampling.slots.pool.next_logits", next_logits)
 
     return use
 
@@ -156,7 +156,9 @@ def test_a_stop_string_is_found_across_the_bytes_of_a_character_and_across_check
 
 def test_a_pool_that_widens_and_halves_equals_whole_sequences(llama, llama_folder, monkeypatch):
     model, params = llama
-    monkeypatch.setattr("adaroll_jax.sampling.programs.PREFILL_TOKENS", 64)  # two prompts at a time
+    monkeypatch.setattr(
+        "adaroll_jax.sampling.slots.programs.PREFILL_TOKENS", 64
+    )  # two prompts at a time
     rng = np.random.default_rng(0)
     prompts = [rng.integers(3, 20, size=size).tolist() for size in (3, 20, 1, 35, 9)]
     limits = rng.integers(1, 41, size=(5, 2))

@@ -68,7 +68,7 @@ def test_questions_that_become_solvable_regain_their_share_within_three_epochs(s
 
 
 def test_real_pass_rates_give_half_as_much_variance_again_and_a_fair_accuracy(pass_rates):
-    from adaroll_jax.tasks.files.pass_counts import read_pass_counts
+    from adaroll_jax.data.files.pass_counts import read_pass_counts
 
     files = sorted(pass_rates.glob("*.csv"))
     assert len(files) == 4

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from adaroll_jax import Beta, Utility, solve_policy
-from adaroll_solver.joint_states import JointStates, count_states
-from adaroll_solver.problem import make_problem
+from adaroll_solver.bamdp.joint_states import JointStates, count_states
+from adaroll_solver.bamdp.problem import make_problem
 from tests.solver import brute_force
 from tests.solver.problems import CASES, random_problem
 

@@ -3,8 +3,8 @@ import pytest
 from scipy import optimize
 
 from adaroll_jax import Beta, solve_policy
-from adaroll_solver import lagrangian
-from adaroll_solver.problem import make_problem
+from adaroll_solver.bamdp import lagrangian
+from adaroll_solver.bamdp.problem import make_problem
 from tests.solver import brute_force
 
 pytestmark = pytest.mark.usefixtures("optimised")

@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from adaroll_jax import Beta, Mixture, Utility, solve_policy
-from adaroll_solver import lagrangian
-from adaroll_solver.priorities import Priorities
-from adaroll_solver.problem import make_problem
+from adaroll_solver.bamdp import lagrangian
+from adaroll_solver.bamdp.priorities import Priorities
+from adaroll_solver.bamdp.problem import make_problem
 from tests.solver import brute_force
 from tests.solver.brute_force import UTILITIES
 

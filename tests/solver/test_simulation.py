@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from adaroll_jax import solve_policy
-from adaroll_solver.decision_rule import running_successes
+from adaroll_solver.bamdp.decision_rule import running_successes
 from tests.solver.brute_force import UTILITIES, sizes_by_stepping
 
 

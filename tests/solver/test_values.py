@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from adaroll_jax import Beta, Utility, solve_policy
-from adaroll_solver import convolution, lattice
+from adaroll_solver.bamdp import convolution, lattice
 from tests.solver import brute_force
 from tests.solver.problems import CASES, priority_method, random_problem
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from adaroll_jax import Data, grade
-from adaroll_jax.tasks.maths.grading import quick_grade
-from adaroll_jax.tasks.rewards.maths import MathsGrader
+from adaroll_jax.maths.grading import quick_grade
+from adaroll_jax.rewards.maths import MathsGrader
 
 # Model-labelled cases, sorted into kinds.
 CASES = [

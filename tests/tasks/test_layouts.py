@@ -5,8 +5,8 @@ import json
 import pytest
 
 from adaroll_jax import InputError
-from adaroll_jax.tasks.layouts import Columns
-from adaroll_jax.tasks.reading import read_source
+from adaroll_jax.data.layouts import Columns
+from adaroll_jax.data.reading import read_source
 
 USER = {"role": "user", "content": "Q"}
 ANSWERS = ["007", "1/2", "1,080", "None", "NA", "27.0", "2020-01-01", "=1+1", "1e5"]

@@ -4,9 +4,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from adaroll_jax import Data, grade
-from adaroll_jax.tasks.maths.grading import Formulas
-from adaroll_jax.tasks.maths.workers import Workers
-from adaroll_jax.tasks.rewards.maths import MathsGrader
+from adaroll_jax.maths.grading import Formulas
+from adaroll_jax.maths.workers import Workers
+from adaroll_jax.rewards.maths import MathsGrader
 
 HANGS = r"5^{5^{5^{5^5}}}"
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from adaroll_jax import InputError
-from adaroll_jax.tasks.files.pass_counts import read_pass_counts
+from adaroll_jax.data.files.pass_counts import read_pass_counts
 
 CLEAN = "id,successes,attempts\né,3,50\nb,0,8\n"
 

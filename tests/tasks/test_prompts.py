@@ -3,9 +3,9 @@ import json
 import pytest
 
 from adaroll_jax import Data, InputError
+from adaroll_jax.data.question import Question
+from adaroll_jax.data.task import Task
 from adaroll_jax.model.tokenizer import Tokenizer
-from adaroll_jax.tasks.question import Question
-from adaroll_jax.tasks.task import Task
 from tests.models import WORDS, write_tokenizer
 
 

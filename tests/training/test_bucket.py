@@ -7,8 +7,8 @@ import fsspec.config
 import pytest
 
 from adaroll_jax import InputError, train
+from adaroll_jax.base.paths import any_path
 from adaroll_jax.config.gin_loader import load_config
-from adaroll_jax.paths import any_path
 from adaroll_jax.runs import locks
 from tests.cli.commands import adaroll
 from tests.runs import quick_config, untimed

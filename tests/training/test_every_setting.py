@@ -20,10 +20,10 @@ import numpy as np
 import pytest
 
 from adaroll_jax import Config, InputError, Mesh, train
+from adaroll_jax.base.progress import Progress
 from adaroll_jax.model.architecture import TINY_ARCHITECTURE
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
-from adaroll_jax.progress import Progress
 from adaroll_jax.training.trainer import Trainer
 from tests.allocation.waves import InOrder, play
 from tests.episodes.actor import Actor

@@ -5,8 +5,8 @@ import pytest
 
 from adaroll_jax import Allocator, Feedback, InputError, TrainingSet, train
 from adaroll_jax.config.gin_loader import load_config
-from adaroll_jax.training.allocator_step import AllocatorStep, initial_state
 from adaroll_solver import Outcomes
+from adaroll_solver.allocation.driver import AllocatorStep, initial_state
 from tests.runs import quick_config
 from tests.training.test_trainer import start
 

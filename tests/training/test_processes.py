@@ -151,7 +151,7 @@ def test_accelerator_hosts_share_compiled_programs_in_the_runs_folder(
     monkeypatch.setattr("jax.process_count", lambda: 2)
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
     monkeypatch.setattr("jax.config.update", settings.__setitem__)
-    monkeypatch.setattr("adaroll_jax.hosts.gather", lambda _: None)
+    monkeypatch.setattr("adaroll_jax.base.hosts.gather", lambda _: None)
     flags = {"coordinator": "127.0.0.1:1", "num_processes": 2, "process_id": 0}
     with joined(argparse.Namespace(**flags, workdir=tmp_path, has_own_cache=has_own_cache)):
         assert settings.get("jax_compilation_cache_dir") == folder

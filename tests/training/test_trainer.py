@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from adaroll_jax import train
+from adaroll_jax.base.progress import Progress
+from adaroll_jax.base.randomness import Stream
 from adaroll_jax.config.components import Objects
-from adaroll_jax.evaluation.accuracy import pass_at_k
-from adaroll_jax.progress import Progress
-from adaroll_jax.randomness import Stream
+from adaroll_jax.inference.accuracy import pass_at_k
 from adaroll_jax.sampling.prompts import Prompts
 from adaroll_jax.training.trainer import Trainer
 from adaroll_solver.allocation.training_set import batch_at

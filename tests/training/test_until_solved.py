@@ -13,7 +13,7 @@ import torch
 from adaroll_jax import InputError, Objective, compare, train
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.sampling.engine import Finished
-from adaroll_jax.training.allocator_step import AllocatorStep
+from adaroll_solver.allocation.driver import AllocatorStep
 from tests.grpo import naive
 from tests.grpo.test_loss import gradient_of
 from tests.models import load_reference

@@ -11,12 +11,12 @@ from adaroll_solver.allocation.tally import Tally
 from adaroll_solver.allocation.training_set import TrainingSet
 from adaroll_solver.allocation.uniform import Uniform
 from adaroll_solver.arguments import whole_number
+from adaroll_solver.bamdp.policy import Policy
+from adaroll_solver.bamdp.solve import DEFAULT_PRIOR, METHOD_AT_ANY_SIZE, solve_policy
+from adaroll_solver.bamdp.utilities import Utility, find_utility
 from adaroll_solver.fitting import MOST_COMPONENTS
-from adaroll_solver.policy import Policy
 from adaroll_solver.priors import Prior, as_rows
 from adaroll_solver.question_priors import SharedPrior, shared_prior
-from adaroll_solver.solve import DEFAULT_PRIOR, METHOD_AT_ANY_SIZE, solve_policy
-from adaroll_solver.utilities import Utility, find_utility
 
 
 class AdaRoll(Uniform):

@@ -12,8 +12,8 @@ import numpy as np
 
 from adaroll_solver.allocation.protocol import State
 from adaroll_solver.allocation.tally import Tally
+from adaroll_solver.bamdp.policy import Policy
 from adaroll_solver.fitting import fit_prior
-from adaroll_solver.policy import Policy
 from adaroll_solver.priors import Prior, as_rows, from_rows
 from adaroll_solver.question_priors import shared_prior
 

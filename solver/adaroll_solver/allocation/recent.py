@@ -7,8 +7,8 @@ import numpy as np
 from scipy import special
 
 from adaroll_solver.allocation.protocol import Outcomes, State
+from adaroll_solver.bamdp.stopping import MOST_ATTEMPTS
 from adaroll_solver.priors import Beta
-from adaroll_solver.stopping import MOST_ATTEMPTS
 
 MEMORY = 512  # a rollout counts 1/e as much once this many more have been seen
 

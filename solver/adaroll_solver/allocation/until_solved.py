@@ -17,8 +17,8 @@ from adaroll_solver.allocation.sizing import GENERATED_TOKEN_COST
 from adaroll_solver.allocation.tally import Tally
 from adaroll_solver.allocation.training_set import TrainingSet
 from adaroll_solver.arguments import whole_number
+from adaroll_solver.bamdp.stopping import MOST_ATTEMPTS, attempts_worth_making
 from adaroll_solver.priors import as_rows
-from adaroll_solver.stopping import MOST_ATTEMPTS, attempts_worth_making
 
 # The free entropy, in nats, at which the baseline is half the expected reward.
 HALF_TRUST = 4.0

@@ -1,0 +1,1 @@
+"""What every other package needs: errors, settings, paths, hosts, progress and randomness."""

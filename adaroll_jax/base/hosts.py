@@ -1,0 +1,64 @@
+"""What the processes of one run tell each other. Each must make the same calls in the same order.
+
+With one process, none of these touches a device.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from numpy.typing import ArrayLike
+
+from adaroll_jax.base.errors import InputError
+
+T = TypeVar("T")
+
+
+def is_leader() -> bool:
+    """The process that writes the run's files and reports progress."""
+    return jax.process_index() == 0
+
+
+def gather(own: ArrayLike) -> np.ndarray:
+    """[processes, ...], from 32-bit values of the same shape on each."""
+    if jax.process_count() == 1:
+        return np.asarray(own)[None]
+    return np.asarray(multihost_utils.process_allgather(np.asarray(own)))
+
+
+def gather_json(own: T) -> list[T]:
+    if jax.process_count() == 1:
+        return [own]
+    text = json.dumps(own).encode()
+    width = 2 ** int(gather(len(text)).max()).bit_length()  # few shapes to compile
+    return [json.loads(row.tobytes()) for row in gather(np.frombuffer(text.ljust(width), np.uint8))]
+
+
+def from_each(action: Callable[[], T]) -> list[T]:
+    """Each process's result of `action`, as JSON. A failure on any is raised on all."""
+    try:
+        result = action()
+    except (Exception, SystemExit) as error:
+        gather_json({"is_input": isinstance(error, InputError), "failure": str(error)})
+        raise
+    answers: list[dict[str, Any]] = gather_json({"result": result})
+    for process, answer in enumerate(answers):
+        if "failure" in answer:
+            kind = InputError if answer["is_input"] else OSError
+            raise kind(f"on process {process}: {answer['failure']}")
+    return [answer["result"] for answer in answers]
+
+
+def together(action: Callable[[], T]) -> T:
+    """This process's result of `action`. A failure on any is raised on all."""
+    results = []
+    from_each(lambda: results.append(action()))
+    return results[0]
+
+
+def on_leader(action: Callable[[], T]) -> T:
+    """Every process waits for it, and gets its result (as JSON) or its failure."""
+    return from_each(lambda: action() if is_leader() else None)[0]  # type: ignore[return-value]

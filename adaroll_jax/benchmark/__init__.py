@@ -1,1 +1,0 @@
-"""Timing steps on random weights, against what the devices can do."""

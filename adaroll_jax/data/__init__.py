@@ -1,0 +1,1 @@
+"""Rows, questions, and the division of them into those trained on and those held out."""

@@ -1,0 +1,148 @@
+"""Reads rows from JSON Lines or a JSON array, keeping each value as it was written.
+
+`datasets` infers a type for each column, which rewrites answers (27.0, 2020-01-01), and cannot
+name the line of a broken row.
+"""
+
+import json
+import logging
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from decimal import Decimal
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from adaroll_jax.base.errors import InputError, some_of
+from adaroll_jax.data.files.text import DEEPEST
+
+logger = logging.getLogger(__name__)
+
+# LaTeX commands that start as one of JSON's escapes does. \b and \f have no other likely use.
+_ESCAPE_LIKE = re.compile(
+    r"(\\(?:[bf][a-zA-Z]{2,20}|t(?:imes|ext[a-z]{0,8}|heta|anh?|au|frac|riangle|ilde|herefore|o)"
+    r"|r(?:ight[a-z]{0,8}|ho|angle|ceil|floor|vert|m)|n(?:[gl]?eq|abla|otin|mid)"
+    r"|(?<=[\"$]\\)n[ue]|(?<=\w \\)ne))(?![a-zA-Z])"
+)
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        raise ValueError("a key occurs twice")
+    return row
+
+
+class _Digits(str):
+    """A number, as it was written."""
+
+
+_DECODER = json.JSONDecoder(
+    parse_int=_Digits,
+    parse_float=_Digits,
+    parse_constant=lambda _: None,
+    object_pairs_hook=_unique_keys,
+)
+
+
+def json_rows(
+    text: str, path: Path, has_columns: Callable[[Iterable[str]], bool]
+) -> Iterator[tuple[str, Any]]:
+    """Each row, after where it stands. Numbers come as their text, and NaN as None."""
+    # Not splitlines(), which also breaks at separators that JSON strings may hold.
+    lines = [(number, x) for number, x in enumerate(text.split("\n"), start=1) if x.strip()]
+    if lost := [f"line {number} ({x[1]})" for number, line in lines if (x := _lost_command(line))]:
+        logger.warning(
+            "%s has LaTeX with a single backslash, which JSON reads as a control character, so "
+            "its text is damaged. Double each backslash in %s",
+            *(path.name, some_of(lost)),
+        )
+    whole = None
+    if len(lines) == 1:
+        whole = _decode(lines[0][1], path, first_line=lines[0][0])
+    elif text.lstrip().startswith("["):
+        whole = _decode(text, path, first_line=1)
+    elif lines and lines[0][1].rstrip()[-1] != "}":  # one object over many lines, or a broken row
+        try:
+            whole = _decode(text, path, first_line=1)
+        except InputError:
+            if lines[0][1].rstrip()[-1] in "{[,":
+                raise
+    if (rows := _rows_within(whole, path, has_columns)) is not None:
+        yield from ((f"{path.name} row {number}", x) for number, x in enumerate(rows, start=1))
+    elif whole is not None:
+        yield f"{path.name} line {lines[0][0]}", whole
+    else:
+        yield from ((f"{path.name} line {n}", _decode(x, path, first_line=n)) for n, x in lines)
+
+
+def _rows_within(
+    whole: Any, path: Path, has_columns: Callable[[Iterable[str]], bool]
+) -> list[Any] | None:
+    """Those of an array, or of an object such as {"data": [...]} that is not itself a row."""
+    if not isinstance(whole, dict):
+        return whole if isinstance(whole, list) else None
+    lists = [k for k, x in whole.items() if isinstance(x, list) and x and isinstance(x[0], dict)]
+    names = [name for name in lists if has_columns(whole[name][0])]
+    if not names or has_columns(whole):
+        return None
+    if len(names) > 1:
+        raise InputError(f"{path} holds several lists of rows ({some_of(names)}): keep one a file")
+    return whole[names[0]]
+
+
+def _lost_command(line: str) -> re.Match[str] | None:
+    return _ESCAPE_LIKE.search(line.replace("\\\\", " ")) if "\\" in line else None
+
+
+def with_numbers(value: Any) -> Any:
+    """A row as `json.loads` would give it."""
+    if isinstance(value, dict):
+        return {key: with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_numbers, value))
+    if not isinstance(value, _Digits):
+        return value
+    try:
+        return json.loads(value)
+    except ValueError:  # Python limits the digits of an int that it reads from text
+        return int(Decimal(value))
+
+
+def json_text(value: Any) -> str:
+    """One line that gives a row back, with its numbers as they were written."""
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{json_text(k)}: {json_text(x)}' for k, x in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(json_text, value))}]"
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return str(value) if math.isfinite(value) else "null"
+    return value if isinstance(value, _Digits) else json.dumps(value, default=str)
+
+
+def _decode(text: str, path: Path, first_line: int) -> Any:
+    too_deep = f"{path} line {first_line} starts a value that is nested more than {DEEPEST} deep"
+    try:
+        value = _DECODER.decode(text.lstrip("\ufeff"))  # joined files have a mark in mid-file
+    except RecursionError:
+        raise InputError(too_deep) from None
+    except ValueError as error:
+        line, cause = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+        remedy = "The file must hold one object a line, or one array of objects."
+        if "escape" in str(cause):
+            remedy = "A single backslash, as in LaTeX, must be doubled."
+        raise InputError(f"{path} line {line} is not valid JSON ({cause}). {remedy}") from None
+    if text.count("[") + text.count("{") > DEEPEST and _is_too_deep(value):
+        raise InputError(too_deep)
+    return value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(DEEPEST):
+        inner = (
+            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
+        )
+        level = [item for items in inner for item in items]
+    return any(isinstance(x, dict | list) for x in level)

@@ -1,0 +1,70 @@
+"""The rows of a data file, in any of the formats that are read."""
+
+import functools
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from adaroll_jax.base.errors import InputError, first_line
+from adaroll_jax.base.paths import plainly_named
+from adaroll_jax.data.files.csv_rows import csv_rows
+from adaroll_jax.data.files.json_rows import json_rows
+from adaroll_jax.data.files.text import OTHER_ENCODING, read_text
+
+Rows = Iterable[tuple[str, Any]]  # where each row stands, and the row
+
+
+def file_rows(path: Path, *columns: Sequence[str], encoding: str | None = None) -> Rows:
+    """`columns` gives the names that each needed column may have, by which a header is found."""
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        return _parquet_rows(path)
+    if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt"):
+        raise InputError(f"{path} must be a .jsonl, .json, .csv, .tsv or .parquet file")
+
+    def has_columns(names: Iterable[str], needed: Sequence[Sequence[str]] = columns) -> bool:
+        return all(set(map(column_name, names)).intersection(usual) for usual in needed)
+
+    if "json" in suffix:  # which is Unicode by definition
+        return json_rows(read_text(path), path, lambda names: has_columns(names, columns[:1]))
+    text = read_text(path, encoding, OTHER_ENCODING)
+    return csv_rows(text, path, has_columns, " and ".join(repr(names[0]) for names in columns))
+
+
+@functools.lru_cache(maxsize=1024)
+def column_name(written: str) -> str:
+    """Without regard to letter case or spacing."""
+    return re.sub(r"[\s_-]+", "_", written.strip().lower())
+
+
+def is_given(value: Any) -> bool:
+    return value is not None and value == value  # a missing number is NaN
+
+
+def dataset_rows(dataset: Any, name: str) -> Iterator[tuple[str, Any]]:
+    features = dataset.features
+    for number, row in enumerate(dataset, start=1):
+        yield f"{name} row {number}", _as_stored(row, features)
+
+
+def _as_stored(value: Any, kind: Any) -> Any:
+    """Widened to Python's float, a float32's 0.1 would read 0.10000000149011612."""
+    if isinstance(value, dict) and isinstance(kind, dict):
+        return {key: _as_stored(item, kind[key]) for key, item in value.items()}
+    is_narrow = isinstance(value, float) and getattr(kind, "dtype", "") == "float32"
+    return np.float32(value) if is_narrow else value
+
+
+def _parquet_rows(path: Path) -> Rows:
+    import datasets  # slow to import, and most runs need none of it
+
+    with tempfile.TemporaryDirectory() as cache, plainly_named(path) as link:
+        try:
+            rows = datasets.Dataset.from_parquet(str(link), cache_dir=cache, keep_in_memory=True)
+        except Exception as error:  # from pyarrow, or wrapped by datasets
+            raise InputError(f"{path} is not readable Parquet: {first_line(error)}") from None
+    return dataset_rows(rows, path.name)

@@ -1,0 +1,126 @@
+"""Questions with their tokenised prompts."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any, Self
+
+import numpy as np
+
+from adaroll_jax.base.errors import InputError, some_of
+from adaroll_jax.data.question import Question
+from adaroll_jax.data.settings import Data
+from adaroll_jax.data.template import filled
+from adaroll_jax.episodes.dialogue import Dialogue
+from adaroll_jax.episodes.rules import Rules
+from adaroll_jax.model.chat import Turn
+from adaroll_jax.model.settings import TEXT_VERSION
+from adaroll_jax.model.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Task:
+    """Questions, each with the tokens of its prompt."""
+
+    questions: list[Question]
+    prompts: list[list[int]]  # one for each question
+
+    @classmethod
+    def encode(
+        cls, questions: list[Question], tokenizer: Tokenizer, data: Data, rules: Rules | None = None
+    ) -> Self:
+        """Leaves out, and names, the questions whose prompt is over the limit."""
+        task = cls(questions, encode_chats(questions, tokenizer, data, rules))
+        lengths = list(map(len, task.prompts))
+        limit = f"Data.max_prompt_tokens = {data.max_prompt_tokens}"
+        if min(lengths, default=0) > data.max_prompt_tokens:
+            raise InputError(
+                f"every prompt is longer than {limit}: raise it to {max(lengths)} to keep them all"
+            )
+        too_long = [
+            f"{question.origin} ({length} tokens)"
+            for question, length in zip(questions, lengths, strict=True)
+            if length > data.max_prompt_tokens
+        ]
+        if too_long:
+            logger.warning(
+                "Left out %d questions with prompts over %s: %s",
+                *(len(too_long), limit, some_of(too_long)),
+            )
+        return task.select(i for i, n in enumerate(lengths) if n <= data.max_prompt_tokens)
+
+    def __len__(self) -> int:
+        return len(self.questions)
+
+    def select(self, indices: Iterable[int]) -> Self:
+        indices = list(indices)
+        return type(self)([self.questions[i] for i in indices], [self.prompts[i] for i in indices])
+
+    def fingerprint(self, text_version: int = TEXT_VERSION) -> str:
+        """Changes if a prompt does, or what its reward is given, or their order."""
+        graded_by = [
+            q.answer
+            if q.row is None or (text_version == 1 and q.needs_answer)
+            else [q.answer, as_json(q.row)]
+            for q in self.questions
+        ]
+        return hashlib.sha256(json.dumps([self.prompts, graded_by]).encode()).hexdigest()
+
+
+def encode_chats(
+    questions: list[Question], tokenizer: Tokenizer, data: Data, rules: Rules | None = None
+) -> list[list[int]]:
+    """The settings may hold control tokens. In a row they stay text, unless the settings say so."""
+    escaped, dialogue = [], Dialogue(tokenizer, data, rules.schemas if rules else [])
+
+    def literal(text: str, origin: str) -> str:
+        plain = text if data.control_tokens else tokenizer.as_plain_text(text)
+        if plain != text:
+            escaped.append(origin)
+        return plain
+
+    texts, earlier = [], []
+    for q in questions:
+        fields = {name: literal(text, q.origin) for name, text in (*q.fields, ("question", q.text))}
+        texts.append(filled(data.prompt, fields))
+        turns = [Turn(role, literal(text, q.origin)) for role, text in q.earlier_turns]
+        if data.system_prompt and not (turns and turns[0].role == "system"):
+            turns.insert(0, Turn("system", data.system_prompt))
+        if dialogue.offer:
+            own = [turns.pop(0).content] if turns and turns[0].role == "system" else []
+            turns.insert(0, Turn("system", "\n\n".join([*own, dialogue.offer])))
+        earlier.append(turns)
+    started = [literal(q.started_reply, q.origin) for q in questions]
+    if escaped := list(dict.fromkeys(escaped)):
+        logger.warning(
+            "%d rows hold a control token of the model's, which is read as plain text. If they "
+            "are meant to, set Data.control_tokens = True: %s",
+            *(len(escaped), some_of(escaped)),
+        )
+    return tokenizer.encode_prompts(
+        texts,
+        chat=data.chat,
+        earlier=earlier,
+        started=started,
+        template_kwargs=dialogue.template_kwargs,
+    )
+
+
+def as_json(value: Any, other: Callable[[Any], Any] = lambda x: type(x).__name__) -> Any:
+    """The same in every process. An object of another kind counts only by its type."""
+    if isinstance(value, Mapping):
+        return {str(key): as_json(value[key], other) for key in sorted(value, key=str)}
+    if isinstance(value, set | frozenset):
+        return sorted((as_json(x, other) for x in value), key=str)
+    if isinstance(value, list | tuple):
+        return [as_json(x, other) for x in value]
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufUO":
+        return as_json(value.tolist(), other)
+    if isinstance(value, str | int | float | None):
+        return value
+    return str(value) if isinstance(value, Number | bytes) else other(value)

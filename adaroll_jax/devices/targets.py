@@ -1,0 +1,85 @@
+"""The TPU slices, under Cloud TPU's names, and the nodes of GPUs that can be planned for."""
+
+import math
+from typing import NamedTuple
+
+from adaroll_jax.base.errors import check_name
+
+GIB = 2**30
+GPU_SHARE = 0.9  # of a GPU's memory, which the commands let JAX take
+_FLAT = ["1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16"]
+_CUBIC = ["2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8"]
+
+
+class Slice(NamedTuple):
+    """A TPU slice: its generation, its chips and their memory."""
+
+    generation: str
+    grid: str
+    cores_a_chip: int  # a slice's name counts cores
+    memory: int  # bytes a chip, less what the runtime keeps
+
+    @property
+    def chips(self) -> int:
+        return math.prod(map(int, self.grid.split("x")))
+
+    @property
+    def name(self) -> str:
+        return f"{self.generation}-{self.chips * self.cores_a_chip}"
+
+    @property
+    def accelerator_type(self) -> str:
+        return self.name.replace("v5e", "v5litepod")
+
+
+SLICES = {
+    x.name: x
+    for generation, grids, cores, gib in (
+        ("v4", _CUBIC, 2, 30.75),
+        ("v5e", _FLAT, 1, 15.75),
+        ("v5p", _CUBIC, 2, 95.74),
+        ("v6e", _FLAT, 1, 31.24),
+    )
+    for x in (Slice(generation, grid, cores, int(gib * GIB)) for grid in grids)
+}
+
+
+class GpuNode(NamedTuple):
+    """One machine's GPUs, as far as the compiler needs to know them."""
+
+    model: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_kib: int  # of a multiprocessor
+    gib: float
+    chips: int = 1
+
+    @property
+    def name(self) -> str:
+        return self.model if self.chips == 1 else f"{self.model}-{self.chips}"
+
+    @property
+    def memory(self) -> int:
+        return int(GPU_SHARE * self.gib * GIB)
+
+
+GPU_NODES = {
+    x.name: x
+    for gpu in (
+        GpuNode("h100", (9, 0), 132, 228, 79.6),
+        GpuNode("h200", (9, 0), 132, 228, 140.4),
+        GpuNode("a100-80gb", (8, 0), 108, 164, 80),
+        GpuNode("a100-40gb", (8, 0), 108, 164, 40),
+        GpuNode("l4", (8, 9), 58, 100, 22.5),
+        GpuNode("rtx4090", (8, 9), 128, 100, 24),
+    )
+    for x in (gpu._replace(chips=count) for count in (1, 2, 4, 8))
+}
+Target = Slice | GpuNode
+
+
+def find_target(name: str) -> Target:
+    name = name.lower().replace("v5litepod", "v5e")
+    targets: dict[str, Target] = {**SLICES, **GPU_NODES}
+    check_name("--topology", name, targets)
+    return targets[name]

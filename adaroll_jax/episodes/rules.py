@@ -1,0 +1,131 @@
+"""What answers a reply: the tools that it calls, or else the environment, or else nothing."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from adaroll_jax.base.errors import InputError
+from adaroll_jax.data.question import Question
+from adaroll_jax.data.settings import Data
+from adaroll_jax.episodes.call_format import Call, CallFormat
+from adaroll_jax.episodes.environment import Environment
+from adaroll_jax.episodes.tool import Tool, result_as_text
+from adaroll_jax.model.chat import Turn
+from adaroll_jax.rewards.calls import Calls, Overdue
+
+logger = logging.getLogger(__name__)
+
+COUNTED = ("tool_calls", "malformed_calls", "unknown_tools", "tool_errors", "tool_timeouts")
+
+
+class Answer(NamedTuple):
+    """What follows a reply. With no turns, the episode is over."""
+
+    turns: Sequence[Turn] = ()
+    reward: float = 0.0  # the environment's; NaN if its step passed the deadline
+    events: Sequence[str] = ()  # names from COUNTED, once for each time
+
+
+class Rules:
+    """A run's tools and environment. Their code runs in `calls`, under a deadline."""
+
+    def __init__(
+        self, tools: Sequence[Any], environment: Any | None, settings: Data, calls: Calls
+    ) -> None:
+        self.tools = {tool.name: tool for tool in map(Tool, tools)}
+        if len(self.tools) < len(tools):
+            raise InputError("two tools have the same name, so a call could mean either")
+        self.schemas = [tool.schema for tool in self.tools.values()]
+        self.environment, self.unfinished_reward = None, settings.unfinished_reward
+        if environment is not None:
+            self.environment = Environment(environment, settings.unfinished_reward)
+        self._calls, self._seconds = calls, settings.turn_seconds
+        self._workers, self._have_raised = settings.reward_workers, set[str]()
+        self.watching = calls.watching  # answers are waited for inside this
+
+    def start(self, function: Callable[[], Any], *, prefers_threads: bool) -> Callable[[], Any]:
+        """What is returned waits for the result, or raises what the function did, or `Overdue`."""
+        if prefers_threads if self._workers is None else self._workers:
+            return self._calls.in_threads([function], self._seconds)[0]
+        return functools.partial(self._calls.here, function, self._seconds)
+
+    def note_failure(self, name: str, error: BaseException) -> None:
+        """A tool with a fault of its own would otherwise fail through a whole run in silence."""
+        if name not in self._have_raised:
+            self._have_raised.add(name)
+            logger.warning(
+                "The tool %r raised %s (%.200r). The model is told, and it is counted.%s",
+                *(name, type(error).__name__, str(error)),
+                " Data.reward_workers = 0 calls it in the main thread." * ("thread" in str(error)),
+            )
+
+
+class Episode:
+    """One rollout's side of the rules. The user's own episode is made at its first step."""
+
+    def __init__(self, rules: Rules, call_format: CallFormat, question: Question) -> None:
+        self._rules, self._format, self._question = rules, call_format, question
+        self._own: Any = None
+
+    def calls(self, reply: str) -> list[Call]:
+        return self._format.calls(reply) if self._rules.tools else []
+
+    def answer(self, reply: str, calls: list[Call]) -> Callable[[], Answer]:
+        """Starts to answer a reply and its `calls`. What is returned waits for it."""
+        if calls:
+            return functools.partial(self._results, [self._start(call) for call in calls])
+        environment = self._rules.environment
+        assert environment, "without one, a reply that calls nothing ends its episode"
+
+        def step() -> Any:
+            if self._own is None:
+                self._own = environment.episode(self._question)
+            return self._own.step(reply)
+
+        # A game often holds state that is tied to a thread, or draws from a global generator.
+        started = self._rules.start(step, prefers_threads=environment.is_async)
+        return functools.partial(self._stepped, environment, started)
+
+    def _stepped(self, environment: Environment, step: Callable[[], Any]) -> Answer:
+        try:
+            outcome = environment.outcome(step, self._question.origin)
+        except Overdue:
+            return Answer(reward=math.nan)
+        if isinstance(outcome, str):
+            return Answer([Turn("user", outcome)])
+        return Answer(reward=outcome)
+
+    def _start(self, call: Call) -> Callable[[], tuple[str, str]]:
+        """What is returned gives the text for the model, and the fault to count, if any."""
+        tools = self._rules.tools
+        if call.fault:
+            return lambda: (f"Error: the call is malformed: {call.fault}.", "malformed_calls")
+        if call.name not in tools:
+            known = f"Error: there is no tool {call.name!r:.80}. The tools are {', '.join(tools)}."
+            return lambda: (known, "unknown_tools")
+        try:
+            arguments = tools[call.name].checked(call.arguments)
+        except ValueError as error:
+            wrong = f"Error: the arguments of {call.name} are wrong: {error}."
+            return lambda: (wrong, "malformed_calls")
+        result = self._rules.start(
+            functools.partial(tools[call.name].function, **arguments), prefers_threads=True
+        )
+
+        def wait() -> tuple[str, str]:
+            try:
+                return result_as_text(result()), ""
+            except Overdue:
+                return f"Error: {call.name} took too long.", "tool_timeouts"
+            except (Exception, SystemExit) as error:
+                self._rules.note_failure(call.name, error)
+                return f"Error: {call.name} raised {type(error).__name__}: {error}", "tool_errors"
+
+        return wait
+
+    def _results(self, started: list[Callable[[], tuple[str, str]]]) -> Answer:
+        texts, faults = zip(*(wait() for wait in started), strict=True)
+        events = ["tool_calls"] * len(texts) + list(filter(None, faults))
+        return Answer([Turn("tool", text) for text in texts], events=events)

@@ -1,1 +1,0 @@
-"""pass@k and difficulty, for the trainer and the commands alike."""

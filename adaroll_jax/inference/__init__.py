@@ -1,0 +1,1 @@
+"""Generating and evaluating, for the trainer, Python and the commands alike."""

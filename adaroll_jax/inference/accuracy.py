@@ -1,0 +1,66 @@
+"""pass@k and mean rewards on held-out questions, and intervals for them."""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from adaroll_jax.data.question import Question
+from adaroll_jax.rewards.weighted import Scores
+
+
+def pass_at_k(successes: int, attempts: int, k: int) -> float:
+    """The unbiased estimate 1 − C(failures, k) / C(attempts, k)."""
+    return 1 - math.comb(attempts - successes, k) / math.comb(attempts, k)
+
+
+def mean_with_interval(values: np.ndarray) -> tuple[float, float, float]:
+    """The mean of one share for each question, and its 95% interval over questions like them.
+
+    Clopper and Pearson's interval, at the number of coin flips that would have the same standard
+    error. Unlike mean ± 2 errors, it holds up near 0 and 1.
+    """
+    mean, n = float(values.mean()), len(values)
+    padded = np.append(values, [0, 1])  # a small sample can miss the rare extremes altogether
+    flips = n * padded.mean() * (1 - padded.mean()) / padded.var()
+    wins, losses = flips * mean, flips * (1 - mean)
+    low = special.betaincinv(wins, losses + 1, 0.025) if wins else 0.0
+    high = special.betaincinv(wins + 1, losses, 0.975) if losses else 1.0
+    return mean, float(low), float(high)
+
+
+def pass_rates(scores: Scores, samples: int, k: int) -> np.ndarray:
+    """Each question's pass@k. A rollout without a grade counts as not passed."""
+    successes = (scores.success == 1).reshape(-1, samples).sum(axis=1)
+    return np.array([pass_at_k(s, samples, k) for s in successes])
+
+
+def evaluation_metrics(questions: list[Question], scores: Scores) -> dict[str, Any]:
+    """From the same number of rollouts for each question, in order."""
+    samples = len(scores.success) // len(questions)
+    passes = {k: pass_rates(scores, samples, k) for k in reported_ks(samples)}
+    metrics: dict[str, Any] = {f"pass@{k}": mean_or_none(x) for k, x in passes.items()}
+    metrics |= {"questions": len(questions), "ungraded": int(np.isnan(scores.reward).sum())}
+    metrics |= reward_metrics(scores) | {"grading_timeouts": int(scores.timed_out.sum())}
+    if levels := sorted({q.level for q in questions if q.level is not None}):
+        for k, x in passes.items():
+            metrics[f"pass@{k}_by_level"] = {
+                str(level): mean_or_none(x[[q.level == level for q in questions]])
+                for level in levels
+            }
+    return metrics
+
+
+def reported_ks(samples: int) -> list[int]:
+    return sorted({1, min(8, samples), samples})
+
+
+def reward_metrics(scores: Scores) -> dict[str, float | None]:
+    """The mean of the weighted sum and of each reward, over the rollouts that have one."""
+    named = {"reward": scores.reward} | {f"rewards/{k}": x for k, x in scores.parts.items()}
+    return {name: mean_or_none(x[~np.isnan(x)]) for name, x in named.items()}
+
+
+def mean_or_none(values: np.ndarray) -> float | None:
+    return float(values.mean()) if values.size else None

@@ -1,0 +1,82 @@
+"""The evaluations that a run makes as it goes."""
+
+from typing import Any
+
+import numpy as np
+
+from adaroll_jax.base.errors import InputError, check_name
+from adaroll_jax.base.progress import Progress
+from adaroll_jax.config.config import Config
+from adaroll_jax.data.task import Task
+from adaroll_jax.inference.accuracy import evaluation_metrics, reported_ks
+from adaroll_jax.model.network import Params
+from adaroll_jax.rewards.weighted import Rewards, Scores
+from adaroll_jax.sampling.rollouts import Rollouts
+from adaroll_jax.sampling.sampler import Sampler
+
+Row = dict[str, Any]  # of a log
+EXAMPLES_KEPT = 4  # questions of each set whose first completion is logged
+
+
+class HeldOut:
+    """Evaluates named sets of questions, with random keys that never change.
+
+    The first set's figures have plain names. A named set's are also under "NAME/".
+    """
+
+    def __init__(
+        self, sets: dict[str, Task], sampler: Sampler, rewards: Rewards, config: Config
+    ) -> None:
+        self.sets, self.sampler, self._seed = sets, sampler, config.run.seed
+        self._samples = 1 if config.run.eval_temperature == 0 else config.run.eval_samples
+        self._batch_size = config.allocation.batch_size
+        if self._samples < 8:  # enough questions to fill the slots
+            self._batch_size = max(self._batch_size, config.sampling.slots // self._samples)
+        if config.run.eval_every and not all(sets.values()):
+            raise InputError(
+                "There are too few different questions to hold any out. Give a Data.eval_source "
+                "or eval_data, or set Run.eval_every = 0."
+            )
+        if config.run.keep_best:
+            figures = [f"pass@{k}" for k in reported_ks(self._samples)]
+            figures += ["reward", *(f"rewards/{name}" for name in rewards.by_name)]
+            named = [f"{name}/{figure}" for name in sets if name for figure in figures]
+            check_name("Run.keep_best", config.run.keep_best, figures + named)
+
+    def evaluate(self, params: Params, step: int, progress: Progress) -> tuple[Row, list[Row]]:
+        """The figures, and a few completions."""
+        row: Row = {}
+        examples: list[Row] = []
+        for name, task in self.sets.items():
+            batches = self.sampler.sample_each(
+                params,
+                task,
+                self._samples,
+                batch_size=self._batch_size,
+                seed=self._seed,
+                progress=progress,
+            )
+            first = next(batches)
+            scores = Scores.joined([first.scores, *(batch.scores for batch in batches)])
+            metrics = evaluation_metrics(task.questions, scores)
+            row = (row or metrics) | {f"{name}/{k}": x for k, x in metrics.items() if name}
+            labels = {"step": step, "set": name} if name else {"step": step}
+            examples += [labels | example for example in self._examples(task, first)]
+        return {"step": step, **row}, examples
+
+    def _examples(self, task: Task, rollouts: Rollouts) -> list[Row]:
+        firsts = np.flatnonzero(rollouts.number == 0)[:EXAMPLES_KEPT]
+        return [
+            {
+                "question": question.text,
+                "answer": question.answer,
+                "response": self.sampler.response(rollouts, index),
+                "reward": for_json(rollouts.scores.reward[index]),
+            }
+            for index, question in zip(firsts, task.questions, strict=False)
+        ]
+
+
+def for_json(reward: float) -> float | None:
+    """A whole number as an int, and a missing one as None."""
+    return None if np.isnan(reward) else int(reward) if reward == int(reward) else float(reward)

@@ -1,0 +1,209 @@
+"""A model to use from Python: generate with it, evaluate it and export it."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.reuse import Reuse
+from adaroll_jax.config.components import NO_OBJECTS, Objects
+from adaroll_jax.config.config import Config
+from adaroll_jax.config.gin_loader import override_config
+from adaroll_jax.config.rewards import RewardFunctions, make_rewards
+from adaroll_jax.data.cells import chat_of
+from adaroll_jax.data.layouts import Columns
+from adaroll_jax.data.question import Question
+from adaroll_jax.data.reading import read_split
+from adaroll_jax.data.settings import Data
+from adaroll_jax.data.sources import Source
+from adaroll_jax.data.splits import without_repeats
+from adaroll_jax.data.task import Task, encode_chats
+from adaroll_jax.data.template import QUESTION
+from adaroll_jax.episodes.rules import Rules
+from adaroll_jax.inference.accuracy import evaluation_metrics
+from adaroll_jax.inference.run_rewards import rewards_for
+from adaroll_jax.inference.sampling import TaskSampler
+from adaroll_jax.model.base_model import BaseModel
+from adaroll_jax.rewards.weighted import Scores
+from adaroll_jax.runs.export import write_model
+from adaroll_jax.runs.folder import RunFolder
+from adaroll_jax.runs.stored_model import find_run, open_stored, stored_config
+
+Chat = Sequence[Mapping[str, str]]  # messages, each with a "role" and a "content"
+
+
+class LanguageModel:
+    """A model with its weights on the devices. `load_model` and `Result.model` give one.
+
+    Attributes:
+        config: its run's settings, or the defaults for a model that is not a run's.
+    """
+
+    def __init__(
+        self,
+        model: BaseModel,
+        config: Config,
+        run: RunFolder | None = None,
+        objects: Objects = NO_OBJECTS,
+    ) -> None:
+        params = model.load_params()
+        self._model, self.config = model._replace(load_params=lambda: params), config
+        self._run, self._objects, self._reuse = run, objects, Reuse()
+
+    def __repr__(self) -> str:
+        return f"LanguageModel({str(self._run.path) if self._run else self.config.model.source!r})"
+
+    def generate(
+        self,
+        prompts: str | Iterable[str | Chat],
+        *,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        max_new_tokens: int | None = None,
+        stop: Sequence[str] | None = None,
+        seed: int | None = None,
+    ) -> str | list[str]:
+        """Gives the model's reply to each prompt or chat, or one reply for one text.
+
+        The chat template and the system prompt are applied as in training, and `Data.prompt` is
+        not. An option that is left out is the config's. A temperature of 0 decodes greedily, and
+        the same call with the same seed gives the same replies. If the run has tools, the model's
+        calls are answered, and its last reply is given.
+        """
+        listed = [prompts] if isinstance(prompts, str) else list(prompts)
+        config = self._changed(temperature, top_p, max_new_tokens, stop, seed)
+        if not listed:
+            return []
+        unscored = None
+        if tools := self._objects.tools or config.data.tools:
+            data = Data(
+                turn_seconds=config.data.turn_seconds, reward_workers=config.data.reward_workers
+            )
+            unscored = make_rewards(data, lambda response: None, tools)
+        sampling = TaskSampler(
+            self._model,
+            config,
+            self._prompts_as_task(listed, unscored.rules if unscored else None),
+            rewards=unscored,
+            samples=1,
+            greedy=temperature == 0,
+            reuse=self._reuse,
+        )
+        replies = [
+            sampling.sampler.response(batch, index)
+            for batch in sampling.batches()
+            for index in range(len(batch.length))
+        ]
+        return replies[0] if isinstance(prompts, str) else replies
+
+    def evaluate(
+        self,
+        data: Source,
+        *,
+        rewards: RewardFunctions | None = None,
+        reward_weights: Mapping[str, float] | None = None,
+        success: str | None = None,
+        tools: Sequence[Callable[..., Any]] | None = None,
+        environment: Callable[[Any], Any] | None = None,
+        samples: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        max_new_tokens: int | None = None,
+        stop: Sequence[str] | None = None,
+        seed: int | None = None,
+    ) -> dict[str, Any]:
+        """Gives pass@k and the mean rewards on every row of `data`, as a line of eval.jsonl has.
+
+        Args:
+            data: rows, a file or a hub name. Each is put into `Data.prompt`, as in training.
+            rewards: as `train` takes them. By default they are the run's own.
+            reward_weights: as `train` takes them.
+            success: as `train` takes it.
+            tools: as `train` takes them. By default they are the run's own.
+            environment: as `train` takes it. By default it is the run's own.
+            samples: the rollouts for each row. By default it is `Run.eval_samples`, or 1 if greedy.
+            temperature: 0 decodes greedily. This and the rest are by default the config's.
+        """
+        temperature = self.config.run.eval_temperature if temperature is None else temperature
+        config = self._changed(temperature, top_p, max_new_tokens, stop, seed)
+        scoring = rewards_for(
+            config.data,
+            self._run,
+            self._objects.rewards if rewards is None else rewards,
+            how_to_give="Pass them to evaluate as rewards=.",
+            weights=reward_weights,
+            success=success,
+            tools=self._objects.tools if tools is None else tools,
+            environment=environment or self._objects.environment,
+        )
+        questions = without_repeats(
+            read_split(data, Columns.of(config.data), scoring, prefer="test")
+        )
+        task = Task.encode(questions, self._model.tokenizer, config.data, scoring.rules)
+        if samples is None:
+            samples = 1 if temperature == 0 else config.run.eval_samples
+        sampling = TaskSampler(
+            self._model, config, task, scoring, samples, greedy=temperature == 0, reuse=self._reuse
+        )
+        scores = Scores.joined([batch.scores for batch in sampling.batches()])
+        sampling.warn_of_faults()
+        return evaluation_metrics(task.questions, scores) | sampling.faults
+
+    def export(self, folder: str | os.PathLike[str], *, dtype: str = "float32") -> None:
+        """Writes a new or empty folder that `transformers` loads, in "float32" or "bfloat16"."""
+        write_model(self._model, folder, dtype)
+
+    def _changed(self, temperature: float | None, *others: Any) -> Config:
+        names = ("Sampling.top_p", "Sampling.max_new_tokens", "Sampling.stop", "Run.seed")
+        given = dict(zip(names, others, strict=True))
+        given["Sampling.temperature"] = temperature or None  # training's setting cannot be 0
+        changes = {name: value for name, value in given.items() if value is not None}
+        return self.config.replace(changes | {"Objective.overlong_tokens": 0})
+
+    def _prompts_as_task(self, prompts: Sequence[str | Chat], rules: Rules | None) -> Task:
+        questions = []
+        for number, prompt in enumerate(prompts, start=1):
+            origin = f"prompt {number}"
+            if not isinstance(prompt, str | list | tuple):
+                raise InputError(f"{origin} must be text or a list of messages, not {prompt!r:.60}")
+            (*earlier, last), reply = chat_of(prompt, "the chat", origin)
+            if not last.content:
+                raise InputError(f"{origin} must end with text from the user")
+            question = Question(last.content, "", origin, earlier_turns=tuple(earlier))
+            questions.append(dataclasses.replace(question, started_reply=reply or ""))
+        data = dataclasses.replace(self.config.data, prompt=QUESTION)
+        return Task(questions, encode_chats(questions, self._model.tokenizer, data, rules))
+
+
+def load_model(
+    source: str | os.PathLike[str],
+    overrides: Sequence[str] = (),
+    *,
+    step: int | Literal["best"] | None = None,
+) -> LanguageModel:
+    """Loads a model from a hub name, a model's folder or a run's folder.
+
+    Args:
+        source: where the model is. A run brings its own settings.
+        overrides: lines of gin that change the settings, such as "Data.chat = False".
+        step: a run's checkpoint, or "best". By default it is the latest.
+    """
+    config, run = override_config(stored_config(os.fspath(source)), overrides), find_run(source)
+    return LanguageModel(open_stored(config, run, step), config, run)
+
+
+def generate(model: LanguageModel | str | os.PathLike[str], prompts: Any, **options: Any) -> Any:
+    """Calls `LanguageModel.generate` on a model, or on what `load_model` takes."""
+    return _loaded(model).generate(prompts, **options)
+
+
+def evaluate(
+    model: LanguageModel | str | os.PathLike[str], data: Source, **options: Any
+) -> dict[str, Any]:
+    """Calls `LanguageModel.evaluate` on a model, or on what `load_model` takes."""
+    return _loaded(model).evaluate(data, **options)
+
+
+def _loaded(model: LanguageModel | str | os.PathLike[str]) -> LanguageModel:
+    return model if isinstance(model, LanguageModel) else load_model(model)

@@ -1,0 +1,72 @@
+"""Reads a number exactly, as a fraction. Nothing is evaluated."""
+
+import re
+from fractions import Fraction
+
+from adaroll_jax.maths import wording
+
+_LONGEST = 200  # characters; anything longer is not read as a number
+
+_WHOLE = r"[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)|\d+"
+_DECIMAL = rf"(?:(?:{_WHOLE})(?:\.\d*)?|\.\d+)"
+_EXPONENT = r"[-+]?\d{1,3}"
+_POWER_OF_TEN = re.compile(rf"10\^(?:(\d)|\{{ ?({_EXPONENT}) ?\}})")
+_SCIENTIFIC = re.compile(rf"({_DECIMAL})(?:[eE]({_EXPONENT})| ?\\cdot ?{_POWER_OF_TEN.pattern})?")
+_FRACTION = re.compile(
+    rf"(?:(\d+) ?(?=\\frac\{{\d)|(\d+) (?=\d))?"
+    rf"(?:\\frac\{{(-?{_DECIMAL})\}}\{{(-?{_DECIMAL})\}}|({_DECIMAL})/({_DECIMAL}))"
+)
+_SCALED = re.compile(rf"(.+?) ?({'|'.join(wording.SCALES)})s?", re.IGNORECASE)
+_REPEATING = re.compile(
+    r"(?<![\d.])(\d*)\.(\d*?) ?(?:\\(?:overline|bar) ?(?:\{(?P<bar>\d+)\}|(?P<digit>\d))"
+    r"|(?P<dots>\\dot ?\{?\d\}?(?:\d*\\dot ?\{?\d\}?)?)|\((?P<brackets>\d+)\)$"
+    r"|(?:(?P<one>\d)(?P=one){2,}|(?P<block>\d{2,6}?)(?P=block)+) ?\.\.\.)"
+)
+_E_NOTATION = re.compile(rf"(?<![\w.])(\d+\.\d+|\d+(?=E))[eE]({_EXPONENT})(?![\w.])")
+_COUNTING = [
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen"
+    " sixteen seventeen eighteen nineteen twenty",
+    "zeroth first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth"
+    " thirteenth fourteenth fifteenth sixteenth seventeenth eighteenth nineteenth twentieth",
+]
+_SPELLED = {word: number for words in _COUNTING for number, word in enumerate(words.split())}
+
+
+def value_of(text: str) -> Fraction | None:
+    """The number that the whole of a respelled text is."""
+    if len(text) > _LONGEST:
+        return None
+    if text.lower() in _SPELLED:
+        return Fraction(_SPELLED[text.lower()])
+    size = _size(re.sub(r"^(?:- ?|\+)", "", text))
+    return -size if size and text.startswith("-") else size
+
+
+def with_plain_decimals(text: str) -> str:
+    """A formula with its repeating decimals as fractions, and its e-notation as powers of ten."""
+    text = _E_NOTATION.sub(lambda found: rf"{found[1]} \cdot 10^{{{int(found[2])}}}", text)
+    return _REPEATING.sub(_as_fraction, text)
+
+
+def _as_fraction(found: re.Match[str]) -> str:
+    whole, fixed = found[1], found[2]
+    block = re.sub(r"\D", "", "".join(found.groupdict("").values()))
+    numerator = int(whole + fixed + block) - int(whole + fixed or "0")
+    return rf"\frac{{{numerator}}}{{{(10 ** len(block) - 1) * 10 ** len(fixed)}}}"
+
+
+def _size(text: str) -> Fraction | None:
+    if found := _SCIENTIFIC.fullmatch(text):
+        return _decimal(found[1]) * Fraction(10) ** int(found[2] or found[3] or found[4] or 0)
+    if found := _POWER_OF_TEN.fullmatch(text):
+        return Fraction(10) ** int(found[1] or found[2])
+    if found := _FRACTION.fullmatch(text):
+        above, below = _decimal(found[3] or found[5]), _decimal(found[4] or found[6])
+        return int(found[1] or found[2] or 0) + above / below if below else None
+    if (found := _SCALED.fullmatch(text)) and (size := _size(found[1])):
+        return size * wording.SCALES.get(found[2].lower(), 0)
+    return None
+
+
+def _decimal(text: str) -> Fraction:
+    return Fraction(re.sub("[, ]", "", text))

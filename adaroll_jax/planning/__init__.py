@@ -1,1 +1,0 @@
-"""Compiling a run for TPUs or GPUs that are not there, to learn whether it fits."""

@@ -1,0 +1,118 @@
+"""A user's reward function, held to its contract."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+from adaroll_jax.base.errors import InputError, first_line
+from adaroll_jax.data.settings import Data
+from adaroll_jax.rewards.calls import Calls, Overdue
+from adaroll_jax.rewards.protocol import Grade, Pending, Reply, TrainerState, ready
+from adaroll_jax.rewards.signature import Signature
+
+LARGEST_REWARD = 1e15  # its square must fit in float32
+REPLIES_A_DEADLINE = 64  # a call on a larger batch gets more time
+
+
+class FunctionReward:
+    """Runs in threads, unless it was written for the main thread or the settings say otherwise."""
+
+    def __init__(self, function: Any, signature: Signature, settings: Data, calls: Calls) -> None:
+        self._name, self._function, self._calls = signature.name, function, calls
+        self._seconds = settings.reward_deadline
+        self.signature = signature
+        self.takes_batches = self.signature.takes_batches
+        self.blocks = settings.reward_workers == 0
+        if settings.reward_workers is None and not _is_async(function):
+            # Both kinds may set an alarm, as math-verify does, and only the main thread can.
+            self.blocks = self.takes_batches or (signature.only_in_config and signature.is_pair)
+
+    def start(self, replies: Sequence[Reply], state: TrainerState) -> list[Pending]:
+        if self.takes_batches:
+            batches, arguments = [replies], [self.signature.for_batch(replies, state)]
+        else:
+            batches = [[reply] for reply in replies]
+            arguments = list(map(self.signature.for_reply, replies))
+        calls: list[Callable[[], Any]] = [
+            functools.partial(self._function, *leading, **named) for leading, named in arguments
+        ]
+        seconds = self._seconds * math.ceil(len(batches[0]) / REPLIES_A_DEADLINE)
+        if self.blocks:
+            with self._calls.watching():
+                return [
+                    ready(grade)
+                    for call, batch in zip(calls, batches, strict=True)
+                    for grade in self._grades(
+                        functools.partial(self._calls.here, call, seconds), batch
+                    )
+                ]
+        results = self._calls.in_threads(calls, seconds)
+        return [
+            pending
+            for result, batch in zip(results, batches, strict=True)
+            for pending in self._when_done(result, batch)
+        ]
+
+    def _when_done(self, result: Callable[[], Any], replies: Sequence[Reply]) -> list[Pending]:
+        grades: list[Grade] = []
+
+        def wait(index: int) -> Grade:
+            if not grades:
+                grades.extend(self._grades(result, replies))
+            return grades[index]
+
+        return [Pending(functools.partial(wait, index)) for index in range(len(replies))]
+
+    def _grades(self, result: Callable[[], Any], replies: Sequence[Reply]) -> list[Grade]:
+        try:
+            returned = result()
+        except Overdue:
+            return [Grade(math.nan, timed_out=True)] * len(replies)
+        except (Exception, SystemExit) as error:
+            remedy = "Return None for a response that cannot be graded."
+            if "main thread" in str(error) or "threaded" in str(error):
+                remedy = "Set Data.reward_workers = 0 to call it in the main thread."
+            raise InputError(
+                f"The reward {self._name!r} raised {type(error).__name__} ({first_line(error)}) "
+                f"on {_described(replies)}. {remedy}"
+            ) from error
+        values = self._one_for_each(returned, replies) if self.takes_batches else [returned]
+        return [Grade(self._number(*pair)) for pair in zip(values, replies, strict=True)]
+
+    def _one_for_each(self, returned: Any, replies: Sequence[Reply]) -> Sequence[Any]:
+        values = returned.tolist() if hasattr(returned, "tolist") else returned
+        is_list = hasattr(values, "__len__") and not isinstance(values, str | bytes | Mapping | set)
+        if not is_list or len(values) != len(replies):
+            gave = f"{len(values)} values" if is_list else f"{returned!r:.80}"
+            raise InputError(
+                f"The reward {self._name!r} must return one value for each completion, and "
+                f"returned {gave} for {_described(replies)}"
+            )
+        return values
+
+    def _number(self, value: Any, reply: Reply) -> float:
+        if getattr(value, "shape", None) == ():  # a scalar of NumPy, JAX or torch
+            value = value.item()
+        if value is None or (self.takes_batches and isinstance(value, float) and math.isnan(value)):
+            return math.nan  # TRL takes NaN as None
+        if not (isinstance(value, Real | Decimal) and -LARGEST_REWARD <= value <= LARGEST_REWARD):  # type: ignore[operator]
+            raise InputError(
+                f"The reward {self._name!r} must return None or one finite number, of a size up "
+                f"to {LARGEST_REWARD:.0e}, and returned {value!r:.80} for {_described([reply])}"
+            )
+        return float(value)
+
+
+def _is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__)
+
+
+def _described(replies: Sequence[Reply]) -> str:
+    origin = replies[0].question.origin
+    if len(replies) > 1:
+        return f"a batch of {len(replies)} completions that starts with {origin}"
+    return f"{origin}, whose response was {replies[0].text[:80]!r}"

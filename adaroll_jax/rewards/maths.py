@@ -1,0 +1,56 @@
+"""The maths grader, as a reward and as a plain function."""
+
+import functools
+from collections.abc import Sequence
+
+from adaroll_jax.base.errors import InputError
+from adaroll_jax.data.settings import Data
+from adaroll_jax.maths.grading import Formulas, quick_grade
+from adaroll_jax.maths.workers import Workers
+from adaroll_jax.rewards.protocol import Grade, Pending, Reply, TrainerState, ready
+
+
+class MathsGrader:
+    """Whether an answer needs algebra depends on the text alone, and never on the clock."""
+
+    takes_batches = blocks = False
+
+    def __init__(self, settings: Data) -> None:
+        self.workers = Workers(settings.grading_workers, settings.grading_seconds)
+        self._strict = settings.strict_grading
+
+    def start(self, replies: Sequence[Reply], state: TrainerState) -> list[Pending]:
+        return [self.compare(reply.text, reply.question.answer) for reply in replies]
+
+    def compare(self, response: str, answer: str) -> Pending:
+        """An answer that passes the deadline is wrong."""
+        return self.settle(quick_grade(response, answer, self._strict))
+
+    def settle(self, found: int | Formulas) -> Pending:
+        """Finishes what `quick_grade` began."""
+        if not isinstance(found, Formulas):
+            return ready(Grade(float(found)))
+        equal = self.workers.submit(found)
+        return Pending(
+            lambda: Grade(float(equal.result() or 0), equal.result() is None), needs_algebra=True
+        )
+
+
+def grade(response: str, answer: str, *, strict: bool = False) -> int:
+    """Gives 1 if the final answer of `response` equals `answer`, and otherwise 0.
+
+    This is the maths grader. Any thread may call it, and it can be one of a run's rewards.
+    With `strict`, only a marked answer counts: one in a box or answer tags, or after "####",
+    "Answer:" or "the answer is".
+    """
+    if not isinstance(response, str) or not isinstance(answer, str):
+        raise InputError(
+            f"response and answer must be text, not {response!r:.40} and {answer!r:.40}"
+        )
+    return int(_grader_for_calls().settle(quick_grade(response, answer, strict)).wait().value)
+
+
+@functools.cache
+def _grader_for_calls() -> MathsGrader:
+    """Its workers take seconds to start, and remember nothing. A run has a grader of its own."""
+    return MathsGrader(Data())

@@ -1,0 +1,55 @@
+"""What every reward is given, and what it gives back."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from adaroll_jax.data.question import Question
+from adaroll_jax.model.chat import Turn
+
+
+class Reply(NamedTuple):
+    """A finished rollout, as a reward sees it."""
+
+    question: Question
+    text: str  # of an episode, the last reply
+    token_ids: Sequence[int]
+    transcript: Sequence[Turn] = ()  # an episode's turns after the prompt
+    episode_reward: float = 0.0
+
+    def messages(self) -> list[dict[str, str]]:
+        return [turn._asdict() for turn in self.transcript or [Turn("assistant", self.text)]]
+
+
+class Grade(NamedTuple):
+    """One reward's value for one reply."""
+
+    value: float  # NaN if it gave none
+    timed_out: bool = False
+
+
+class Pending(NamedTuple):
+    """A grade that may still be being worked out."""
+
+    wait: Callable[[], Grade]
+    # The allocator then hears of it only after the next decode, even if it is ready sooner.
+    needs_algebra: bool = False
+
+
+def ready(grade: Grade) -> Pending:
+    return Pending(lambda: grade)
+
+
+class TrainerState(NamedTuple):
+    """How far the run is, under the names that TRL's reward functions read."""
+
+    global_step: int = 0  # the steps that have been finished
+    max_steps: int = 1
+
+
+class Reward(Protocol):
+    """The maths grader, a user's function or an environment."""
+
+    takes_batches: bool  # if so, it is given as many replies at once as can be
+    blocks: bool  # whether `start` itself does the work
+
+    def start(self, replies: Sequence[Reply], state: TrainerState) -> list[Pending]: ...

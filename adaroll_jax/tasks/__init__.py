@@ -1,1 +1,0 @@
-"""Questions, their prompts and their rewards."""

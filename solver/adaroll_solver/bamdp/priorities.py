@@ -1,0 +1,106 @@
+"""The order in which questions get rollouts, read from a table of priorities.
+
+A rollout's *wait* is an integer, and the lowest waits are served first. Laid out as a *queue*
+[..., B, depth], entry k is the wait of a question's k-th next rollout. That rollout cannot start
+before the ones ahead of it, so its wait is the worst on the way to it, and a whole run of
+choices is one sort.
+"""
+
+import numpy as np
+
+from adaroll_solver.bamdp.problem import LARGEST_GROUP, Problem
+
+_SIZE_BITS = LARGEST_GROUP.bit_length()
+NEVER = np.iinfo(np.int64).max  # the wait of a rollout past max_group
+
+
+def triangle(n: np.ndarray | int) -> np.ndarray:
+    """The number of states (s, f) with s + f < n. A state's own number is triangle(s + f) + s."""
+    return np.multiply(n, n + 1) // 2
+
+
+class Priorities:
+    """Ranks questions for the next rollout, from their successes, failures and pending rollouts.
+
+    priority(s, f, k) is the mean index over the outcomes that k pending rollouts may have. It is
+    infinite while a question has fewer than min_group rollouts. Ties go to the smaller group.
+    """
+
+    def __init__(self, problem: Problem, index: np.ndarray) -> None:
+        self._max_group = problem.max_group
+        n, s = np.tril_indices(problem.max_group)
+        mean, chance = index[s, n - s], problem.chance[s, n - s]
+        if problem.combine == "sum":  # an exact change of scale, into the range of float32
+            mean = np.ldexp(mean, 100 - np.frexp(np.abs(problem.score).max())[1])
+        by_pending = []  # entry k holds the states with s + f + k < M
+        for pending in range(problem.max_group):
+            owed = n[: len(mean)] + pending < problem.min_group
+            by_pending.append(_falling_order(np.where(owed, np.inf, mean)))
+            kept = len(mean) - (problem.max_group - pending)  # all but the largest size
+            failed, p = np.arange(kept) + n[:kept] + 1, chance[:kept]
+            mean = p * mean[failed + 1] + (1 - p) * mean[failed]
+        self._levels = np.concatenate(by_pending)
+        self._starts = np.cumsum([0, *map(len, by_pending)])
+
+    def wait(
+        self, successes: np.ndarray, failures: np.ndarray, pending: np.ndarray | int = 0
+    ) -> np.ndarray:
+        """The wait of each question's next rollout. The lowest is served first."""
+        graded = successes + failures
+        size = graded + pending
+        place = self._starts.take(pending, mode="clip") + (triangle(graded) + successes)
+        level = self._levels.take(place, mode="clip").astype(np.int64)
+        return np.where(size < self._max_group, (level << _SIZE_BITS) + size, NEVER)
+
+    def queue(
+        self, successes: np.ndarray, failures: np.ndarray, pending: np.ndarray, depth: int
+    ) -> np.ndarray:
+        """[..., B, depth]: the waits of the next rollouts, if no outcome arrives meanwhile."""
+        ahead = pending[..., None] + np.arange(depth)
+        return as_queue(self.wait(successes[..., None], failures[..., None], ahead))
+
+
+class PrioritiesByKind(Priorities):
+    """As `Priorities`, with a table for each distinct prior. The tables' waits are comparable."""
+
+    def __init__(self, problem: Problem, indices: np.ndarray) -> None:
+        self._tables = [
+            (Priorities(kind.problem, index), kind.questions)
+            for kind, index in zip(problem.kinds, indices, strict=True)
+        ]
+
+    def wait(
+        self, successes: np.ndarray, failures: np.ndarray, pending: np.ndarray | int = 0
+    ) -> np.ndarray:
+        """The arguments broadcast to [..., B, depth]."""
+        counts = np.broadcast_arrays(successes, failures, pending)
+        waits = np.empty(counts[0].shape, np.int64)
+        for table, at in self._tables:
+            waits[..., at, :] = table.wait(*(x[..., at, :] for x in counts))
+        return waits
+
+
+def _falling_order(priorities: np.ndarray) -> np.ndarray:
+    """int32s that rise as the priorities fall, and can be compared between tables."""
+    # Rounding to float32 turns indices that differ by float64 noise into ties.
+    bits = priorities.astype(np.float32).view(np.int32)
+    return np.where(bits < 0, bits & 0x7FFFFFFF, -bits)  # a float is a sign and a magnitude
+
+
+def as_queue(waits: np.ndarray) -> np.ndarray:
+    return np.maximum.accumulate(waits, axis=-1)
+
+
+def served(queue: np.ndarray, count: int) -> np.ndarray:
+    """Marks each batch's `count` lowest waits. Ties go to the earlier question."""
+    waits = queue.reshape(*queue.shape[:-2], -1)
+    last = np.partition(waits, count - 1, axis=-1)[..., count - 1, None]
+    before, tied = waits < last, waits == last
+    room = count - before.sum(axis=-1, keepdims=True)
+    return (before | tied & (tied.cumsum(axis=-1, dtype=np.int32) <= room)).reshape(queue.shape)
+
+
+def in_order(queue: np.ndarray, count: int) -> np.ndarray:
+    """The questions of one batch's next `count` rollouts."""
+    question, rollout = np.nonzero(served(queue, count))
+    return question[np.argsort(queue[question, rollout], kind="stable")].astype(np.int64)
