@@ -1,26 +1,15 @@
-"""How bad input is refused."""
+"""How bad input is refused. The error itself is the solver's, which also installs alone."""
 
 import contextlib
-import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-
-class InputError(ValueError):
-    """Something the user gave cannot be used. The message names the cause and the remedy."""
-
-
-def check_name(what: str, name: object, known: Iterable[str]) -> None:
-    """Refuses a name that is not known, suggesting the nearest one."""
-    names = list(known)
-    if name not in names:
-        nearest = difflib.get_close_matches(str(name), names, n=1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise InputError(f"{what} must be one of {', '.join(names)}, not {name!r}.{hint}")
+from adaroll_solver.errors import InputError as InputError
+from adaroll_solver.errors import check_name as check_name
 
 
 @contextlib.contextmanager
 def as_input_error(prefix: str = "") -> Iterator[None]:
-    """Around calls to the solver, whose every ValueError names a bad argument."""
+    """Around a call whose every ValueError names a bad argument."""
     try:
         yield
     except ValueError as error:

@@ -3,7 +3,6 @@
 from adaroll_jax.config.allocation import WITH_OWN_BASELINES
 from adaroll_jax.config.components import NO_OBJECTS, Objects
 from adaroll_jax.config.config import Config
-from adaroll_jax.config.earlier_defaults import FIRST_DEFAULTS
 
 # (a setting, the value at which it switches others off, those others)
 _SWITCHES = [
@@ -44,8 +43,7 @@ def idle_settings(config: Config, objects: Objects = NO_OBJECTS) -> dict[str, st
         name: f"{switch} = {off!r}"
         for switch, off, names in reversed(switches)
         for name in names
-        if given[switch] == off
-        and given[name] not in (defaults[name], FIRST_DEFAULTS.get(name, defaults[name]))
+        if given[switch] == off and given[name] != defaults[name]
     }
     if objects.advantage and not objects.allocator and allocation.strategy in WITH_OWN_BASELINES:
         idle["advantage"] = f"Allocation.strategy = {allocation.strategy!r}"

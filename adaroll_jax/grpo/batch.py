@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from adaroll_jax.grpo.advantage import Advantage, advantages
-from adaroll_jax.grpo.groups import Groups
 from adaroll_jax.grpo.objective import WEIGHTINGS
 from adaroll_jax.grpo.settings import Objective
 from adaroll_jax.sampling.prompts import Prompts
+from adaroll_solver.advantage import Groups
 
 
 class Batch(NamedTuple):

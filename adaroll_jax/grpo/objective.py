@@ -13,7 +13,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from adaroll_jax.grpo.groups import Groups
+from adaroll_solver.advantage import Groups
 
 # Log-ratios are clamped to this before `exp`, which overflows float32 at 88.
 MAX_LOG_RATIO = 20.0

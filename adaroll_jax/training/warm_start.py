@@ -21,7 +21,7 @@ from adaroll_jax.model.network import Params
 from adaroll_jax.model.sharding import weight_shardings
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import Prompts, pad_rows, prefill
-from adaroll_solver.allocation.training_set import batch_at
+from adaroll_solver.allocation.protocol import batch_at
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from adaroll_jax.base.progress import Progress
 from adaroll_jax.base.randomness import Stream
 from adaroll_jax.config.components import Objects
 from adaroll_jax.training.trainer import Trainer
-from adaroll_solver.allocation.training_set import batch_at
+from adaroll_solver.allocation.protocol import batch_at
 from experiments.speed.hardware import CompileClock, step_operations
 from experiments.speed.job import LEARNING_RATE, PHASES, Job, MixedRewards, Turns
 

@@ -15,14 +15,14 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from adaroll_solver import solve_policy
-from adaroll_solver.bamdp.simulation import Groups
+from adaroll_solver.bamdp.simulation import FinalGroups
 from adaroll_solver.bamdp.utilities import PAPER_NAMES
 
 B, G, WAVES = 32, 8, 4
 RATES = np.array([0.01, 0.03, 0.06, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.94, 0.97, 0.99])
 
 
-def weights(groups: Groups, rates: np.ndarray, advantage: str, weighting: str) -> np.ndarray:
+def weights(groups: FinalGroups, rates: np.ndarray, advantage: str, weighting: str) -> np.ndarray:
     """At each of RATES. A⁺ = (f/n)/scale and A⁻ = −(s/n)/scale."""
     s, f, n = groups.successes, groups.failures, groups.sizes
     scale = {"centered": 1, "grpo": np.sqrt(s * f / (n * (n - 1))), "maxrl": s / n}[advantage]

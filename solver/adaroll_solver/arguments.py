@@ -1,12 +1,12 @@
-"""Checks that turn a caller's value into a plain one, or raise a ValueError that names it."""
+"""Checks that turn a caller's value into a plain one, or raise an error that names it."""
 
-import difflib
-from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from adaroll_solver.errors import InputError
 
 
 def is_torch(array: Any) -> bool:
@@ -23,19 +23,10 @@ def from_torch(array: Any) -> Any:
 
 def whole_number(name: str, value: object, at_least: int, at_most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:
-        raise ValueError(f"{name} must be a whole number, {at_least} or more, not {value!r}")
+        raise InputError(f"{name} must be a whole number, {at_least} or more, not {value!r}")
     if at_most is not None and int(value) > at_most:
-        raise ValueError(f"{name} must be at most {at_most:,}, not {int(value):,}")
+        raise InputError(f"{name} must be at most {at_most:,}, not {int(value):,}")
     return int(value)
-
-
-def one_of(what: str, name: object, known: Iterable[str]) -> None:
-    """Refuses a name that is not known, suggesting the nearest one."""
-    names = list(known)
-    if not isinstance(name, str) or name not in names:
-        nearest = difflib.get_close_matches(str(name), names, n=1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise ValueError(f"{what} must be one of {', '.join(names)}, not {name!r}.{hint}")
 
 
 def numbers(
@@ -51,16 +42,16 @@ def numbers(
     try:
         array = np.asarray(from_torch(values))
     except ValueError:  # rows of unequal length
-        raise ValueError(f"{name} must be a regular array of {wanted}") from None
+        raise InputError(f"{name} must be a regular array of {wanted}") from None
     if shape is not None and array.shape != shape:
-        raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
+        raise InputError(f"{name} must have shape {shape}, not {array.shape}")
     if shape is None and (array.ndim != 1 or not array.size):
-        raise ValueError(f"{name} must be a list of one or more numbers, not shape {array.shape}")
+        raise InputError(f"{name} must be a list of one or more numbers, not shape {array.shape}")
     if array.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must hold {wanted}, not {np.array2string(array, threshold=8)}")
+        raise InputError(f"{name} must hold {wanted}, not {np.array2string(array, threshold=8)}")
     real = array.astype(np.float64)
     fits = (real >= 0) & (real <= at_most) & (real == np.floor(real) if whole else True)
     if not fits.all():
         place = np.argwhere(~fits)[0]
-        raise ValueError(f"{name} must hold {wanted}, not {array[*place]} at {place.tolist()}")
+        raise InputError(f"{name} must hold {wanted}, not {array[*place]} at {place.tolist()}")
     return real.astype(np.int64) if whole else real

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from adaroll_solver.arguments import numbers, whole_number
+from adaroll_solver.errors import InputError
 from adaroll_solver.priors import Beta, Prior, from_rows
 
 MOST_COMPONENTS = 8
@@ -40,7 +41,7 @@ def fit_prior(successes: ArrayLike, attempts: ArrayLike, *, components: int = 1)
     from scipy import optimize  # slow to import, and solving needs none of it
 
     if whole_number("components", components, 1) > MOST_COMPONENTS:
-        raise ValueError(f"components must be at most {MOST_COMPONENTS}, not {components}")
+        raise InputError(f"components must be at most {MOST_COMPONENTS}, not {components}")
     outcomes, share = _distinct_outcomes(successes, attempts)
     bounds = [(-20, 20)] * components + [tuple(np.log(SHAPE_RANGE))] * 2 * components
     means = (np.arange(components) + 0.5) / components
@@ -68,12 +69,12 @@ def _distinct_outcomes(successes: ArrayLike, attempts: ArrayLike) -> tuple[np.nd
     losses = numbers("attempts", attempts, shape=shape, whole=True) - wins
     if losses.min() < 0:
         at = int(losses.argmin())
-        raise ValueError(
+        raise InputError(
             f"successes must be at most attempts, not {wins[at]} of {(wins + losses)[at]} at [{at}]"
         )
     tried = np.column_stack([wins, losses])[wins + losses > 0]
     if (wins + losses).max() < 2:
-        raise ValueError(
+        raise InputError(
             "attempts must hold a count above 1: one attempt a question gives the mean pass rate, "
             "and says nothing of how it varies"
         )

@@ -1,8 +1,9 @@
-"""Beliefs about a question's pass rate."""
+"""Beliefs about pass rates, and the forms in which a caller may give them."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from adaroll_solver.arguments import numbers
+from adaroll_solver.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,10 @@ class Beta:
         for name in ("alpha", "beta"):
             value = getattr(self, name)
             if not isinstance(value, Real) or not 0 < float(value) < math.inf:
-                raise ValueError(f"a prior's {name} must be a finite number above 0, not {value!r}")
+                raise InputError(f"a prior's {name} must be a finite number above 0, not {value!r}")
             object.__setattr__(self, name, float(value))
         if math.isinf(self.alpha + self.beta):
-            raise ValueError(
+            raise InputError(
                 f"a prior's alpha + beta must be finite, not {self.alpha} + {self.beta}"
             )
 
@@ -72,12 +74,12 @@ class Mixture:
         try:
             betas = tuple(part if isinstance(part, Beta) else Beta(*part) for part in self.betas)
         except TypeError:
-            raise ValueError(
+            raise InputError(
                 f"a mixture's betas must be a list of Beta(alpha, beta), not {self.betas!r}"
             ) from None
         weights = numbers("a mixture's weights", self.weights, shape=(len(betas),))
         if not weights.any():
-            raise ValueError(f"a mixture's weights must hold one above 0, not {self.weights!r}")
+            raise InputError(f"a mixture's weights must hold one above 0, not {self.weights!r}")
         if not math.isclose(weights.sum(), 1):  # or else a stored mixture would change on loading
             weights /= weights.sum()
         object.__setattr__(self, "weights", tuple(weights.tolist()))
@@ -121,3 +123,73 @@ def as_rows(prior: Prior) -> np.ndarray:
 def from_rows(rows: np.ndarray) -> Prior:
     betas = [Beta(alpha, beta) for _, alpha, beta in rows]
     return betas[0] if len(betas) == 1 else Mixture(rows[:, 0].tolist(), betas)
+
+
+SharedPrior = Prior | tuple[float, float]
+AnyPrior = SharedPrior | Sequence[SharedPrior] | np.ndarray
+
+
+@dataclass(frozen=True)
+class QuestionPriors:
+    """The priors of a batch whose questions do not all share one. Index it by question."""
+
+    priors: tuple[Prior, ...]
+
+    def __len__(self) -> int:
+        return len(self.priors)
+
+    def __getitem__(self, question: int) -> Prior:
+        return self.priors[question]
+
+    def __str__(self) -> str:
+        return f"one for each question ({len(self.questions_by_prior)} distinct)"
+
+    @cached_property
+    def questions_by_prior(self) -> dict[Prior, list[int]]:
+        """Each distinct prior's questions, in order of first appearance."""
+        questions: dict[Prior, list[int]] = {}
+        for question, prior in enumerate(self.priors):
+            questions.setdefault(prior, []).append(question)
+        return questions
+
+    def draw(self, rng: np.random.Generator, successes: np.ndarray, failures: np.ndarray) -> Any:
+        """Draws pass rates [..., B] from each question's posterior."""
+        rates = np.empty(successes.shape)
+        for prior, at in self.questions_by_prior.items():
+            rates[..., at] = prior.draw(rng, successes[..., at], failures[..., at])
+        return rates
+
+
+def read_prior(given: AnyPrior | QuestionPriors, batch_size: int) -> Prior | QuestionPriors:
+    """Takes a `Beta`, a `Mixture` or (alpha, beta), or a list with one of these a question."""
+    if shared := _single(given):
+        return shared
+    listed: Any = given
+    priors = [_single(x) for x in listed] if np.iterable(listed) else []
+    if not priors or not all(priors):
+        raise InputError(
+            "prior must be a Beta(alpha, beta), a pair (alpha, beta) or a Mixture, or a list with "
+            f"one of these for each question, not {given!r:.100}"
+        )
+    if len(priors) != batch_size:
+        raise InputError(f"prior lists {len(priors)} priors, but batch_size is {batch_size}")
+    each = QuestionPriors(tuple(filter(None, priors)))
+    return each if len(each.questions_by_prior) > 1 else each[0]
+
+
+def shared_prior(given: SharedPrior | QuestionPriors) -> Prior:
+    """For what needs all questions to have the same prior."""
+    if shared := _single(given):
+        return shared
+    raise InputError(
+        "prior must be one Beta, pair (alpha, beta) or Mixture for all questions, "
+        f"not {given!s:.100}"
+    )
+
+
+def _single(given: Any) -> Prior | None:
+    if isinstance(given, Prior):
+        return given
+    parts = given.tolist() if hasattr(given, "tolist") else given
+    is_pair = isinstance(parts, list | tuple) and len(parts) == 2
+    return Beta(*parts) if is_pair and all(isinstance(x, Real) for x in parts) else None

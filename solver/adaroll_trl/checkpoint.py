@@ -11,6 +11,7 @@ from adaroll_solver.allocation.curriculum import LARGEST_FOCUS
 from adaroll_solver.allocation.protocol import State
 from adaroll_solver.archive import Format
 from adaroll_solver.arguments import numbers, whole_number
+from adaroll_solver.errors import InputError
 from adaroll_trl.strategies import CurriculumStrategy, Strategy
 
 logger = logging.getLogger(__name__)
@@ -54,12 +55,12 @@ def read(folder: Path) -> Saved | None:
 
 def restore(strategy: Strategy, saved: Saved) -> None:
     if saved.strategy != strategy.name:
-        raise ValueError(
+        raise InputError(
             f"{saved.path} is from strategy={saved.strategy!r}, not {strategy.name!r}. {REMEDY}"
         )
     if mismatch := _mismatch(strategy, saved):
         if strategy.name != "auto":
-            raise ValueError(f"{saved.path} {mismatch}. {REMEDY}")
+            raise InputError(f"{saved.path} {mismatch}. {REMEDY}")
         # GRPOTrainer would resume, and "auto" soon learns its state again.
         logger.warning("%s %s, so the allocator starts afresh.", saved.path, mismatch)
         strategy.start_afresh()
@@ -80,7 +81,7 @@ def _mismatch(strategy: Strategy, saved: Saved) -> str:
 def _unpack(path: Path, header: dict[str, Any], array: Callable[[str], np.ndarray]) -> Saved:
     state = {name: array(name) for name in header["arrays"]}
     if not all(np.isfinite(values).all() for values in state.values()):
-        raise ValueError("it holds numbers that are not finite")
+        raise InputError("it holds numbers that are not finite")
     steps, focus = whole_number("steps", header["steps"], 0), None
     if header["strategy"] == CurriculumStrategy.name:
         focus = FOCUS_OF_VERSION_1 if header["format_version"] == 1 else header["focus"]

@@ -16,7 +16,7 @@ from adaroll_solver import Allocator, Feedback, Outcomes, Tally, TrainingSet
 from adaroll_solver.allocation.adaroll import AdaRoll
 from adaroll_solver.allocation.curriculum import CurriculumAllocator, beliefs_of
 from adaroll_solver.allocation.protocol import State
-from adaroll_solver.arguments import one_of
+from adaroll_solver.errors import InputError, check_name
 from adaroll_trl.replies import Replies
 from adaroll_trl.scores import Scores
 
@@ -37,7 +37,7 @@ class Strategy(abc.ABC):
         self, args: GRPOConfig, num_questions: int, given: Mapping[str, Any], tokens: float = 1.0
     ) -> None:
         for setting in given:
-            one_of(f"a key of strategy_kwargs for {self.name!r}", setting, self.settings)
+            check_name(f"a key of strategy_kwargs for {self.name!r}", setting, self.settings)
         self.allocator = self.allocator_class(
             batch_size=args.generation_batch_size // args.num_generations,
             group_size=args.num_generations,
@@ -57,7 +57,7 @@ class Strategy(abc.ABC):
 
     def rule_out(self, cause: str) -> None:
         """Meets something that needs TRL's own groups."""
-        raise ValueError(f"strategy={self.name!r} cannot be used, because {cause}.")
+        raise InputError(f"strategy={self.name!r} cannot be used, because {cause}.")
 
     def start_afresh(self) -> None:
         self.state: State = self.allocator.init(self._questions)
@@ -110,7 +110,7 @@ class CurriculumStrategy(Strategy):
 
     def __init__(self, args: GRPOConfig, dataset: Any, given: Mapping[str, Any]) -> None:
         if not isinstance(dataset, Dataset):
-            raise ValueError(
+            raise InputError(
                 "The curriculum chooses rows by their index, so train_dataset must be a Dataset "
                 'and not an IterableDataset. strategy="adaroll" takes either.'
             )
@@ -119,7 +119,7 @@ class CurriculumStrategy(Strategy):
             ("scale_rewards", "batch"),
         ):
             if getattr(args, option) == value:
-                raise ValueError(
+                raise InputError(
                     f"The curriculum cannot honour {option}={value!r}. Its advantage is the reward "
                     "minus a baseline from earlier steps, which need not be small when the step's "
                     'standard deviation is. Leave that option out, or use strategy="adaroll".'
@@ -165,9 +165,9 @@ class AdaRollStrategy(Strategy):
 
     def __init__(self, args: GRPOConfig, dataset: Any, given: Mapping[str, Any]) -> None:
         if args.scale_rewards not in ("group", "batch", "none"):
-            raise ValueError(f"scale_rewards cannot be {args.scale_rewards!r}")
+            raise InputError(f"scale_rewards cannot be {args.scale_rewards!r}")
         if given.get("min_group", 2) < 1:
-            raise ValueError("min_group must be 1 or more, so that each of TRL's rows is asked")
+            raise InputError("min_group must be 1 or more, so that each of TRL's rows is asked")
         # No question is remembered, so each is known only by its place in TRL's batch.
         super().__init__(args, args.generation_batch_size // args.num_generations, given)
         self._scale, self._aggregation = args.scale_rewards, args.multi_objective_aggregation

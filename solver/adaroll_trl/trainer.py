@@ -15,7 +15,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from trl import GRPOTrainer
 
 from adaroll_solver import Tally
-from adaroll_solver.arguments import one_of
+from adaroll_solver.errors import InputError, check_name
 from adaroll_trl import checkpoint, obstacles, waves
 from adaroll_trl.replies import Replies, measure
 from adaroll_trl.scores import Scores
@@ -64,10 +64,10 @@ class AdaRollTrainer(GRPOTrainer):
         **kwargs: Any,
     ) -> None:
         name = "auto" if strategy is None else strategy
-        one_of("strategy", name, STRATEGIES)
+        check_name("strategy", name, STRATEGIES)
         self._has_own_strategy, self._settings = strategy is not None, strategy_kwargs or {}
         if strategy is None and "focus" in self._settings:
-            raise ValueError(
+            raise InputError(
                 'focus is a setting of the curriculum, and the default strategy is "auto". '
                 'Add strategy="curriculum".'
             )
@@ -75,13 +75,13 @@ class AdaRollTrainer(GRPOTrainer):
         # TRL would let an environment make up the prompts.
         self._has_questions = given.get("train_dataset") is not None
         if not self._has_questions and name != "auto":
-            raise ValueError("train_dataset is needed: rollouts are allocated among its rows")
+            raise InputError("train_dataset is needed: rollouts are allocated among its rows")
         super().__init__(*args, **kwargs)
         names = self.reward_func_names
         if success is not None:
-            one_of("success", success, names)
+            check_name("success", success, names)
             if names.count(success) > 1:
-                raise ValueError(f"success is ambiguous: several rewards are named {success!r}")
+                raise InputError(f"success is ambiguous: several rewards are named {success!r}")
         self._success, self._explained = success, ""
         self._adopt(name)
         self._latest_rewards = np.zeros((0, len(names)))
@@ -149,7 +149,7 @@ class AdaRollTrainer(GRPOTrainer):
             self._strategy.start_afresh()
             return
         if not self._has_own_strategy and saved.strategy != self._strategy.name:
-            one_of(f"the strategy of {saved.path}", saved.strategy, STRATEGIES)
+            check_name(f"the strategy of {saved.path}", saved.strategy, STRATEGIES)
             logger.warning("The run goes on with its checkpoint's strategy, %r.", saved.strategy)
             self._adopt(saved.strategy)
         checkpoint.restore(self._strategy, saved)
@@ -237,7 +237,7 @@ def _check_each_prompt_was_used(rows: list[Row], prompt_ids: torch.Tensor) -> No
     repeated = (prompt_ids[1:] == prompt_ids[:-1]).all(dim=1).tolist()
     for (row, following), same in zip(itertools.pairwise(rows), repeated, strict=True):
         if same and row.get("prompt") != following.get("prompt"):
-            raise ValueError(
+            raise InputError(
                 "rollout_func gave the same prompt_ids for two different prompts. It must return "
                 "one completion for each prompt, and not assume that prompts come in equal groups."
             )

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from adaroll_solver.errors import InputError
+
 # What pads each of TRL's tensors. None stands for the tokenizer's pad token.
 PADDING = {
     "prompt_ids": None,
@@ -36,7 +38,7 @@ def join(waves: list[Wave], pad_token_id: int) -> Wave:
         return waves[0]
     group_id, rewards, is_own, batches, metrics = zip(*waves, strict=True)
     if unknown := set().union(*batches) - {*PADDING, TOKEN_COUNT}:
-        raise ValueError(
+        raise InputError(
             f"Waves cannot be joined when TRL's batch holds {', '.join(sorted(unknown))}, as it "
             'does for images. Use strategy="curriculum", which samples a step in one wave.'
         )

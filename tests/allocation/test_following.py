@@ -8,7 +8,7 @@ import pytest
 
 from adaroll_jax import Allocation, Beta, Mixture, fit_prior
 from adaroll_solver import Tally
-from adaroll_solver.allocation import following
+from adaroll_solver.allocation import adaroll
 from adaroll_solver.priors import as_rows
 from tests.allocation.waves import InOrder, play
 
@@ -58,7 +58,7 @@ def test_a_step_does_not_wait_for_the_fit_that_it_starts(monkeypatch):
         threads.append(threading.current_thread())
         return fit_prior(*counts, components=components)
 
-    monkeypatch.setattr(following, "fit_prior", slow_fit)
+    monkeypatch.setattr(adaroll, "fit_prior", slow_fit)
     allocator = Allocation(batch_size=32, group_size=5, max_group=12, refit_every=2).allocator()
     state = allocator.init(QUESTIONS)
     for number in (1, 2):

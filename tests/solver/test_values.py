@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from adaroll_jax import Beta, Utility, solve_policy
-from adaroll_solver.bamdp import convolution, lattice
+from adaroll_solver.bamdp import expectation
 from tests.solver import brute_force
 from tests.solver.problems import CASES, priority_method, random_problem
 
@@ -84,7 +84,7 @@ def test_a_sums_computed_value_agrees_with_simulation(utility, batch_size):
 def test_leaving_out_unlikely_totals_changes_no_value(utility, monkeypatch):
     value = solve_policy(2000, 7000, utility=utility, max_group=8).value
     monkeypatch.setattr(
-        convolution, "likely_totals", lambda x, groups: (0, int(np.sum(groups)) * (x.shape[-1] - 1))
+        expectation, "likely_totals", lambda x, groups: (0, int(np.sum(groups)) * (x.shape[-1] - 1))
     )
     assert solve_policy(2000, 7000, utility=utility, max_group=8).value == pytest.approx(
         value, 1e-10
@@ -94,7 +94,7 @@ def test_leaving_out_unlikely_totals_changes_no_value(utility, monkeypatch):
 @pytest.mark.parametrize("utility", ["sum_advantage", "min_advantage"])
 def test_a_value_too_costly_to_compute_is_simulated_and_says_so(utility, monkeypatch):
     computed = solve_policy(8, 64, utility=utility)
-    monkeypatch.setattr(lattice, "AFFORDABLE_VISITS", 5000)
+    monkeypatch.setattr(expectation, "AFFORDABLE_VISITS", 5000)
     simulated = solve_policy(8, 64, utility=utility)
     assert computed.value_error == 0 < simulated.value_error
     assert simulated.value == pytest.approx(computed.value, abs=4 * simulated.value_error)
@@ -106,7 +106,7 @@ def test_a_value_too_costly_to_compute_is_simulated_and_says_so(utility, monkeyp
 def test_a_tiny_chance_keeps_its_digits(budget):
     sizes = np.array([0, 0, 0.3, 0.1, 0, 0.2, 0.05, 0, 0.1])
     direct = functools.reduce(np.convolve, [sizes] * 150)[: budget + 1].sum()
-    assert convolution.chance_within(sizes, 150, budget) == pytest.approx(direct, rel=1e-9, abs=0)
+    assert expectation.chance_within(sizes, 150, budget) == pytest.approx(direct, rel=1e-9, abs=0)
 
 
 def test_all_solved_in_a_large_batch():

@@ -2,21 +2,20 @@
 
 import functools
 import math
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from adaroll_solver.allocation.following import FollowingPrior
-from adaroll_solver.allocation.protocol import Feedback, Outcomes, State
-from adaroll_solver.allocation.tally import Tally
-from adaroll_solver.allocation.training_set import TrainingSet
+from adaroll_solver.allocation.protocol import Feedback, Outcomes, State, Tally, TrainingSet
 from adaroll_solver.allocation.uniform import Uniform
 from adaroll_solver.arguments import whole_number
 from adaroll_solver.bamdp.policy import Policy
 from adaroll_solver.bamdp.solve import DEFAULT_PRIOR, METHOD_AT_ANY_SIZE, solve_policy
 from adaroll_solver.bamdp.utilities import Utility, find_utility
-from adaroll_solver.fitting import MOST_COMPONENTS
-from adaroll_solver.priors import Prior, as_rows
-from adaroll_solver.question_priors import SharedPrior, shared_prior
+from adaroll_solver.errors import InputError
+from adaroll_solver.fitting import MOST_COMPONENTS, fit_prior
+from adaroll_solver.priors import Prior, SharedPrior, as_rows, from_rows, shared_prior
 
 
 class AdaRoll(Uniform):
@@ -62,7 +61,7 @@ class AdaRoll(Uniform):
         self._following = None
         if refit_every:
             if len(as_rows(prior)) > MOST_COMPONENTS:
-                raise ValueError(f"prior can mix at most {MOST_COMPONENTS} Betas if it is refitted")
+                raise InputError(f"prior can mix at most {MOST_COMPONENTS} Betas if it is refitted")
             self._following = FollowingPrior(
                 self.policy, self._solve, every=refit_every, window=refit_window
             )
@@ -95,3 +94,54 @@ class AdaRoll(Uniform):
         if self._history_discount:
             policy.solve_histories()
         return policy
+
+
+class FollowingPrior:
+    """Refits AdaRoll's prior to the last `window` groups every `every` steps, and solves again."""
+
+    def __init__(
+        self, first: Policy, solve: Callable[[Prior], Policy], *, every: int, window: int
+    ) -> None:
+        self._first, self._solve, self._every, self._window = first, solve, every, window
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="adaroll-refit")
+        # These are caches. Both can be rebuilt from the state, so checkpoints leave them out.
+        self._policy = first
+        self._started: tuple[np.ndarray, Future[Policy]] | None = None
+
+    def init(self) -> State:
+        return {
+            "prior": _prior_rows(self._first),  # in force
+            "steps": np.zeros(1, np.int64),
+            "recent": np.zeros((self._window, 2), np.int64),  # each group's successes and attempts
+            "fitting": np.zeros((self._window, 2), np.int64),  # all 0 if no fit is under way
+        }
+
+    def policy(self, state: State) -> Policy:
+        if not np.array_equal(_prior_rows(self._policy), state["prior"]):
+            self._policy = self._solve(from_rows(state["prior"]))
+        return self._policy
+
+    def update(self, state: State, tally: Tally) -> State:
+        prior, steps = state["prior"], state["steps"] + 1
+        if state["fitting"].any():
+            self._policy = self._refit(state["fitting"], len(prior)).result()
+            prior = _prior_rows(self._policy)
+        groups = np.column_stack([tally.successes, tally.successes + tally.failures])
+        recent = np.concatenate([state["recent"], groups])[-self._window :]
+        # A fit needs at least one group with two attempts or more.
+        fitting = recent * (steps % self._every == 0) * (recent[:, 1].max() > 1)
+        if fitting.any():
+            self._refit(fitting, len(prior))
+        return {"prior": prior, "steps": steps, "recent": recent, "fitting": fitting}
+
+    def _refit(self, groups: np.ndarray, components: int) -> Future[Policy]:
+        def refit() -> Policy:
+            return self._solve(fit_prior(groups[:, 0], groups[:, 1], components=components))
+
+        if self._started is None or not np.array_equal(self._started[0], groups):
+            self._started = groups, self._worker.submit(refit)
+        return self._started[1]
+
+
+def _prior_rows(policy: Policy) -> np.ndarray:
+    return as_rows(shared_prior(policy.prior))

@@ -2,10 +2,15 @@
 
 import numpy as np
 
-from adaroll_solver.allocation.protocol import Allocator, Feedback, Outcomes, State
+from adaroll_solver.allocation.protocol import (
+    Allocator,
+    Feedback,
+    Outcomes,
+    State,
+    Tally,
+    TrainingSet,
+)
 from adaroll_solver.allocation.recent import Recent
-from adaroll_solver.allocation.tally import Tally
-from adaroll_solver.allocation.training_set import TrainingSet
 from adaroll_solver.allocation.uniform import Uniform
 from adaroll_solver.allocation.until_solved import UntilSolved, failures_before
 

@@ -5,10 +5,15 @@ import dataclasses
 import numpy as np
 
 from adaroll_solver.allocation.beliefs import Beliefs
-from adaroll_solver.allocation.protocol import Allocator, Feedback, Outcomes, State
+from adaroll_solver.allocation.protocol import (
+    Allocator,
+    Feedback,
+    Outcomes,
+    State,
+    Tally,
+    TrainingSet,
+)
 from adaroll_solver.allocation.sizing import DEFAULT_NOISE_RATIO, LARGEST_VISIT, visit_sizes
-from adaroll_solver.allocation.tally import Tally
-from adaroll_solver.allocation.training_set import TrainingSet
 from adaroll_solver.arguments import numbers
 
 DEFAULT_FOCUS, LARGEST_FOCUS = 1.0, 16

@@ -5,9 +5,15 @@ from typing import NoReturn
 
 import numpy as np
 
-from adaroll_jax.base.errors import InputError, first_line
-from adaroll_solver import Allocator, Feedback, Outcomes, Tally, TrainingSet
-from adaroll_solver.allocation.protocol import State
+from adaroll_solver.allocation.protocol import (
+    Allocator,
+    Feedback,
+    Outcomes,
+    State,
+    Tally,
+    TrainingSet,
+)
+from adaroll_solver.errors import InputError
 
 
 def initial_state(allocator: Allocator, questions: TrainingSet) -> State:
@@ -71,7 +77,7 @@ class AllocatorStep:
         try:
             text = json.dumps(dict(feedback.metrics), allow_nan=False, default=lambda x: x.tolist())
         except (TypeError, ValueError, AttributeError) as error:
-            _refuse(update, f"metrics that JSON can hold: {first_line(error)}")
+            _refuse(update, f"metrics that JSON can hold: {error}")
         state = {name: np.asarray(x) for name, x in state.items()}  # as a checkpoint restores it
         arrays = {name: checked(name) for name in ("baselines", "weights", "chances")}
         return state, feedback._replace(metrics=json.loads(text), **arrays)  # type: ignore[arg-type]

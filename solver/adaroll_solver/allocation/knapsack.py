@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from adaroll_solver.allocation.protocol import Feedback, Outcomes, State
-from adaroll_solver.allocation.tally import Tally
-from adaroll_solver.allocation.training_set import TrainingSet
+from adaroll_solver.allocation.protocol import Feedback, Outcomes, State, Tally, TrainingSet
 from adaroll_solver.allocation.uniform import Uniform
 
 # A mixed question claims enough rollouts to see its rarer outcome with this probability.

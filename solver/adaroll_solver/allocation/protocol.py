@@ -4,15 +4,136 @@ A step calls `plan` once, `choose` whenever it can start more rollouts, and `upd
 A *group* is the rollouts of one question in one step. Groups are numbered in order of opening.
 """
 
+import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from adaroll_solver.allocation.tally import Tally
-from adaroll_solver.allocation.training_set import TrainingSet
+from adaroll_solver.arguments import numbers
+
+# A run's other streams of randomness have the numbers from 1 to 3.
+_ORDER_STREAM, _ALLOCATOR_STREAM = 0, 4
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSet:
+    """What an allocator knows about the questions: their number, their cost and the run's seed.
+
+    Attributes:
+        size: the number of questions. They are numbered from 0.
+        seed: the run's seed, which `shuffled` and `random` draw from.
+        prompt_tokens: the prompt tokens that are computed when a question's group opens, as one
+            number for each question or one for all.
+        rollout_tokens: a guess at a rollout's length, for use until some have been seen.
+    """
+
+    size: int
+    seed: int = 0
+    prompt_tokens: np.ndarray | float = 0.0
+    rollout_tokens: float = 1.0
+
+    def shuffled(self, step: int, count: int) -> np.ndarray:
+        """The questions that plain GRPO would ask at `step`, if it asked `count` in each step."""
+        return batch_at(self.seed, _ORDER_STREAM, step, count, self.size)
+
+    def in_order(self, start: int, count: int) -> np.ndarray:
+        """The `count` questions that follow the first `start` in plain GRPO's order."""
+        return _in_order(self.seed, _ORDER_STREAM, start, count, self.size)
+
+    def random(self, step: int) -> np.random.RandomState:
+        """A generator that depends only on the seed and `step`, so a resumed run repeats it."""
+        return np.random.RandomState([self.seed, _ALLOCATOR_STREAM, step])
+
+
+def batch_at(seed: int, stream: int, step: int, batch_size: int, questions: int) -> np.ndarray:
+    """The questions [B] of `step` (from 1). Each epoch is a new shuffle of them all."""
+    return _in_order(seed, stream, (step - 1) * batch_size, batch_size, questions)
+
+
+def _in_order(seed: int, stream: int, start: int, count: int, questions: int) -> np.ndarray:
+    indices = (divmod(i, questions) for i in range(start, start + count))
+    return np.array([_shuffle(seed, stream, epoch, questions)[i] for epoch, i in indices], np.int64)
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffle(seed: int, stream: int, epoch: int, questions: int) -> np.ndarray:
+    # NumPy promises that RandomState's streams never change, and makes no promise for Generator's.
+    return np.random.RandomState([seed, stream, epoch]).permutation(questions)
+
+
+class Tally:
+    """The groups of one step, and the counts of their outcomes so far.
+
+    Each array has one entry for each group, in the order in which the groups were opened.
+
+    Args:
+        num_questions: the size of the training set.
+        step: the step's number, from 1.
+
+    Attributes:
+        step: the step's number, from 1.
+        questions: each group's question, as an index into the training set.
+        planned: the size that each group was opened with.
+        successes: how many of each group's rollouts have succeeded.
+        failures: how many of each group's rollouts have failed.
+        pending: how many of each group's rollouts are in flight, or finished without a grade.
+    """
+
+    def __init__(self, num_questions: int, step: int = 1) -> None:
+        self.step, self._num_questions = step, num_questions
+        self.questions, self.planned = np.zeros((2, 0), np.int64)
+        self.successes, self.failures, self.pending = np.zeros((3, 0), np.int64)
+
+    def __len__(self) -> int:
+        return len(self.questions)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """How many rollouts each group has started."""
+        return self.successes + self.failures + self.pending
+
+    def open(self, questions: ArrayLike, sizes: ArrayLike = 0) -> np.ndarray:
+        """Adds a group for each of `questions`, and returns the numbers of the new groups.
+
+        Args:
+            questions: indices into the training set. A repeated question gets a group each time.
+            sizes: the planned size of each new group, or one size for all of them.
+        """
+        count, first = np.size(questions), len(self)
+        last = self._num_questions - 1
+        new = numbers("questions", questions, shape=(count,), at_most=last, whole=True)
+        planned = numbers("sizes", sizes, shape=(count,) if np.ndim(sizes) else (), whole=True)
+        self.questions = np.append(self.questions, new)
+        self.planned = np.append(self.planned, np.broadcast_to(planned, count))
+        self.successes, self.failures, self.pending = (
+            np.pad(counts, (0, count)) for counts in (self.successes, self.failures, self.pending)
+        )
+        return np.arange(first, first + count)
+
+    def fill(self, sizes: int | np.ndarray, count: int) -> np.ndarray:
+        """Returns the groups of the next rollouts, filling one group after another.
+
+        Args:
+            sizes: the size that each group should reach, or one size for all of them.
+            count: the most rollouts to return.
+        """
+        return np.repeat(np.arange(len(self)), np.maximum(sizes - self.sizes, 0))[:count]
+
+    def start(self, group: int) -> int:
+        """Counts a new rollout of `group` as pending, and returns its index within the group."""
+        self.pending[group] += 1
+        return int(self.successes[group] + self.failures[group] + self.pending[group]) - 1
+
+    def finish(self, group: int, success: float) -> None:
+        """Records a rollout's success (1) or failure (0). An ungraded one (NaN) stays pending."""
+        if not np.isnan(success):
+            self.pending[group] -= 1
+            (self.successes if success else self.failures)[group] += 1
+
 
 # All that an allocator carries from step to step: arrays whose shapes never change. Checkpoints
 # hold it. Methods return a new state and leave the old one as it is, so a step can be given up.

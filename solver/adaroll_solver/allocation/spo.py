@@ -2,9 +2,14 @@
 
 import numpy as np
 
-from adaroll_solver.allocation.protocol import Allocator, Feedback, Outcomes, State
-from adaroll_solver.allocation.tally import Tally
-from adaroll_solver.allocation.training_set import TrainingSet
+from adaroll_solver.allocation.protocol import (
+    Allocator,
+    Feedback,
+    Outcomes,
+    State,
+    Tally,
+    TrainingSet,
+)
 from adaroll_solver.arguments import numbers
 
 LEAST_WEIGHT = 0.05

@@ -11,13 +11,19 @@ import math
 
 import numpy as np
 
-from adaroll_solver.allocation.protocol import Allocator, Feedback, Outcomes, State
+from adaroll_solver.allocation.protocol import (
+    Allocator,
+    Feedback,
+    Outcomes,
+    State,
+    Tally,
+    TrainingSet,
+)
 from adaroll_solver.allocation.recent import Recent
 from adaroll_solver.allocation.sizing import GENERATED_TOKEN_COST
-from adaroll_solver.allocation.tally import Tally
-from adaroll_solver.allocation.training_set import TrainingSet
 from adaroll_solver.arguments import whole_number
 from adaroll_solver.bamdp.stopping import MOST_ATTEMPTS, attempts_worth_making
+from adaroll_solver.errors import InputError
 from adaroll_solver.priors import as_rows
 
 # The free entropy, in nats, at which the baseline is half the expected reward.
@@ -49,7 +55,7 @@ class UntilSolved(Allocator):
         if give_up_after is not None and (
             whole_number("give_up_after", give_up_after, 1) > MOST_ATTEMPTS
         ):
-            raise ValueError(f"give_up_after must be at most {MOST_ATTEMPTS}, not {give_up_after}")
+            raise InputError(f"give_up_after must be at most {MOST_ATTEMPTS}, not {give_up_after}")
 
     def init(self, questions: TrainingSet) -> State:
         return {

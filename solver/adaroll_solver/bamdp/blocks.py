@@ -9,9 +9,10 @@ import numpy as np
 from adaroll_solver.bamdp.joint_states import JointStates
 from adaroll_solver.bamdp.priorities import NEVER, Priorities, triangle
 from adaroll_solver.bamdp.problem import Problem
+from adaroll_solver.errors import InputError
 
 
-class Run(NamedTuple):
+class AlikeBlocks(NamedTuple):
     """Neighbouring blocks that are the same problem."""
 
     block: Problem
@@ -26,7 +27,7 @@ class Run(NamedTuple):
         return values[..., self.questions].reshape(*values.shape[:-1], self.repeats, -1)
 
 
-def cut(problem: Problem, block_size: int) -> list[Run]:
+def cut(problem: Problem, block_size: int) -> list[AlikeBlocks]:
     """A block's budget is what plain GRPO gives its questions. The last block may be smaller."""
     starts = np.arange(0, problem.batch_size, block_size)
     ends = np.minimum(starts + block_size, problem.batch_size)
@@ -41,7 +42,7 @@ def cut(problem: Problem, block_size: int) -> list[Run]:
         block = dataclasses.replace(
             problem, batch_size=size, budget=budget, max_group=most, score=score
         )
-        runs.append(Run(block, slice(int(starts[first]), int(ends[first + repeats - 1]))))
+        runs.append(AlikeBlocks(block, slice(int(starts[first]), int(ends[first + repeats - 1]))))
     return runs
 
 
@@ -53,7 +54,7 @@ class Blocks:
     """
 
     def __init__(self, problem: Problem, block_size: int, best: list[np.ndarray]) -> None:
-        """`best` holds `exact.Solution.best` for each run of `cut`."""
+        """`best` holds `bellman.Solution.best` for each run of `cut`."""
         self.block_size, self.best = block_size, best
         self._runs = cut(problem, block_size)
         self._optimal = [_reader(run.block, x) for run, x in zip(self._runs, best, strict=True)]
@@ -106,7 +107,7 @@ def _reader(block: Problem, best: np.ndarray) -> Callable[[np.ndarray, np.ndarra
     states = JointStates.of(block)
     starts = np.cumsum([0, *states.layer_sizes[:-1]])
     if best.dtype != np.uint8 or best.shape != (starts[-1], -(-block.batch_size // 8)):
-        raise ValueError(f"the table of actions has shape {best.shape}, for {starts[-1]} states")
+        raise InputError(f"the table of actions has shape {best.shape}, for {starts[-1]} states")
 
     def optimal(successes: np.ndarray, failures: np.ndarray) -> np.ndarray:
         size = successes + failures

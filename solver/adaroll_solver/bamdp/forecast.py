@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from adaroll_solver import Policy
+from adaroll_solver.bamdp.policy import Policy
 from adaroll_solver.priors import Prior
 
 # With fewer attempts, successes / attempts is too often exactly 0 or 1 to stand for a pass rate.

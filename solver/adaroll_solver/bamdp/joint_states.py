@@ -12,6 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adaroll_solver.bamdp.problem import Problem
+from adaroll_solver.errors import InputError
+
+# Work is states × B²: a state has 2·B successors, and numbering each takes B look-ups.
+MOST_WORK = 10**9
+LARGEST_BLOCK = 64
+QUICK_TO_COUNT = 10**8
 
 
 class JointStates(NamedTuple):
@@ -60,7 +66,30 @@ class JointStates(NamedTuple):
         return np.stack(columns, axis=-1, dtype=np.int32)
 
 
-def log10_fewest_states(problem: Problem) -> float:
+def work(problem: Problem) -> float:
+    """The cost of solving, as states × B². It is infinite if clearly above MOST_WORK."""
+    if problem.batch_size > LARGEST_BLOCK or _log10_fewest_states(problem) > math.log10(MOST_WORK):
+        return math.inf
+    return count_states(problem) * problem.batch_size**2
+
+
+def check_size(problem: Problem) -> None:
+    if problem.leaves_no_choice or work(problem) <= MOST_WORK:
+        return
+    size, fewest = problem.batch_size, _log10_fewest_states(problem)
+    countable = (
+        size <= LARGEST_BLOCK and size**2 * problem.spare * problem.max_group <= QUICK_TO_COUNT
+    )
+    states = f"{count_states(problem):.3g}" if countable else f"at least 1e{math.floor(fewest)}"
+    raise InputError(
+        f"an exact solution for {size} questions and {problem.budget} rollouts has {states} "
+        f"states. The limit is {LARGEST_BLOCK} questions, and {MOST_WORK:.0e} / questions² = "
+        f"{MOST_WORK / size**2:.3g} states. Lower block_size or max_group, or leave the choice of "
+        "method to the solver."
+    )
+
+
+def _log10_fewest_states(problem: Problem) -> float:
     """A lower bound that costs nothing: the states whose groups are all equal."""
     b, g = problem.batch_size, problem.budget // problem.batch_size
     return (math.lgamma(b + g + 1) - math.lgamma(b + 1) - math.lgamma(g + 1)) / math.log(10)

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adaroll_solver.bamdp import lattice
+from adaroll_solver.bamdp import expectation
 from adaroll_solver.bamdp.problem import Problem
 from adaroll_solver.precision import in_float64
 
@@ -44,7 +44,7 @@ class _Outlook(NamedTuple):
     cost: jax.Array  # [M + 1]
 
 
-def _backup(price: jax.Array, after: _Outlook, layer: _Layer) -> tuple[_Outlook, jax.Array]:
+def priced_backup(price: jax.Array, after: _Outlook, layer: _Layer) -> tuple[_Outlook, jax.Array]:
     """One layer at one price: the best outlook, and gain/cost if the question goes on."""
 
     def expect(values: jax.Array) -> jax.Array:
@@ -60,7 +60,7 @@ def _sweep(prices: jax.Array, layers: _Layer) -> tuple[jax.Array, jax.Array]:
     """Each state's best gain/cost [M, M + 1], and V − u [M, prices, successes up to OPENING]."""
 
     def step(after: _Outlook, layer: _Layer) -> tuple[_Outlook, tuple[jax.Array, jax.Array]]:
-        outlook, rates = jax.vmap(_backup, in_axes=(0, 0, None))(prices, after, layer)
+        outlook, rates = jax.vmap(priced_backup, in_axes=(0, 0, None))(prices, after, layer)
         gain, cost = (x[:, : OPENING + 1] for x in outlook)
         return outlook, (rates.max(axis=0), gain - prices[:, None] * cost)
 
@@ -111,7 +111,7 @@ def bound(problem: Problem, indices: np.ndarray, opening: int = OPENING) -> floa
     batch_size, kinds = problem.batch_size, problem.kinds
     opens = problem.shares_prior and batch_size <= LARGEST_OPENED_BATCH
     k = min(opening, problem.min_group) if opens else 0
-    scores, chances = lattice.group_outcomes(kinds[0].problem, k)
+    scores, chances = expectation.group_outcomes(kinds[0].problem, k)
     counts, weights = _tallies(batch_size, chances)
 
     def bounds(prices: np.ndarray) -> np.ndarray:  # [tallies, prices]
@@ -139,4 +139,4 @@ def _tallies(questions: int, chances: np.ndarray) -> tuple[np.ndarray, np.ndarra
     places = range(questions + 1)
     cuts = np.array(list(itertools.combinations_with_replacement(places, len(chances) - 1)))
     counts = np.diff(cuts, prepend=0, append=questions)
-    return counts, lattice.multinomial(counts, chances)
+    return counts, expectation.multinomial(counts, chances)

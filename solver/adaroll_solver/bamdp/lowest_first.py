@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adaroll_solver.bamdp import convolution, lattice
+from adaroll_solver.bamdp import expectation
 from adaroll_solver.bamdp.problem import Problem
 
 ROUNDING = 1e-12  # scores this close, as a share of their size, are equal
@@ -41,21 +41,21 @@ def bound(problem: Problem) -> Bound:
     """The lowest score + Σ over the gaps between scores of gap · P(all pass it within budget)."""
     levels = levels_of(problem)
     # Skipping levels only raises the sum, since the chance falls as the level rises.
-    kept = min(len(levels), lattice.affordable_thresholds(problem))
+    kept = min(len(levels), expectation.affordable_thresholds(problem))
     steps = levels[np.linspace(0, len(levels) - 1, kept).round().astype(int)]
     key = np.where(problem.size < problem.min_group, -np.inf, problem.score)
 
     floor, rise = steps[0], 0.0
     kinds = problem.kinds
     groups = np.array([len(kind.questions) for kind in kinds])
-    passages = np.stack([lattice.walk(x.problem, key, steps[:-1]).stops for x in kinds], axis=1)
+    passages = np.stack([expectation.walk(x.problem, key, steps[:-1]).stops for x in kinds], axis=1)
     for level, higher, sizes in zip(steps[:-1], steps[1:], passages, strict=True):
-        chance = convolution.chance_within(sizes, groups, problem.budget)
+        chance = expectation.chance_within(sizes, groups, problem.budget)
         if chance > 1 - ROUNDING:  # a far lower score that is sure to be left must cost no digits
             floor = higher
             continue
         rise += (higher - level) * chance
-        if chance * (steps[-1] - level) <= convolution.NEGLIGIBLE * rise:
+        if chance * (steps[-1] - level) <= expectation.NEGLIGIBLE * rise:
             break
     return Bound(float(floor + rise), kept == len(levels) and never_falls(problem))
 

@@ -16,6 +16,7 @@ except ModuleNotFoundError as error:
 from adaroll_solver.bamdp.decision_rule import DecisionRule
 from adaroll_solver.bamdp.problem import Problem
 from adaroll_solver.bamdp.simulation import draw_outcomes, draw_rates
+from adaroll_solver.errors import InputError
 
 PLOTTED_OUTCOMES = 2_000_000
 RATE_BINS = 20
@@ -63,7 +64,7 @@ def _new_panels(problem: Problem) -> Any:
 def _given_panels(ax: Any) -> Any:
     panels = list(ax) if np.iterable(ax) else [ax, None]
     if len(panels) != 2 or not all(isinstance(x, Axes | None) for x in panels) or not any(panels):
-        raise ValueError(f"ax must be a matplotlib Axes, or a pair of them, not {ax!r:.100}")
+        raise InputError(f"ax must be a matplotlib Axes, or a pair of them, not {ax!r:.100}")
     return panels
 
 

@@ -13,9 +13,9 @@ from adaroll_solver.arguments import numbers, whole_number
 from adaroll_solver.bamdp import expectation, lagrangian, lowest_first, simulation, storage
 from adaroll_solver.bamdp.blocks import Blocks
 from adaroll_solver.bamdp.decision_rule import DecisionRule, running_successes
-from adaroll_solver.bamdp.history import Histories
-from adaroll_solver.bamdp.priorities import in_order
+from adaroll_solver.bamdp.priorities import PrioritiesByHistory, in_order
 from adaroll_solver.bamdp.problem import Problem
+from adaroll_solver.errors import InputError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -138,7 +138,7 @@ class Policy:
         k = np.zeros_like(s) if pending is None else counts("pending", pending)
         sizes = s + f + k
         if sizes.max() > self.max_group or sizes.sum() > budget:
-            raise ValueError(
+            raise InputError(
                 f"successes + failures + pending must be at most max_group = {self.max_group} a "
                 f"question and budget = {budget} in all, not {sizes.max()} and {sizes.sum()}"
             )
@@ -165,16 +165,16 @@ class Policy:
             ValueError: if the policy asks for a rollout whose outcome is not given.
         """
         if not isinstance(outcomes, Sized) or any(np.ndim(row) != 1 for row in outcomes):
-            raise ValueError("outcomes must hold a list of rewards for each question")
+            raise InputError("outcomes must hold a list of rewards for each question")
         if len(outcomes) != self.batch_size:
-            raise ValueError(f"outcomes must have {self.batch_size} rows, not {len(outcomes)}")
+            raise InputError(f"outcomes must have {self.batch_size} rows, not {len(outcomes)}")
         rewards = np.full((self.batch_size, self.max_group), None)
         for row, given in zip(rewards, outcomes, strict=True):
             row[: len(given)] = np.asarray(given, object)[: self.max_group]
         (sizes,) = self._rule.play(running_successes(rewards == 1)[None])
         unusable = (rewards != 0) & (rewards != 1) & (np.arange(self.max_group) < sizes[:, None])
         if gaps := [f"outcomes[{j}][{row.argmax()}]" for j, row in enumerate(unusable) if any(row)]:
-            raise ValueError(
+            raise InputError(
                 f"outcomes must hold a 0 or 1 for each rollout that the policy asks for, up to "
                 f"{self.max_group} a question. There is none at {', '.join(gaps[:5])}."
             )
@@ -227,13 +227,13 @@ class Policy:
         )
 
     @cached_property
-    def _histories(self) -> Histories:
+    def _histories(self) -> PrioritiesByHistory:
         if not self._problem.shares_prior:
-            raise ValueError(
+            raise InputError(
                 "history cannot be used with a prior for each question: add each question's "
                 "earlier successes and failures to its alpha and beta"
             )
-        return Histories(self._problem, INDEX_OF[self._problem.combine])
+        return PrioritiesByHistory(self._problem, INDEX_OF[self._problem.combine])
 
     def _size_of_batch(self, counts: object) -> int:
         """B, unless there are fewer counts. Questions with their own priors must all be there."""

@@ -8,8 +8,8 @@ import numpy as np
 
 from adaroll_solver.arguments import whole_number
 from adaroll_solver.bamdp.utilities import COMBINATIONS, PAPER_NAMES, Utility, find_utility
-from adaroll_solver.priors import Prior
-from adaroll_solver.question_priors import AnyPrior, QuestionPriors, read_prior, shared_prior
+from adaroll_solver.errors import InputError
+from adaroll_solver.priors import AnyPrior, Prior, QuestionPriors, read_prior, shared_prior
 
 LARGEST_BATCH = 2**24
 # The table of priorities has max_group³/6 entries: 90 MB at this size.
@@ -105,23 +105,23 @@ def make_problem(
     budget = whole_number("budget", budget, 1)
     min_group = whole_number("min_group", min_group, 0)
     if batch_size > LARGEST_BATCH:
-        raise ValueError(f"batch_size must be at most {LARGEST_BATCH:,}, not {batch_size:,}")
+        raise InputError(f"batch_size must be at most {LARGEST_BATCH:,}, not {batch_size:,}")
     if max_group is None:
         max_group = 4 * -(-budget // batch_size)
     max_group = whole_number("max_group", max_group, 1)
     if budget < batch_size * min_group:
-        raise ValueError(
+        raise InputError(
             f"a budget of {budget} cannot give {batch_size} questions min_group = {min_group} "
             f"rollouts each: raise the budget to {batch_size * min_group}, or lower min_group"
         )
     if budget > batch_size * max_group:
-        raise ValueError(
+        raise InputError(
             f"a budget of {budget} cannot be spent on {batch_size} questions with max_group = "
             f"{max_group}: lower the budget to {batch_size * max_group}, or raise max_group"
         )
     max_group = min(max_group, budget - (batch_size - 1) * min_group)
     if max_group > LARGEST_GROUP:
-        raise ValueError(
+        raise InputError(
             f"max_group must be at most {LARGEST_GROUP}, not {max_group} "
             "(its default is 4 times the mean group size)"
         )
@@ -129,7 +129,7 @@ def make_problem(
     if isinstance(prior, QuestionPriors):
         distinct, most = len(prior.questions_by_prior), 6 * MOST_PRIORITIES // max_group**3
         if distinct > most:
-            raise ValueError(
+            raise InputError(
                 f"prior lists {distinct:,} distinct priors, and each needs a table. At max_group = "
                 f"{max_group} there is room for {most:,}: round the priors, or lower max_group"
             )

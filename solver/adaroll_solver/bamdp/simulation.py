@@ -10,13 +10,14 @@ from numpy.typing import ArrayLike
 from adaroll_solver.arguments import numbers, whole_number
 from adaroll_solver.bamdp.decision_rule import DecisionRule, counts_at, running_successes
 from adaroll_solver.bamdp.problem import Problem
+from adaroll_solver.errors import InputError
 
 MOST_GROUPS = 2**26  # batches × B; a result then takes 1.6 GB
 OUTCOMES_AT_ONCE = 2**16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Groups:
+class FinalGroups:
     """The final groups of simulated batches, under one way of allocating.
 
     Attributes:
@@ -71,7 +72,7 @@ class Groups:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Simulation(Groups):
+class Simulation(FinalGroups):
     """The result of `Policy.simulate`: the policy's groups, and plain GRPO's for comparison.
 
     Attributes:
@@ -89,7 +90,7 @@ class Simulation(Groups):
     """
 
     pass_rates: np.ndarray
-    uniform: Groups
+    uniform: FinalGroups
 
     def __repr__(self) -> str:
         return (
@@ -109,7 +110,7 @@ def simulate(
     batches, seed = whole_number("batches", batches, 1), whole_number("seed", seed, 0)
     waves = None if waves is None else whole_number("waves", waves, 1)
     if batches * problem.batch_size > MOST_GROUPS:
-        raise ValueError(
+        raise InputError(
             f"batches must be at most {MOST_GROUPS // problem.batch_size:,} for "
             f"{problem.batch_size:,} questions, not {batches:,}"
         )
@@ -120,7 +121,7 @@ def simulate(
         sizes = rule.play(successes, waves)
         ends.append(np.array([counts_at(successes, sizes), counts_at(successes, even)], np.int32))
     (s, f), (even_s, even_f) = np.concatenate(ends, axis=2)
-    uniform = Groups(even_s, even_f, problem.worth(even_s, even_f))
+    uniform = FinalGroups(even_s, even_f, problem.worth(even_s, even_f))
     return Simulation(s, f, problem.worth(s, f), rates, uniform)
 
 

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from adaroll_solver.arguments import one_of, whole_number
-from adaroll_solver.bamdp import exact, expectation, lagrangian, lowest_first
+from adaroll_solver.arguments import whole_number
+from adaroll_solver.bamdp import bellman, expectation, joint_states, lagrangian, lowest_first
 from adaroll_solver.bamdp.blocks import Blocks, cut
 from adaroll_solver.bamdp.policy import INDEX_OF, Policy
 from adaroll_solver.bamdp.problem import Problem, make_problem
 from adaroll_solver.bamdp.utilities import Utility
-from adaroll_solver.priors import Beta
-from adaroll_solver.question_priors import AnyPrior, QuestionPriors
+from adaroll_solver.errors import InputError, check_name
+from adaroll_solver.priors import AnyPrior, Beta, QuestionPriors
 
 DEFAULT_PRIOR = Beta(0.5, 0.5)
-QUICK_WORK = exact.MOST_WORK // 10  # "auto" solves exactly up to this: a few seconds
+QUICK_WORK = joint_states.MOST_WORK // 10  # "auto" solves exactly up to this: a few seconds
 METHOD_AT_ANY_SIZE = {"sum": "index", "min": "lowest_first"}
 
 
@@ -57,17 +57,17 @@ def solve_policy(
         batch_size, budget, utility=utility, prior=prior, min_group=min_group, max_group=max_group
     )
     at_any_size = METHOD_AT_ANY_SIZE[problem.combine]
-    one_of(f"method for a {problem.combine} utility", method, ["auto", "exact", at_any_size])
+    check_name(f"method for a {problem.combine} utility", method, ["auto", "exact", at_any_size])
     if block_size is not None:
         block_size = whole_number("block_size", block_size, 1)
         if block_size > problem.batch_size:
-            raise ValueError(
+            raise InputError(
                 f"block_size must be at most batch_size = {batch_size}, not {block_size}"
             )
         if method == at_any_size:
-            raise ValueError(f"block_size asks for exact blocks, so method cannot be {method!r}")
+            raise InputError(f"block_size asks for exact blocks, so method cannot be {method!r}")
     if not problem.shares_prior and (block_size or method == "exact"):
-        raise ValueError(
+        raise InputError(
             "the exact solver needs one prior for all questions: with a prior for each, leave "
             "out block_size and method"
         )
@@ -87,7 +87,7 @@ def solve_policy(
 def _exact_pays(problem: Problem) -> bool:
     if problem.combine == "min" and lowest_first.never_falls(problem):
         return False  # lowest-first is optimal too, and costs nothing
-    return problem.shares_prior and exact.work(problem) <= QUICK_WORK
+    return problem.shares_prior and joint_states.work(problem) <= QUICK_WORK
 
 
 def _uniform(problem: Problem, upper_bound: float | None) -> Policy:
@@ -113,11 +113,11 @@ def _by_priority(problem: Problem) -> Policy:
 def _in_blocks(problem: Problem, block_size: int) -> Policy:
     runs = cut(problem, block_size)
     for run in runs:
-        exact.check_size(run.block)
+        joint_states.check_size(run.block)
     index = INDEX_OF[problem.combine](problem)
     if all(run.block.leaves_no_choice for run in runs):
         return _uniform(problem, _bound(problem, index))
-    solutions = [exact.solve(run.block) for run in runs]
+    solutions = [bellman.solve(run.block) for run in runs]
     blocks = Blocks(problem, block_size, [solution.best for solution in solutions])
     if block_size == problem.batch_size:
         best = solutions[0].value

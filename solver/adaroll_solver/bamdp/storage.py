@@ -13,10 +13,11 @@ import numpy as np
 
 from adaroll_solver.archive import Format
 from adaroll_solver.arguments import whole_number
-from adaroll_solver.bamdp import exact
+from adaroll_solver.bamdp import joint_states
 from adaroll_solver.bamdp.blocks import Blocks, cut
 from adaroll_solver.bamdp.problem import Problem, make_problem
 from adaroll_solver.bamdp.utilities import Utility
+from adaroll_solver.errors import InputError
 from adaroll_solver.priors import Prior, as_rows, from_rows
 
 FORMAT = Format("policy", 1, "Copy it again, or solve and save the policy again.")
@@ -58,18 +59,18 @@ def read(path: str | os.PathLike[str]) -> Stored:
 def _unpack(header: dict[str, Any], array: Callable[[str], np.ndarray]) -> Stored:
     problem, indices = _problem(header, array("score")), array("index")
     if indices.shape != problem.index_shape or not np.isfinite(indices).all():
-        raise ValueError("its index does not fit its limits")
+        raise InputError("its index does not fit its limits")
     blocks = None
     if header["block_size"] is not None:
         block_size = whole_number("block_size", header["block_size"], 1)
         runs = cut(problem, block_size)
         for run in runs:
-            exact.check_size(run.block)
+            joint_states.check_size(run.block)
         blocks = Blocks(problem, block_size, [array(f"best_{i}") for i in range(len(runs))])
 
     for name, kind in FIGURES.items():
         if type(header[name]) is not kind or (kind is float and not math.isfinite(header[name])):
-            raise ValueError(f"its {name} is {header[name]!r}")
+            raise InputError(f"its {name} is {header[name]!r}")
     return Stored(problem, indices, blocks, {name: header[name] for name in FIGURES})
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from adaroll_solver.arguments import one_of
+from adaroll_solver.errors import InputError, check_name
 
 COMBINATIONS = {"sum": np.add, "min": np.minimum}
 
@@ -26,8 +26,8 @@ class Utility:
 
     def __post_init__(self) -> None:
         if not callable(self.score):
-            raise ValueError(f"score must be a function (successes, failures), not {self.score!r}")
-        one_of("combine", self.combine, COMBINATIONS)
+            raise InputError(f"score must be a function (successes, failures), not {self.score!r}")
+        check_name("combine", self.combine, COMBINATIONS)
 
     def table(self, max_group: int) -> np.ndarray:
         """Tabulates the score by (successes, failures). Groups above `max_group` score 0."""
@@ -36,11 +36,11 @@ class Utility:
             with np.errstate(divide="ignore", invalid="ignore"):
                 scores = np.asarray(self.score(successes, failures), np.float64)
         except Exception as error:  # it is the caller's code
-            raise ValueError(
+            raise InputError(
                 f"utility is called on arrays (successes, failures), and failed on them: {error!r}"
             ) from error
         if scores.shape not in ((), successes.shape):
-            raise ValueError(
+            raise InputError(
                 f"utility must give one score for each pair of counts: shape {successes.shape}, "
                 f"not {scores.shape}"
             )
@@ -49,7 +49,7 @@ class Utility:
             scores[0, 0] = 0.0
         if not np.isfinite(scores).all():
             s, f = np.argwhere(~np.isfinite(scores))[0]
-            raise ValueError(
+            raise InputError(
                 f"utility must be finite, but is {scores[s, f]} at {s} successes and {f} failures"
             )
         return scores
@@ -104,6 +104,6 @@ def find_utility(utility: str | Utility) -> Utility:
     if isinstance(utility, Utility):
         return utility
     if callable(utility):
-        raise ValueError("utility must be a name or a Utility: write Utility(function)")
-    one_of("utility", utility, [*UTILITIES, *PAPER_NAMES])
+        raise InputError("utility must be a name or a Utility: write Utility(function)")
+    check_name("utility", utility, [*UTILITIES, *PAPER_NAMES])
     return UTILITIES[PAPER_NAMES.get(utility, utility)]

@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from adaroll_solver.allocation.curriculum import DEFAULT_FOCUS, CurriculumAllocator, beliefs_of
-from adaroll_solver.allocation.protocol import Outcomes
-from adaroll_solver.allocation.tally import Tally
-from adaroll_solver.allocation.training_set import TrainingSet
+from adaroll_solver.allocation.protocol import Outcomes, Tally, TrainingSet
 from adaroll_solver.archive import Format
 from adaroll_solver.arguments import from_torch, numbers, whole_number
+from adaroll_solver.errors import InputError
 
 FORMAT = Format("curriculum", 1, "Copy it again, or load an earlier one.")
 MOST_QUESTIONS, LARGEST_BUDGET, LARGEST_SEED = 2**24, 2**20, 2**32 - 1
@@ -68,11 +67,11 @@ class Curriculum:
         self.num_questions = whole_number("num_questions", num_questions, 1, MOST_QUESTIONS)
         self.budget = whole_number("budget", budget, 1, LARGEST_BUDGET)
         if (prompt_tokens is None) != (rollout_tokens is None):
-            raise ValueError("prompt_tokens and rollout_tokens must be given together")
+            raise InputError("prompt_tokens and rollout_tokens must be given together")
         if prompt_tokens is None or rollout_tokens is None:
             prompt_tokens, rollout_tokens = 0, 1
         if numbers("rollout_tokens", rollout_tokens, shape=()) < 1:
-            raise ValueError(f"rollout_tokens must be 1 or more, not {rollout_tokens!r}")
+            raise InputError(f"rollout_tokens must be 1 or more, not {rollout_tokens!r}")
         shape = (self.num_questions,) if np.ndim(prompt_tokens) else ()
         self._questions = TrainingSet(
             self.num_questions,
@@ -148,7 +147,7 @@ class Curriculum:
                 loaded._state[name] = stored = array(name)
                 alike = (stored.shape, stored.dtype) == (blank.shape, blank.dtype)
                 if not alike or not np.isfinite(stored).all():
-                    raise ValueError(f"its array {name!r} does not fit its settings")
+                    raise InputError(f"its array {name!r} does not fit its settings")
             return loaded
 
         return FORMAT.read(path, unpack)
@@ -159,13 +158,13 @@ def _checked_rewards(given: ArrayLike, count: int) -> np.ndarray:
     try:
         rewards = np.asarray(from_torch(given))
     except ValueError:  # rows of unequal length
-        raise ValueError(f"{wanted}, not a ragged list") from None
+        raise InputError(f"{wanted}, not a ragged list") from None
     if rewards.shape != (count,):
         found = f"shape {rewards.shape}" if rewards.ndim else f"{given!r:.60}"
-        raise ValueError(f"{wanted}, not {found}")
+        raise InputError(f"{wanted}, not {found}")
     if not np.can_cast(rewards.dtype, float):
-        raise ValueError(f"{wanted}, not {np.array2string(rewards, threshold=8)}")
+        raise InputError(f"{wanted}, not {np.array2string(rewards, threshold=8)}")
     rewards = rewards.astype(float)
     if (stray := np.flatnonzero((rewards != 0) & (rewards != 1) & ~np.isnan(rewards))).size:
-        raise ValueError(f"{wanted}, not {rewards[stray[0]]} at [{stray[0]}]")
+        raise InputError(f"{wanted}, not {rewards[stray[0]]} at [{stray[0]}]")
     return rewards

@@ -6,7 +6,6 @@ and V = U once the budget is spent. It goes backwards a layer at a time, and a l
 gather from the next, cut into chunks of one shape so that it compiles once.
 """
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,15 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adaroll_solver.bamdp import expectation, lattice
-from adaroll_solver.bamdp.joint_states import JointStates, count_states, log10_fewest_states
+from adaroll_solver.bamdp import expectation
+from adaroll_solver.bamdp.joint_states import JointStates
 from adaroll_solver.bamdp.problem import Problem
 from adaroll_solver.precision import in_float64
 
-# Work is states × B²: a state has 2·B successors, and numbering each takes B look-ups.
-MOST_WORK = 10**9
-LARGEST_BLOCK = 64
-QUICK_TO_COUNT = 10**8
 CHUNK_WORK = 2**19
 TIE = 1e-12  # actions this close to the best, as a share of its value, are as good
 
@@ -36,31 +31,8 @@ class Solution(NamedTuple):
     best: np.ndarray
 
 
-def work(problem: Problem) -> float:
-    """The cost of solving, as states × B². It is infinite if clearly above MOST_WORK."""
-    if problem.batch_size > LARGEST_BLOCK or log10_fewest_states(problem) > math.log10(MOST_WORK):
-        return math.inf
-    return count_states(problem) * problem.batch_size**2
-
-
-def check_size(problem: Problem) -> None:
-    if problem.leaves_no_choice or work(problem) <= MOST_WORK:
-        return
-    size, fewest = problem.batch_size, log10_fewest_states(problem)
-    countable = (
-        size <= LARGEST_BLOCK and size**2 * problem.spare * problem.max_group <= QUICK_TO_COUNT
-    )
-    states = f"{count_states(problem):.3g}" if countable else f"at least 1e{math.floor(fewest)}"
-    raise ValueError(
-        f"an exact solution for {size} questions and {problem.budget} rollouts has {states} "
-        f"states. The limit is {LARGEST_BLOCK} questions, and {MOST_WORK:.0e} / questions² = "
-        f"{MOST_WORK / size**2:.3g} states. Lower block_size or max_group, or leave the choice of "
-        "method to the solver."
-    )
-
-
 @jax.jit
-def _back_up(
+def bellman_backup(
     states: JointStates, chance: jax.Array, after: jax.Array, chunk: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The values and best actions of `chunk` [states, B], from the next layer's values `after`."""
@@ -84,7 +56,7 @@ def _back_up(
 
 
 def solve(problem: Problem) -> Solution:
-    """Solves the problem exactly. Call `check_size` first, since this sets no limit."""
+    """Solves the problem exactly. It sets no limit, so call `joint_states.check_size` first."""
     if problem.leaves_no_choice:
         return Solution(expectation.uniform_value(problem), np.zeros(0, np.uint8))
     states = JointStates.of(problem)
@@ -102,7 +74,9 @@ def solve(problem: Problem) -> Solution:
         tables = jax.device_put((states, problem.chance[counts]))
         for layer in reversed(range(problem.spare)):
             after = jax.device_put(np.pad(values, (0, sizes.max() - len(values))))
-            done = jax.device_get([_back_up(*tables, after, cells) for cells in chunks(layer)])
+            done = jax.device_get(
+                [bellman_backup(*tables, after, cells) for cells in chunks(layer)]
+            )
             values, optimal = (np.concatenate(x)[: sizes[layer]] for x in zip(*done, strict=True))
             best.append(np.packbits(optimal, axis=-1))
 
@@ -115,5 +89,7 @@ def solve(problem: Problem) -> Solution:
 
 def _opening_chances(problem: Problem, cells: np.ndarray) -> np.ndarray:
     """The chance that min_group rollouts of every question lead to each state of layer 0."""
-    _, chances = lattice.group_outcomes(problem, problem.min_group)
-    return lattice.multinomial((cells[..., None] == np.arange(len(chances))).sum(axis=1), chances)
+    _, chances = expectation.group_outcomes(problem, problem.min_group)
+    return expectation.multinomial(
+        (cells[..., None] == np.arange(len(chances))).sum(axis=1), chances
+    )
