@@ -1,6 +1,7 @@
-"""Paths that are local or in a Cloud Storage bucket."""
+"""Paths that are local or in a Cloud Storage bucket, and reading and writing their text."""
 
 import contextlib
+import json
 import os
 import re
 import tempfile
@@ -79,6 +80,27 @@ def plainly_named(path: Path, *, create: bool = False) -> Iterator[Path]:
         )
         link.symlink_to(path)
         yield link
+
+
+def read_text(path: Path, encoding: str | None = None, remedy: str = "Save it as UTF-8.") -> str:
+    """With plain newlines. The default is UTF-8, -16 or -32, with or without a byte-order mark."""
+    try:
+        content = path.read_bytes()
+        text = content.decode(encoding or json.detect_encoding(content))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path} line {line} is not {encoding or 'UTF-8'} text. {remedy}"
+        ) from None
+    except (LookupError, ValueError) as error:
+        raise InputError(f"{encoding!r} cannot be used: {first_line(error)}") from None
+    return plain_newlines(text.removeprefix("\ufeff"))
+
+
+def plain_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -4,23 +4,21 @@ Only gin's parser is used. With no global registry, one load cannot leak into th
 config file cannot import or call anything.
 """
 
-import contextlib
 import dataclasses
-import io
 import os
 import tokenize
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from gin import config_parser
 
 from adaroll_jax.base.errors import InputError, check_name, first_line
-from adaroll_jax.base.paths import any_path, in_bucket, user_path
+from adaroll_jax.base.paths import any_path, in_bucket, plain_newlines, read_text, user_path
 from adaroll_jax.config.config import SECTIONS, Config
 from adaroll_jax.config.presets import PRESETS, preset_names
-from adaroll_jax.data.files.text import DEEPEST, plain_newlines, read_text
 
+DEEPEST = 100  # levels of includes, or of macros and brackets
 _CLASSES = {section.__name__: section for section in SECTIONS.values()}
 
 
@@ -58,16 +56,6 @@ def _full_names(setting: str) -> str:
     return " or ".join(name for name in Config().bindings() if name.endswith(f".{setting}"))
 
 
-def _check_nesting(text: str, location: Callable[[int], str]) -> None:
-    """gin's parser calls itself for each bracket. Any other fault is left for it to describe."""
-    depth = 0
-    with contextlib.suppress(SyntaxError, tokenize.TokenError):
-        for token in tokenize.generate_tokens(io.StringIO(text).readline):
-            depth += (token.string in ("(", "[", "{")) - (token.string in (")", "]", "}"))
-            if depth > DEEPEST:
-                raise InputError(f"{location(token.start[0])}: nested more than {DEEPEST} deep")
-
-
 @dataclasses.dataclass(frozen=True)
 class _Macro:
     name: str
@@ -102,12 +90,11 @@ class _Reader(config_parser.ParserDelegate):
         def location(line: int | None) -> str:
             return f"{origin} line {line}" if self._open_files and line else origin
 
-        _check_nesting(text, location)
         parser = None
         try:
             parser = config_parser.ConfigParser(text + "\n", self)
             statements = list(parser)
-        except (SyntaxError, ValueError, TypeError, tokenize.TokenError) as error:
+        except (SyntaxError, ValueError, TypeError, RecursionError, tokenize.TokenError) as error:
             cause = getattr(error, "msg", None) or first_line(error)
             if cause.startswith(("malformed node", "invalid decimal", "Expected newline")):
                 cause = "the value is not one number, quoted text, True, False, None, list or dict"
@@ -140,8 +127,8 @@ class _Reader(config_parser.ParserDelegate):
         return Config.from_bindings(self._resolve(self._bindings))
 
     def _resolve(self, value: Any, within: tuple[str, ...] = ()) -> Any:
-        if len(within) > 2 * DEEPEST:
-            raise InputError(f"the macro %{next(filter(None, within), '')} is nested too deep")
+        if len(within) > DEEPEST:
+            raise InputError(f"a value's macros or brackets are nested more than {DEEPEST} deep")
         if isinstance(value, _Macro):
             if value.name not in self._macros or value.name in within:
                 raise InputError(f"the macro %{value.name} has no value: add {value.name} = ...")

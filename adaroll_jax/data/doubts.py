@@ -10,8 +10,8 @@ from adaroll_jax.base.errors import some_of
 from adaroll_jax.data.files.csv_rows import TableRow
 from adaroll_jax.data.files.rows import column_name
 from adaroll_jax.data.layouts import ANSWER_NAMES, Read
-from adaroll_jax.maths.boxes import last_boxed
-from adaroll_jax.maths.grading import quick_grade
+from adaroll_jax.maths.finding import last_boxed
+from adaroll_jax.maths.verdict import quick_grade
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Self
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.data.cells import as_listed_text, as_text, chat_of, check_is_row, find, present
+from adaroll_jax.data.files.csv_rows import LARGEST_ROW
 from adaroll_jax.data.files.rows import column_name
-from adaroll_jax.data.files.text import LARGEST_ROW
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.settings import Data
 from adaroll_jax.data.template import QUESTION, filled, placeholders
-from adaroll_jax.maths.boxes import last_boxed
+from adaroll_jax.maths.finding import last_boxed
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.model.settings import TEXT_VERSION
 

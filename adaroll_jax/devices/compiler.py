@@ -10,14 +10,15 @@ from adaroll_jax.config.config import Config
 from adaroll_jax.devices.absent_devices import absent_devices
 from adaroll_jax.devices.largest_step import LargestStep
 from adaroll_jax.devices.targets import Target, find_target
-from adaroll_jax.model.base_model import make_network, shapes_of
+from adaroll_jax.model.base_model import shapes_of
 from adaroll_jax.model.mesh import make_mesh
+from adaroll_jax.model.network import Network
 
 
 def compile_for(config: Config, target: Target) -> dict[str, Any]:
     mesh = make_mesh(config.mesh, absent_devices(target))
     check_objective(config.objective)
-    network = make_network(shapes_of(config.model.source), config.model, mesh, memory=target.memory)
+    network = Network(shapes_of(config.model.source), config.model, mesh, memory=target.memory)
     step = LargestStep(config, network)
     for phase in step.phases():
         print(f"Compiling {phase} for {target.name}", file=sys.stderr, flush=True)

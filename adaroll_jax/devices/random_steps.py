@@ -43,7 +43,7 @@ def random_steps(
     seeds: list[int],
 ) -> Iterator[dict[str, Any]]:
     """A step for each seed, which draws its prompts and lengths. No micro-batch, no update."""
-    network = Network.of(shape, model, make_mesh(Mesh()))
+    network = Network(shape, model, make_mesh(Mesh()))
     distribution = TokenDistribution(shape.vocab_size)
     engine = SlotEngine(Programs(network, distribution, (-1,), sampling))
     update = Update(network, distribution, Objective(), Optimizer(micro_batch=micro_batch or 1))

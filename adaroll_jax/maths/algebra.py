@@ -12,14 +12,12 @@ import re
 import resource
 import signal
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import latex2sympy2_extended as latex
 import math_verify
 import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig
-
-from adaroll_jax.maths.real_sets import has_condition, real_set
 
 MOST_MEMORY = 4 * 2**30  # bytes
 DIGITS = 60
@@ -34,6 +32,19 @@ _BEFORE_A_BRACKET = re.compile(r"((?<![\w^])\d+|\)) *(?=\()")
 _DECIMAL = re.compile(r"(?<![\d.])(\d*)\.(\d+)(?![\d.])")
 # The parser drops or misreads these: a base, a time, an ellipsis, and two numbers side by side.
 _UNREAD = re.compile(r"(?<=\d)\}?_\{?(\d+)|(\d:\d\d|[ap]\.m\.|\.\.\.|(?<![\w^])(?<!frac )\d+ +\d)")
+_CONDITION = re.compile(r"[<>]|\\(?:le|ge|ne|in|mid)(?![a-z])")
+_BUILDER = re.compile(
+    r"\\\{ ?(\\?[a-zA-Z]+) ?(?:\\in ?(?:\\mathbb\{R\}|R) ?)?(?:\\mid|\||:|such that)(.*)\\\}"
+)
+_MEMBER = re.compile(r"([a-z]) ?\\in(?![a-z])(.*)")
+_COMMA_BETWEEN_CONDITIONS = re.compile(r"[,;](?![^()\[\]]*[)\]])")
+
+
+class RealSet(NamedTuple):
+    """A set, and the variables of the inequalities that describe it."""
+
+    members: sympy.Set
+    variables: frozenset[str]
 
 
 def equal(given: str, answer: str) -> bool:
@@ -44,18 +55,13 @@ def equal(given: str, answer: str) -> bool:
         ours, theirs = _as_sets(given, answer) or (_parse(given, is_real), _parse(answer, is_real))
         if _has_equation(ours) != _has_equation(theirs):
             return False
-        is_set = has_condition(given + " " + answer) or r"\{" in given + answer
+        is_set = _has_condition(given + " " + answer) or r"\{" in given + answer
         pairs = ((ours, theirs), (theirs, ours))
         if is_set and any(isinstance(a, sympy.FiniteSet) and type(b) in _ORDERED for a, b in pairs):
             return False  # {4, 9} is neither the interval nor the point (4, 9)
         if any(map(_differ_in_value, _in_order(ours), _in_order(theirs))):
             return False
-        return math_verify.verify(
-            theirs,
-            ours,
-            numeric_precision=DIGITS,
-            timeout_seconds=None,
-        )
+        return math_verify.verify(theirs, ours, numeric_precision=DIGITS, timeout_seconds=None)
     except Exception:  # whatever text makes the parser or SymPy raise is no answer
         return False
 
@@ -72,12 +78,57 @@ def _parse(text: str, is_real: bool) -> Any:
 
 def _as_sets(given: str, answer: str) -> tuple[Any, Any] | None:
     """Where one is a condition, and both describe sets of the same variable."""
-    if not has_condition(given + " " + answer):
+    if not _has_condition(given + " " + answer):
         return None
-    ours, theirs = (real_set(text, lambda part: _parse(part, True)) for text in (given, answer))
+    ours, theirs = _real_set(given), _real_set(answer)
     if ours and theirs and len(ours.variables | theirs.variables) < 2:
         return ours.members, theirs.members
     return None
+
+
+def _has_condition(text: str) -> bool:
+    return bool(_CONDITION.search(text))
+
+
+def _real_set(text: str) -> RealSet | None:
+    """What a set, set-builder notation or inequalities in one variable describe, or else None."""
+    variables: set[str] = set()
+
+    def read(part: str) -> sympy.Set:
+        part = part.strip(" ,")
+        if len(pieces := re.split(r"(?<=\\\}) ?\\cup(?= ?\\\{)", part)) > 1:
+            return sympy.Union(*map(read, pieces))
+        if builder := _BUILDER.fullmatch(part):
+            inner = _real_set(builder[2])
+            if inner is None or inner.variables != {builder[1].lstrip("\\")}:
+                raise ValueError("the condition is not on the set's own variable")
+            return inner.members
+        for word, combine in (("or", sympy.Union), ("and", sympy.Intersection)):
+            if len(pieces := re.split(rf"\b{word}\b", part)) > 1:
+                return combine(*map(read, pieces))
+        pieces = _COMMA_BETWEEN_CONDITIONS.split(part)
+        if len(pieces) > 1 and all(map(_has_condition, pieces)):
+            sets = list(map(read, pieces))  # a comma means "and", unless nothing then fits
+            both = sympy.Intersection(*sets)
+            return both if both != sympy.EmptySet else sympy.Union(*sets)
+        if member := _MEMBER.fullmatch(part):
+            variables.add(member[1])
+            return read(member[2])
+        value = _parse(part.replace(r"\mathbb{R}", r"(-\infty,\infty)"), is_real=True)
+        if isinstance(value, sympy.Set):
+            return value.doit()
+        if not isinstance(value, sympy.And | sympy.core.relational.Relational):
+            raise ValueError("it is neither a set nor a condition")
+        (variable,) = value.free_symbols
+        variables.add(variable.name)
+        relations = value.args if isinstance(value, sympy.And) else [value]
+        return sympy.Intersection(*(relation.doit().as_set() for relation in relations))
+
+    try:
+        members = read(text)
+    except (ValueError, AttributeError, NotImplementedError, TypeError):
+        return None
+    return RealSet(members, frozenset(variables)) if len(variables) < 2 else None
 
 
 def _has_equation(value: Any) -> bool:

@@ -9,7 +9,6 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from adaroll_jax.maths import prose, wording
-from adaroll_jax.maths.boxes import Box, boxes
 
 PASSAGE = 1500  # characters
 _NEARBY = 100  # characters either side of a mark that can change what it means
@@ -30,7 +29,18 @@ class Statement(NamedTuple):
     place: Place
 
 
+class Box(NamedTuple):
+    """What a box or a pair of tags holds, and where it starts and ends in its text."""
+
+    contents: str
+    start: int
+    end: int
+
+
 _NOTHING = Statement("", Place.WHOLE)
+_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)  # an escaped one is only a symbol
+_BARE = re.compile(r"[^$\s]++(?=\$)")  # $\boxed 2$
 _THINKING = re.compile(r"<(/?)(?:think|thinking|thought|reasoning|scratchpad)>", re.IGNORECASE)
 _TAG = re.compile(r"<(/?)(?:final_)?answer>", re.IGNORECASE)
 _PHRASE = re.compile(
@@ -58,7 +68,7 @@ _OR_ANOTHER = re.compile(
 def final_statement(response: str, strict: bool) -> Statement | None:
     """The last marked answer outside the thinking, or else, unless `strict`, the closing text."""
     text = _without_thinking(response)
-    tagged, boxed = _tagged(text), boxes(text)
+    tagged, boxed = _tagged(text), _boxes(text)
     if tagged and (not boxed or boxed[-1].start < tagged[-1].end):
         enclosed, statement = tagged[-1], _in_tags(_listed(text, tagged))
     elif boxed:
@@ -83,10 +93,38 @@ def final_statement(response: str, strict: bool) -> Statement | None:
 
 def enclosed_answer(gold: str) -> str:
     """A gold without the tags or the box that it came in."""
-    for find in (_tagged, boxes):
+    for find in (_tagged, _boxes):
         if found := find(gold):
             gold = _listed(gold, found) or gold
     return gold.strip()
+
+
+def last_boxed(text: str) -> str | None:
+    """The last box's contents: empty if it is never closed, and None if there is no box."""
+    found = _boxes(text)
+    return found[-1].contents if found else None
+
+
+def _boxes(text: str) -> list[Box]:
+    """In order. A box that is not closed before the next one opens is empty."""
+    openings = list(_BOX.finditer(text))
+    limits = [opening.start() for opening in openings[1:]] + [len(text)]
+    return [
+        _read_box(text, opening, limit) for opening, limit in zip(openings, limits, strict=False)
+    ]
+
+
+def _read_box(text: str, opening: re.Match[str], limit: int) -> Box:
+    start, inside = opening.span()
+    if text.startswith("{", inside):
+        depth = 0
+        for brace in _BRACE.finditer(text, inside, limit):
+            depth += (brace[0] == "{") - (brace[0] == "}")
+            if depth == 0:
+                return Box(text[inside + 1 : brace.start()].strip(), start, brace.end())
+    elif bare := _BARE.match(text, inside, limit):
+        return Box(bare[0], start, bare.end())
+    return Box("", start, limit)
 
 
 def _without_thinking(text: str) -> str:
@@ -114,7 +152,7 @@ def _tagged(text: str) -> list[Box]:
 
 
 def _in_tags(contents: str) -> Statement:
-    if found := boxes(contents):
+    if found := _boxes(contents):
         return Statement(_listed(contents, found), Place.WHOLE)
     if len(contents) > PASSAGE or prose.is_one_formula(contents):
         return Statement(contents, Place.WHOLE)

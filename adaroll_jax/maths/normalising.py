@@ -6,13 +6,12 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from adaroll_jax.maths import wording
-from adaroll_jax.maths.choices import split_choice
 from adaroll_jax.maths.numbers import value_of, with_plain_decimals
 from adaroll_jax.maths.spelling import UPRIGHT, respell
 from adaroll_jax.maths.units import has_variable, split_unit
 
 
-class Answer(NamedTuple):
+class Normalised(NamedTuple):
     """An answer such as `(B) x = 2.5 cm`: its formula, and what only labels that formula."""
 
     formula: str
@@ -51,10 +50,10 @@ _SYNONYMS = [
 
 
 @functools.lru_cache(maxsize=4096)  # a gold is met once for each rollout
-def normalise(text: str) -> Answer:
+def normalise(text: str) -> Normalised:
     whole = respell(text)
     spaced = whole.replace(UPRIGHT, " ")
-    choice, rest = split_choice(spaced)
+    choice, rest = wording.split_choice(spaced)
     start = spaced.rfind(rest)  # the same part of `whole` still shows what was set as text
     rest = _QUANTIFIER.sub("", whole[start : start + len(rest)]).strip()
 
@@ -70,7 +69,7 @@ def normalise(text: str) -> Answer:
         name, formula = (f"({','.join(column)})" for column in zip(*pairs, strict=True))
     for pattern, plain in _SYNONYMS:
         formula = plain if pattern.fullmatch(formula) else formula
-    return Answer(formula, value_of(formula), name, frozenset().union(*measures), choice, whole)
+    return Normalised(formula, value_of(formula), name, frozenset().union(*measures), choice, whole)
 
 
 def squeezed(text: str) -> str:

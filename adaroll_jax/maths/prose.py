@@ -4,7 +4,6 @@ import re
 from typing import NamedTuple
 
 from adaroll_jax.maths import units, wording
-from adaroll_jax.maths.choices import split_choice
 
 # Told from prices, as in "$5 and $6", by having no space inside its dollars and no digit after.
 _DELIMITED = (
@@ -63,7 +62,7 @@ _MARKUP = [
 _BRACKETS = re.compile(r"(?<=[\w$%.]) \(([^()\\]*)\)")
 
 
-class Span(NamedTuple):
+class Mention(NamedTuple):
     """A formula with its unit, and where it stands in the text."""
 
     text: str
@@ -99,7 +98,9 @@ def opens_with_answer(text: str) -> bool:
     is_short = bool(re.fullmatch(r"(?:(?:an?|the) )?[A-Za-z]+", clause)) and (
         not re.search(r"\d", first_sentence(text)) or clause.lower() in ("yes", "no")
     )
-    return bool(_RUN.match(text) or split_choice(text)[0] or _YES_OR_NO.match(text) or is_short)
+    return bool(
+        _RUN.match(text) or wording.split_choice(text)[0] or _YES_OR_NO.match(text) or is_short
+    )
 
 
 def is_description(sentence: str) -> bool:
@@ -121,21 +122,21 @@ def is_conclusion(sentence: str, text: str) -> bool:
 
 def formula(text: str, *, is_first: bool) -> str:
     """The first or last formula. It is empty if the words around it take it back."""
-    spans = _spans(text)
+    mentions = _mentions(text)
     if not is_first:
-        spans = [span for span in spans if _HAS_VALUE.search(span.text)] or spans
-        if len(spans) > 1 and re.fullmatch(
+        mentions = [mention for mention in mentions if _HAS_VALUE.search(mention.text)] or mentions
+        if len(mentions) > 1 and re.fullmatch(
             r"[a-z ]*(?:,| and|, and) not | (?:rather than|instead of) ",
-            text[spans[-2].end : spans[-1].start],
+            text[mentions[-2].end : mentions[-1].start],
         ):
-            spans.pop()
-    if not spans or (is_first and spans[0].start):
+            mentions.pop()
+    if not mentions or (is_first and mentions[0].start):
         return ""
-    span = spans[0 if is_first else -1]
-    before, after = text[: span.start], text[span.end :]
-    if _CALCULATION.search(span.text):  # the words before it speak of its first term
-        return "" if wording.doubts(before) or wording.qualifies("", after) else span.text
-    return "" if wording.qualifies(before, after) else span.text
+    mention = mentions[0 if is_first else -1]
+    before, after = text[: mention.start], text[mention.end :]
+    if _CALCULATION.search(mention.text):  # the words before it speak of its first term
+        return "" if wording.doubts(before) or wording.qualifies("", after) else mention.text
+    return "" if wording.qualifies(before, after) else mention.text
 
 
 def phrases(text: str, *, is_first: bool) -> list[str]:
@@ -161,28 +162,30 @@ def _is_remark(inside: str) -> bool:
     return "=" in inside or any(map(wording.is_word, re.findall("[A-Za-z]+", inside)))
 
 
-def _spans(text: str) -> list[Span]:
+def _mentions(text: str) -> list[Mention]:
     """Runs of symbols, with those that words join into one calculation, range or hedge."""
-    spans: list[Span] = []
+    mentions: list[Mention] = []
     for run in _RUN.finditer(text):
-        if spans and run.start() < spans[-1].end:  # a part of the unit
-            if run.end() > spans[-1].end:
-                last = spans.pop()
-                spans.append(Span(last.text + text[last.end : run.end()], last.start, run.end()))
+        if mentions and run.start() < mentions[-1].end:  # a part of the unit
+            if run.end() > mentions[-1].end:
+                last = mentions.pop()
+                mentions.append(
+                    Mention(last.text + text[last.end : run.end()], last.start, run.end())
+                )
             continue
         if not re.search(r"[^\s().\[\]]", run[0]):
             continue
         end = units.end_of_unit(text, run.end())
-        span = Span(text[run.start() : end], run.start(), end)
-        if spans and (joint := _joint(text, spans[-1], span)):
-            last = spans.pop()
-            span = Span(last.text + joint + span.text, last.start, span.end)
-        spans.append(span)
-    return spans
+        mention = Mention(text[run.start() : end], run.start(), end)
+        if mentions and (joint := _joint(text, mentions[-1], mention)):
+            last = mentions.pop()
+            mention = Mention(last.text + joint + mention.text, last.start, mention.end)
+        mentions.append(mention)
+    return mentions
 
 
-def _joint(text: str, left: Span, right: Span) -> str:
-    """What stands between two spans that are one formula, and otherwise nothing."""
+def _joint(text: str, left: Mention, right: Mention) -> str:
+    """What stands between two mentions that are one formula, and otherwise nothing."""
     gap = text[left.end : right.start]
     if re.fullmatch(r"(?:[ /][A-Za-z]+){1,4} ", gap) and _GOES_ON.match(right.text):
         return " "
@@ -191,12 +194,12 @@ def _joint(text: str, left: Span, right: Span) -> str:
     if _ALTERNATIVE.fullmatch(gap):
         if gap.endswith(" and "):
             return " and "
-        measures = [units.measure(span.text) for span in (left, right)]
+        measures = [units.measure(mention.text) for mention in (left, right)]
         is_restated = all(measures) and measures[0] != measures[1]  # 120 minutes or 2 hours
         return "" if is_restated else " or "
     return ""
 
 
-def _has_unit(gap: str, right: Span) -> bool:
+def _has_unit(gap: str, right: Mention) -> bool:
     """ "18 in 3 days" is no ratio."""
     return gap in (" in ", " over ") and bool(units.measure(right.text))

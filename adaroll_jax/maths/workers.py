@@ -11,7 +11,7 @@ import threading
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from adaroll_jax.maths.grading import Formulas
+from adaroll_jax.maths.verdict import Formulas
 
 START_SECONDS = 120
 

@@ -121,25 +121,6 @@ class Architecture:
         except KeyError as missing:
             raise InputError(f"its config.json lacks {missing}") from None
 
-    def as_llama_config(self) -> dict[str, Any]:
-        """The config.json of a model that has none of its own."""
-        assert not any([self.qkv_bias, self.qk_norm, self.rope.stretch])
-        return {
-            "architectures": ["LlamaForCausalLM"],
-            "model_type": "llama",
-            "vocab_size": self.vocab_size,
-            "hidden_size": self.hidden_size,
-            "intermediate_size": self.mlp_size,
-            "num_hidden_layers": self.layers,
-            "num_attention_heads": self.heads,
-            "num_key_value_heads": self.kv_heads,
-            "head_dim": self.head_size,
-            "max_position_embeddings": self.max_positions,
-            "tie_word_embeddings": self.tied_embeddings,
-            "rms_norm_eps": self.norm_epsilon,
-            "rope_theta": self.rope.theta,
-        }
-
 
 def _gemma_attention(config: dict[str, Any]) -> dict[str, Any]:
     count, period = config["num_hidden_layers"], config["sliding_window_pattern"]
@@ -159,17 +140,18 @@ def _with_rope_of(kind: str, config: dict[str, Any]) -> dict[str, Any]:
     return config | {"rope_parameters": (config.get("rope_parameters") or {}).get(kind)}
 
 
-TINY_ARCHITECTURE = Architecture(
-    vocab_size=257,  # the bytes and a stop token
-    hidden_size=64,
-    mlp_size=128,
-    layers=2,
-    heads=4,
-    kv_heads=4,
-    head_size=16,
-    max_positions=2048,
-    rope=Rope(theta=100.0),  # its sequences are a dozen tokens long
-)
+TINY_CONFIG = {  # its config.json, when it is exported
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 257,  # the bytes and a stop token
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "tie_word_embeddings": True,
+    "rope_theta": 100.0,  # its sequences are a dozen tokens long
+}
+TINY_ARCHITECTURE = Architecture.from_hugging_face(TINY_CONFIG)
 LLAMA_3_2_3B = Architecture(
     vocab_size=128_256,
     hidden_size=3072,

@@ -30,18 +30,6 @@ class BaseModel(NamedTuple):
     folder: ModelFolder | None = None  # None for "tiny"
 
 
-def make_network(
-    shape: Architecture,
-    settings: Model,
-    mesh: jax.sharding.Mesh,
-    reuse: Reuse | None = None,
-    memory: int | None = None,
-) -> Network:
-    """`memory` is for devices that are only planned for, and so cannot be asked."""
-    how = replace(settings, source=TINY)  # where the weights come from makes no difference
-    return (reuse or Reuse()).made(Network.of, shape, how, mesh, memory)
-
-
 def shapes_of(source: str) -> Architecture:
     """Finds a model's architecture. It reads no file other than config.json."""
     if source == TINY:
@@ -61,14 +49,16 @@ def open_model(
     text_version: int = TEXT_VERSION,
 ) -> BaseModel:
     """Finds and checks `settings.source`. `seed` draws the adapters, and the weights of "tiny"."""
+
+    def network_of(shape: Architecture) -> Network:
+        how = replace(settings, source=TINY)  # where the weights come from makes no difference
+        return (reuse or Reuse()).made(Network, shape, how, mesh)
+
     if settings.source == TINY:
-        network = make_network(TINY_ARCHITECTURE, settings, mesh, reuse)
-        return BaseModel(
-            network,
-            replace(Tokenizer.of_bytes(), text_version=text_version),
-            partial(network.random_params, seed),
-        )
-    try:
+        network = network_of(TINY_ARCHITECTURE)
+        tokenizer = replace(Tokenizer.of_bytes(), text_version=text_version)
+        return BaseModel(network, tokenizer, partial(network.random_params, seed))
+    with as_input_error(f"Model.source {settings.source!r} cannot be loaded: "):
         folder = ModelFolder.find(settings.source)
         config = folder.json("config.json", required=True)
         shape = Architecture.from_hugging_face(config)
@@ -79,7 +69,7 @@ def open_model(
                 settings.source,
             )
             shape = replace(shape, tied_embeddings=False)
-        network = make_network(shape, settings, mesh, reuse)
+        network = network_of(shape)
         tokenizer = Tokenizer.from_folder(
             folder.path,
             folder.json("special_tokens_map.json") | folder.json("tokenizer_config.json"),
@@ -93,5 +83,3 @@ def open_model(
             )
         weights = StoredWeights(folder.weight_files(), network)
         return BaseModel(network, tokenizer, partial(weights.load, seed), folder)
-    except InputError as error:
-        raise InputError(f"Model.source {settings.source!r} cannot be loaded: {error}") from None

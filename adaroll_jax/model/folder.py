@@ -12,10 +12,12 @@ from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.base.paths import user_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_FILES = ["*config.json", "*token*.json", "chat_template.*", "model*.safetensors*"]
-_FILES += ["*.model", "vocab.json", "merges.txt"]
-LEGAL_FILES = ["[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "USE_POLICY*"]  # go with any copy
-_FILES += LEGAL_FILES
+# Beside config.json and the weights: the tokenizer, the stop tokens and the terms of use.
+COMPANION_FILES = [
+    *("token*.json", "*_tokens*.json", "*.model", "vocab.json", "merges.txt", "chat_template.*"),
+    *("generation_config.json", "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "USE_POLICY*"),
+]
+_FILES = ["config.json", "model*.safetensors*", *COMPANION_FILES]
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,37 @@ from jax.typing import DTypeLike
 
 from adaroll_jax.model.architecture import Architecture
 from adaroll_jax.model.attention import KeyValues
-from adaroll_jax.model.linear import Linear
-from adaroll_jax.model.lora import Lora
+from adaroll_jax.model.lora import ADAPTER_NAMES, Lora
+from adaroll_jax.model.products import matmul, times, times_transposed
 from adaroll_jax.model.rope import Rotation
 
 # (queries, the new keys and values) → what was attended to, and the keys and values to keep
 Attention = Callable[[jax.Array, KeyValues], tuple[jax.Array, KeyValues]]
+
+
+class Linear(nnx.Module):
+    """A linear layer. LoRA adapters are kept unmerged, so a frozen kernel needs no gradient."""
+
+    def __init__(
+        self, inputs: int, outputs: int, bias: bool = False, *, lora: Lora | None, rngs: nnx.Rngs
+    ) -> None:
+        self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), (inputs, outputs)))
+        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
+        self.lora = lora
+        if lora:
+            adapters = lora.initial(rngs.params(), (inputs, outputs))
+            self.lora_a, self.lora_b = (nnx.Param(adapters[name]) for name in ADAPTER_NAMES)
+
+    def __call__(self, x: jax.Array, transposed: bool) -> jax.Array:
+        """In x's precision. `transposed` says that the kernel is held as [out, in]."""
+        kernel = self.kernel[...].astype(x.dtype)
+        y = (times_transposed if transposed else times)(x, kernel).astype(x.dtype)
+        if self.bias is not None:
+            y += self.bias[...].astype(x.dtype)
+        if self.lora:
+            a, b = (adapter[...].astype(x.dtype) for adapter in (self.lora_a, self.lora_b))
+            y += self.lora.scale * matmul(matmul(x, a), b)
+        return y
 
 
 class GemmaNorm(nnx.Module):

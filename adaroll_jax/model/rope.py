@@ -126,10 +126,7 @@ class Rope:
     def rotation(self, positions: jax.Array, head_size: int) -> Rotation:
         """For positions [R, T]; computed once for all the layers."""
         angles = positions[:, None, :, None] * self.frequencies(head_size)
-        waves = (jnp.cos(angles), jnp.sin(angles))
+        waves = [jnp.cos(angles), jnp.sin(angles)]
         if isinstance(self.stretch, Yarn):
-            waves = (
-                waves[0] * self.stretch.attention_factor,
-                waves[1] * self.stretch.attention_factor,
-            )
+            waves = [wave * self.stretch.attention_factor for wave in waves]
         return Rotation(*jax.lax.optimization_barrier(waves))

@@ -1,4 +1,11 @@
-"""The transformer. Its layers are stacked on a leading axis and run by a scan."""
+"""The transformer. Its layers are stacked on a leading axis and run by a scan.
+
+A scan's backward pass would build a whole new gradient for every micro-batch, to be added and
+thrown away. Instead an *accumulator*, shaped like the stacked weights, is threaded through the
+scan, and each layer's gradient is added to the accumulator's cotangent. Give `jax.vjp` the sum so
+far as the cotangent of the accumulator that comes out, and the one that went in gets the new sum.
+The accumulator's own values are never read.
+"""
 
 from functools import partial
 from typing import Any
@@ -10,13 +17,11 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from adaroll_jax.model.accumulator import divert
 from adaroll_jax.model.architecture import Architecture
 from adaroll_jax.model.attention import Context, Kernel, KeyValues, attend_rows
 from adaroll_jax.model.layer import Layer, make_norm
-from adaroll_jax.model.linear import times_transposed
 from adaroll_jax.model.lora import Lora, Params
-from adaroll_jax.model.products import product
+from adaroll_jax.model.products import product, times_transposed
 from adaroll_jax.model.rope import Rotation
 
 NO_WINDOW = 2**30
@@ -57,7 +62,7 @@ class Transformer(nnx.Module):
 
         Rows are padded on the right, where causal attention keeps the padding out of sight. A row
         may hold several sequences: `offsets` [R, T] then gives each token's index in its own.
-        An `accumulator` takes the layers' gradient (see accumulator.py), and is handed back.
+        An `accumulator` takes the layers' gradient, and is handed back.
         """
         chex.assert_rank(tokens, 2)
         if offsets is None:
@@ -71,7 +76,7 @@ class Transformer(nnx.Module):
         def layer(carry: Any, sliced: Any) -> tuple[Any, KeyValues]:
             (x, accumulator), (number, weights, stored, window) = carry, sliced
             if accumulator is not None:
-                accumulator, weights = divert(accumulator, weights, number)
+                accumulator, weights = _divert(accumulator, weights, number)
             before = prompt._replace(stored=stored) if prompt else None
             attention = partial(
                 attend_rows, offsets=offsets, prompt=before, kernel=self.kernel, window=window
@@ -111,3 +116,27 @@ class Transformer(nnx.Module):
         if few_rows:
             return times_transposed(hidden, table.astype(self.dtype))
         return product("...h,vh->...v", hidden, table.astype(self.dtype))
+
+
+@jax.custom_vjp
+def _divert(accumulator: Params, weights: Params, layer: jax.Array) -> tuple[Params, Params]:
+    """Returns its inputs; the backward pass adds this layer's gradient to the accumulator.
+
+    `weights` are one layer's. `accumulator` has an entry only for the weights that are trained.
+    """
+    return accumulator, weights
+
+
+def _backward(layer: jax.Array, cotangents: tuple[Params, Params]) -> tuple[Params, None, None]:
+    total, gradient = cotangents
+
+    def added(path: tuple[Any, ...], stacked: jax.Array) -> jax.Array:
+        module, name = (entry.key for entry in path)
+        at = {"index": layer, "axis": 0, "allow_negative_indices": False}
+        so_far = jax.lax.dynamic_index_in_dim(stacked, **at)
+        return jax.lax.dynamic_update_index_in_dim(stacked, so_far + gradient[module][name], **at)
+
+    return jax.tree.map_with_path(added, total), None, None
+
+
+_divert.defvjp(lambda accumulator, weights, layer: ((accumulator, weights), layer), _backward)

@@ -1,19 +1,20 @@
-"""Between Hugging Face's safetensors and the transformer's stacked float32 weights."""
+"""The stacked float32 weights: from Hugging Face's safetensors, back to them, and a checksum."""
 
+import hashlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors
+from jax.tree_util import KeyPath
 
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.model import lora
 from adaroll_jax.model.network import Network, Params
-
-Place = tuple[Any, ...]  # a weight's path in the tree
 
 _NAMES = {
     "embed": "model.embed_tokens",
@@ -59,7 +60,7 @@ class StoredWeights:
         """The weights, on the network's mesh. `seed` draws the adapters, if it has any."""
         network = self._network
 
-        def read(path: Place, leaf: Any, sharding: jax.sharding.Sharding) -> jax.Array:
+        def read(path: KeyPath, leaf: Any, sharding: jax.sharding.Sharding) -> jax.Array:
             piece = partial(self._read_piece, path)  # a host reads only what its devices hold
             return jax.make_array_from_callback(leaf.shape, sharding, piece)
 
@@ -68,7 +69,7 @@ class StoredWeights:
         )
         return lora.join(network.new_adapters(seed), base) if network.lora else base
 
-    def _read_piece(self, path: Place, index: tuple[slice, ...]) -> np.ndarray:
+    def _read_piece(self, path: KeyPath, index: tuple[slice, ...]) -> np.ndarray:
         within = index[1:] if _is_stacked(path) else index  # layers are never divided
         within = within[::-1] if _is_transposed(path) else within
         parts = [self._readers[x].get_slice(x)[within] for x in _names(path, self._network)]
@@ -120,20 +121,39 @@ def hugging_face_tensors(network: Network, params: Params) -> Iterator[tuple[str
             yield name, part.T if _is_transposed(path) else part
 
 
+def checksum(weights: Params) -> str:
+    """Computed where the weights are, and the same on any mesh."""
+    return hashlib.sha256(np.asarray(_sums(weights)).astype("<u4").tobytes()).hexdigest()
+
+
+@jax.jit
+def _sums(weights: Params) -> jax.Array:
+    """For each array, a sum of its bits and indices mixed. Integers add up alike in any order."""
+
+    def of(x: jax.Array) -> jax.Array:
+        mixed = jax.lax.bitcast_convert_type(x, jnp.uint32)
+        for axis in range(x.ndim):
+            mixed = (mixed ^ (mixed >> 16)) * np.uint32(0x9E3779B1)
+            mixed += jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis)
+        return ((mixed ^ (mixed >> 15)) * mixed).sum(dtype=jnp.uint32)
+
+    return jnp.stack(list(map(of, jax.tree.leaves(weights))))
+
+
 def _base(tree: Params) -> Params:
     return lora.split(tree)[1] or tree
 
 
-def _names(path: Place, network: Network) -> list[str]:
+def _names(path: KeyPath, network: Network) -> list[str]:
     kind = "bias" if path[-1].key == "bias" else "weight"
     copies = network.shape.layers if _is_stacked(path) else 1
     names = _GEMMA_NAMES if network.shape.gemma_layers else _NAMES
     return [f"{names[path[-2].key].format(layer)}.{kind}" for layer in range(copies)]
 
 
-def _is_stacked(path: Place) -> bool:
+def _is_stacked(path: KeyPath) -> bool:
     return path[0].key == "layers"
 
 
-def _is_transposed(path: Place) -> bool:
+def _is_transposed(path: KeyPath) -> bool:
     return path[-1].key == "kernel"  # torch stores [out, in]

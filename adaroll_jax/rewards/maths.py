@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.data.settings import Data
-from adaroll_jax.maths.grading import Formulas, quick_grade
+from adaroll_jax.maths.verdict import Formulas, quick_grade
 from adaroll_jax.maths.workers import Workers
 from adaroll_jax.rewards.protocol import Grade, Pending, Reply, TrainerState, ready
 

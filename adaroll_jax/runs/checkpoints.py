@@ -23,8 +23,8 @@ from adaroll_jax.base.paths import in_bucket, plainly_named
 from adaroll_jax.grpo.update import Learner
 from adaroll_jax.model import lora
 from adaroll_jax.model.base_model import BaseModel
-from adaroll_jax.model.checksum import checksum
 from adaroll_jax.model.network import Network, Params
+from adaroll_jax.model.weights import checksum
 from adaroll_jax.runs.folder import is_whole
 from adaroll_jax.runs.state import State
 

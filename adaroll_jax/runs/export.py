@@ -15,17 +15,13 @@ import tokenizers
 
 from adaroll_jax.base.errors import InputError, check_name
 from adaroll_jax.base.paths import plainly_named, user_path
+from adaroll_jax.model.architecture import TINY_CONFIG
 from adaroll_jax.model.base_model import BaseModel
-from adaroll_jax.model.folder import LEGAL_FILES
+from adaroll_jax.model.folder import COMPANION_FILES
 from adaroll_jax.model.weights import hugging_face_tensors
 from adaroll_jax.runs.stored_model import Step, find_run, open_stored, stored_config
 
 SHARD_BYTES = 5 * 10**9
-_COPIED = (
-    *("generation_config.json", "token*.json", "*_tokens*.json", "chat_template.*"),
-    *("*.model", "vocab.json", "merges.txt"),
-    *LEGAL_FILES,
-)
 
 
 def export(
@@ -80,7 +76,7 @@ def _checked(out: str | os.PathLike[str], dtype: str) -> Path:
 def _write_description(folder: Path, model: BaseModel, dtype: str) -> None:
     if model.folder:
         config = model.folder.json("config.json")
-        for file in (file for pattern in _COPIED for file in model.folder.path.glob(pattern)):
+        for file in (x for pattern in COMPANION_FILES for x in model.folder.path.glob(pattern)):
             if file.is_file():
                 shutil.copyfile(file, folder / file.name)
         config["tie_word_embeddings"] = model.network.shape.tied_embeddings
@@ -91,7 +87,7 @@ def _write_description(folder: Path, model: BaseModel, dtype: str) -> None:
     else:
         backend, (end,) = model.tokenizer.backend, model.tokenizer.stop_ids
         assert isinstance(backend, tokenizers.Tokenizer)
-        config = model.network.shape.as_llama_config() | {"bos_token_id": None, "eos_token_id": end}
+        config = TINY_CONFIG | {"bos_token_id": None, "eos_token_id": end}
         backend.save(str(folder / "tokenizer.json"))
         described = {
             "tokenizer_class": "PreTrainedTokenizerFast",

@@ -10,10 +10,9 @@ from typing import Any, Self
 import numpy as np
 
 from adaroll_jax.base.errors import InputError
-from adaroll_jax.base.paths import any_path, resolved
+from adaroll_jax.base.paths import any_path, read_text, resolved
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.settings import Run
-from adaroll_jax.data.files.text import read_text
 from adaroll_jax.runs.folder import MAY_CHANGE_ON_RESUME, RunFolder
 from adaroll_jax.runs.logs import missing_steps
 from adaroll_jax.runs.records import read_record

@@ -8,9 +8,10 @@ import pytest
 from adaroll_jax.config.gin_loader import load_config
 from adaroll_jax.devices.largest_step import LargestStep
 from adaroll_jax.devices.targets import find_target
-from adaroll_jax.model.architecture import TINY_ARCHITECTURE
-from adaroll_jax.model.base_model import make_network, shapes_of
+from adaroll_jax.model.architecture import TINY_CONFIG
+from adaroll_jax.model.base_model import shapes_of
 from adaroll_jax.model.mesh import make_mesh
+from adaroll_jax.model.network import Network
 from adaroll_jax.sampling.slots.engine import Slots
 from tests.cli.commands import adaroll
 
@@ -20,7 +21,7 @@ HAS_GPU_COMPILER = any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in 
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
 def test_a_small_model_compiles_for_a_tpu_with_its_state_divided(tmp_path):
-    shape = TINY_ARCHITECTURE.as_llama_config() | {"num_hidden_layers": 1, "vocab_size": 4096}
+    shape = TINY_CONFIG | {"num_hidden_layers": 1, "vocab_size": 4096}
     (tmp_path / "config.json").write_text(json.dumps(shape))  # no weights, and no tokenizer
     settings = [f"Model.source = '{tmp_path}'", "Mesh.tensor = 2", "Allocation.batch_size = 2"]
     settings += ["Data.max_prompt_tokens = 9", "Sampling.max_new_tokens = 128"]  # for its kernel
@@ -50,7 +51,7 @@ def test_a_preset_is_planned_at_its_models_published_size_with_no_download(
 ):
     monkeypatch.setattr("huggingface_hub.snapshot_download", None)
     config = load_config(preset)
-    network = make_network(shapes_of(config.model.source), config.model, make_mesh(config.mesh))
+    network = Network(shapes_of(config.model.source), config.model, make_mesh(config.mesh))
     # Adam keeps two more of each weight that learns, and two counters.
     expected = 4 * (published + 3 * adapters if adapters else 3 * published) + 8
     assert LargestStep(config, network).state_bytes == expected

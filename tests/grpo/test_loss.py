@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from adaroll_jax import Objective
+from adaroll_jax import Model, Objective
 from adaroll_jax.grpo.batch import Batch
 from adaroll_jax.grpo.gradient import Gradient
 from adaroll_jax.grpo.loss import Shared
@@ -132,7 +132,7 @@ def test_a_wrong_shape_is_caught(llama):
 def test_temporaries_stay_far_below_the_full_logits(llama):
     rows, length, vocab = 8, 1024, 151_936
     small = llama[0].network
-    network = Network(dataclasses.replace(small.shape, vocab_size=vocab), small.mesh)
+    network = Network(dataclasses.replace(small.shape, vocab_size=vocab), Model(), small.mesh)
     tokens, each = np.zeros((rows, length), np.int32), np.zeros(rows, np.int32)
     batch = Batch(
         Prompts.pad([[1]], 2, 8), each, tokens, tokens == 0, tokens * 1.0, each, each == 0

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from adaroll_jax import Data, grade
-from adaroll_jax.maths.grading import quick_grade
+from adaroll_jax.maths.verdict import quick_grade
 from adaroll_jax.rewards.maths import MathsGrader
 
 # Model-labelled cases, sorted into kinds.

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from adaroll_jax.maths.grading import Formulas, quick_grade
+from adaroll_jax.maths.verdict import Formulas, quick_grade
 
 PIECES = [
     *" \n1$(){}[]\\*_#-,.=^/|aAx²√½°\x00\ud800٣ſİ",  # noqa: RUF001

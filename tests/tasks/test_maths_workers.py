@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from adaroll_jax import Data, grade
-from adaroll_jax.maths.grading import Formulas
+from adaroll_jax.maths.verdict import Formulas
 from adaroll_jax.maths.workers import Workers
 from adaroll_jax.rewards.maths import MathsGrader
 

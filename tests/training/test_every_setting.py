@@ -143,7 +143,7 @@ def refusal(config, _):
 
 def on_a_gpu(config, _):
     gpu = FakeDevice(0, "gpu", "NVIDIA H100", 0)
-    return Network.of(TINY_ARCHITECTURE, config.model, make_mesh(Mesh(), [gpu]), 1).compiler_options
+    return Network(TINY_ARCHITECTURE, config.model, make_mesh(Mesh(), [gpu]), 1).compiler_options
 
 
 class Endless:

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from adaroll_jax.base.errors import InputError
-from adaroll_jax.data.files.text import LARGEST_ROW
 
 logger = logging.getLogger(__name__)
 
 DELIMITERS = ",;\t|"
 LINES_ABOVE_HEADER = 20
+LARGEST_ROW = 1_000_000  # characters of question and answer
 _QUOTED = re.compile(r' *+"(?:[^"]|"")*+"')
 
 

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from adaroll_jax.base.errors import InputError, some_of
-from adaroll_jax.data.files.text import DEEPEST
 
 logger = logging.getLogger(__name__)
 
+DEEPEST = 50  # levels of brackets in a row
 # LaTeX commands that start as one of JSON's escapes does. \b and \f have no other likely use.
 _ESCAPE_LIKE = re.compile(
     r"(\\(?:[bf][a-zA-Z]{2,20}|t(?:imes|ext[a-z]{0,8}|heta|anh?|au|frac|riangle|ilde|herefore|o)"

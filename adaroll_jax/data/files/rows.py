@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 
 from adaroll_jax.base.errors import InputError, first_line
-from adaroll_jax.base.paths import plainly_named
+from adaroll_jax.base.paths import plainly_named, read_text
 from adaroll_jax.data.files.csv_rows import csv_rows
 from adaroll_jax.data.files.json_rows import json_rows
-from adaroll_jax.data.files.text import OTHER_ENCODING, read_text
 
 Rows = Iterable[tuple[str, Any]]  # where each row stands, and the row
+OTHER_ENCODING = (
+    "Save it as UTF-8, or name its encoding in Data.encoding or with --encoding. "
+    "Excel on Windows often writes cp1252."
+)
 
 
 def file_rows(path: Path, *columns: Sequence[str], encoding: str | None = None) -> Rows:

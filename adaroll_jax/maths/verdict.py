@@ -3,10 +3,9 @@
 import re
 from typing import NamedTuple
 
-from adaroll_jax.maths import prose, scraps
-from adaroll_jax.maths.choices import split_choice
+from adaroll_jax.maths import numbers, prose, wording
 from adaroll_jax.maths.finding import Place, Statement, enclosed_answer, final_statement
-from adaroll_jax.maths.normalising import Answer, has_words, normalise, squeezed
+from adaroll_jax.maths.normalising import Normalised, has_words, normalise, squeezed
 
 LONGEST_FORMULA = 1000  # characters; a longer one matches only the same text
 
@@ -41,15 +40,15 @@ def quick_grade(response: str, answer: str, strict: bool = False) -> int | Formu
     gold = normalise(answer)
     if statement.place is Place.WHOLE:
         return _compare(normalise(statement.text), gold)
-    if gold.value is not None and scraps.is_scrap(response):
-        return int(scraps.last_number(response) == gold.value)
+    if gold.value is not None and numbers.is_scrap(response):
+        return int(numbers.last_number(response) == gold.value)
     return _compare_prose(statement, gold)
 
 
-def _compare_prose(statement: Statement, gold: Answer) -> int | Formulas:
+def _compare_prose(statement: Statement, gold: Normalised) -> int | Formulas:
     """The gold decides whether a letter, words or a formula is looked for, but never which."""
     text, is_first = statement.text, statement.place is Place.START
-    letter, rest = split_choice(text) if is_first else ("", text)
+    letter, rest = wording.split_choice(text) if is_first else ("", text)
     if letter and gold.choice and (letter != gold.choice or not gold.formula):
         return int(letter == gold.choice)
     if letter and re.match(r"[^,;\n]", rest):  # "B) 40" and "B (40)"
@@ -72,7 +71,7 @@ def _compare_prose(statement: Statement, gold: Answer) -> int | Formulas:
     return found
 
 
-def _compare(given: Answer, gold: Answer) -> int | Formulas:
+def _compare(given: Normalised, gold: Normalised) -> int | Formulas:
     if given.whole and squeezed(given.whole) == squeezed(gold.whole):
         return 1
     if given.choice and gold.choice:
@@ -103,7 +102,7 @@ def _compare(given: Answer, gold: Answer) -> int | Formulas:
     return Formulas(_for_algebra(given), _for_algebra(gold))
 
 
-def _for_algebra(answer: Answer) -> str:
+def _for_algebra(answer: Normalised) -> str:
     """The parser would misread a number such as `5e3`, `1,080` or `2 million`."""
     if answer.value is None:
         return answer.formula
