@@ -7,7 +7,7 @@ from adaroll_jax import Model, Sampling
 from adaroll_jax.devices.random_steps import random_steps
 from adaroll_jax.model.architecture import LLAMA_3_2_3B, TINY_ARCHITECTURE
 from experiments.speed.job import PHASES, Job
-from experiments.speed.race import Entrant, WorkerFailedError, race
+from experiments.speed.race import WorkerFailedError, race
 from tests.cli.commands import adaroll
 
 
@@ -41,10 +41,11 @@ def test_bench_reports_shares_of_the_rates_that_it_measures(monkeypatch):
 @pytest.mark.slow
 def test_a_worker_reports_each_step_with_every_group_mixed(llama_folder):
     rows = [{"question": f"{n}+2", "answer": str(n)} for n in range(8)]
-    job = Job(str(llama_folder), rows, 4, 8, 5, 32, "float32", {"Allocation.strategy": "adaroll"})
-    (steps,) = race([Entrant("adaroll", job)], memory_cap=None)
+    sizes = {"new_tokens": 5, "micro_batch": 32}
+    job = Job(str(llama_folder), rows, steps=2, dtype="float32", strategy="adaroll", **sizes)
+    (steps,) = race([job], turns=2, memory_cap=None)
     assert [step["mixed_groups"] for step in steps] == [1, 1]
     assert steps[0]["compile"] > steps[1]["compile"] == 0
     assert sum(steps[1][phase] for phase in PHASES) <= steps[1]["seconds"]
-    with pytest.raises(WorkerFailedError, match="no such folder"):
-        race([Entrant("adaroll", dataclasses.replace(job, model="/absent"))], memory_cap=None)
+    with pytest.raises(WorkerFailedError, match="No module named"):
+        race([dataclasses.replace(job, worker="absent")], turns=1, memory_cap=None)

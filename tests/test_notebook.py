@@ -6,20 +6,18 @@ import nbformat
 import numpy as np
 import pytest
 
-EXPERIMENTS = Path(__file__).parents[1] / "experiments"
+TOUR = Path(__file__).parents[1] / "experiments/solver/tour.ipynb"
 
 
 @pytest.mark.slow
 def test_the_solver_tour_runs(tmp_path, monkeypatch):
-    if not (EXPERIMENTS / "../../shared/data/pass_rates").is_dir():
+    if not (TOUR.parents[3] / "shared/data/pass_rates").is_dir():
         rng = np.random.default_rng(0)
         rows = [f"{s},50" for s in rng.binomial(50, rng.beta(0.4, 0.7, size=2000))]
         (tmp_path / "drawn.csv").write_text("\n".join(["successes,attempts", *rows]))
         monkeypatch.setenv("ADAROLL_PASS_RATES", str(tmp_path / "drawn.csv"))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    notebook = nbclient.execute(
-        nbformat.read(EXPERIMENTS / "solver_tour.ipynb", 4), cwd=EXPERIMENTS
-    )
+    notebook = nbclient.execute(nbformat.read(TOUR, 4), cwd=TOUR.parent)
 
     shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", [])]
     text = "\n".join(data.get("text/plain", "") for data in shown)

@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     add("--num-processes", metavar="P", type=int)
     add("--process-id", metavar="I", type=int, help="from 0 to P - 1")
+    parser.set_defaults(has_own_cache="JAX_COMPILATION_CACHE_DIR" in os.environ)
 
 
 @contextlib.contextmanager

@@ -7,8 +7,6 @@ from typing import Any
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.cli import cluster, options
 
-MOST_SEEDS = 1000
-
 
 def register(commands: Any) -> None:
     summary = "Train several configs on the same seeds, and say which is better. It resumes."
@@ -24,13 +22,8 @@ def register(commands: Any) -> None:
         type=float,
         help="the pass@1 to reach (default: the baseline's last)",
     )
-    add(
-        "--learning-rates",
-        metavar="RATE",
-        type=float,
-        nargs="+",
-        help="first choose each config's best of these, on other seeds",
-    )
+    tuned = "first choose each config's best of these, on other seeds"
+    add("--learning-rates", metavar="RATE", type=float, nargs="+", help=tuned)
     add("--tuning-seeds", metavar="S", type=int, help="how many seeds a rate gets (default: 2)")
     options.add_gin_param(parser, "Run.steps = 100")
     add("--json", action="store_true", help="print one JSON object")
@@ -39,17 +32,9 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options.require_at_least(arguments, seeds=1, first_seed=0)
-    if arguments.seeds > MOST_SEEDS:
-        raise InputError(f"--seeds is how many, at most {MOST_SEEDS}, not {arguments.seeds}")
-    if arguments.target is not None and not 0 <= arguments.target <= 1:
-        raise InputError(f"--target must be from 0 to 1, not {arguments.target}")
-    tuning = {"learning_rates": arguments.learning_rates}
-    if arguments.tuning_seeds is not None:
-        if not arguments.learning_rates:
-            raise InputError("--tuning-seeds needs --learning-rates")
-        options.require_at_least(arguments, tuning_seeds=1)
-        tuning["tuning_seeds"] = arguments.tuning_seeds
+    options.require_at_least(arguments, seeds=1, first_seed=0, tuning_seeds=1)
+    if arguments.tuning_seeds and not arguments.learning_rates:
+        raise InputError("--tuning-seeds needs --learning-rates")
 
     from adaroll_jax.config.gin_loader import load_config
     from adaroll_jax.study.compare import by_file_name, compare
@@ -59,8 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
     for config in configs.values():
         options.find_config_modules(config)
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+    names = ("target", "learning_rates", "tuning_seeds")
+    given = {name: x for name in names if (x := getattr(arguments, name)) is not None}
     with cluster.joined(arguments):
-        comparison = compare(
-            configs, arguments.workdir, seeds=seeds, target=arguments.target, **tuning
-        )
+        comparison = compare(configs, arguments.workdir, seeds=seeds, **given)
     print(json.dumps(comparison) if arguments.json else comparison)

@@ -93,11 +93,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     logger, warnings = logging.getLogger("adaroll_jax"), _Warnings(logging.WARNING)
     logger.addHandler(warnings)
-    logger.propagate = (
-        False  # a dependency gives the root logger a handler, which would repeat them
-    )
+    logger.propagate = False  # a dependency's handler on the root logger would repeat them
     logging.getLogger("absl").addFilter(_is_news)
-    arguments.has_own_cache = "JAX_COMPILATION_CACHE_DIR" in os.environ
     _keep_compiled_programs()
     _use_most_of_a_gpu()
     if isinstance(sys.stdout, io.TextIOWrapper):

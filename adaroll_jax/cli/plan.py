@@ -19,12 +19,7 @@ def register(commands: Any) -> None:
     parser = commands.add_parser("plan", help=summary, description=summary)
     add = parser.add_argument
     add("config", metavar="CONFIG", help="a .gin file or a preset")
-    add(
-        "--topology",
-        metavar="NAME",
-        required=True,
-        help="such as v5e-16, v6e-8, h100, h100-8 or l4",
-    )
+    add("--topology", metavar="NAME", required=True, help="such as v5e-16, h100, h100-8 or l4")
     options.add_gin_param(parser, "Sampling.slots = 128")
     add("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=run)

@@ -11,10 +11,7 @@ def register(commands: Any) -> None:
     parser = commands.add_parser("report", help=summary, description=summary)
     add = parser.add_argument
     add(
-        "folders",
-        metavar="DIR",
-        nargs="+",
-        help="a --workdir of train or compare; the baseline first",
+        "folders", metavar="DIR", nargs="+", help="workdirs of train or compare; the baseline first"
     )
     add("--out", metavar="FILE", default="report.html", help="default: report.html")
     parser.set_defaults(run=run)
@@ -24,12 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
     out = options.output_file("--out", arguments.out, (".html", ".htm"))
     assert out
 
-    from adaroll_jax.base.paths import write_text
-    from adaroll_jax.study.history import find_arms
-    from adaroll_jax.study.report import render_report
-    from adaroll_jax.study.tuning import find_tunings
+    from adaroll_jax.study.report import write_report
 
-    page = render_report(find_arms(arguments.folders), find_tunings(arguments.folders))
-    out.parent.mkdir(parents=True, exist_ok=True)
-    write_text(out, page.encode(errors="replace").decode())  # text may hold half a surrogate pair
+    write_report(arguments.folders, out)
     print(out)

@@ -1,4 +1,8 @@
-"""Plans in a child process, since a compiler reads its environment once, as it loads."""
+"""Compiles a step for devices that are not on this machine, and counts its memory.
+
+That happens in a child process, since a compiler reads its environment once, as it loads. The
+child is this module: it reads a request as JSON, and prints the plan as JSON.
+"""
 
 import importlib.util
 import json
@@ -7,25 +11,31 @@ import subprocess
 import sys
 from typing import Any
 
+import jax
+from jax.experimental import topologies
+
 from adaroll_jax.base.errors import InputError
+from adaroll_jax.config.components import check_objective
 from adaroll_jax.config.config import Config
-from adaroll_jax.devices.targets import Slice, Target
+from adaroll_jax.devices.largest_step import LargestStep
+from adaroll_jax.devices.targets import GpuNode, Target, find_target
+from adaroll_jax.model.base_model import shapes_of
+from adaroll_jax.model.mesh import make_mesh
+from adaroll_jax.model.network import Network
 
 
 def plan(config: Config, target: Target) -> dict[str, Any]:
     """Bytes a chip in each phase of a step, and whether the step `fits`."""
-    environment = (
-        os.environ
-        | _for_its_compiler(target)
-        | {
-            "JAX_PLATFORMS": "cpu",
-            "JAX_ENABLE_COMPILATION_CACHE": "false",  # loading from it needs the chips
-            "JAX_DISABLE_MOST_OPTIMIZATIONS": "false",
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-        }
-    )
+    environment = {
+        **os.environ,
+        **_for_its_compiler(target),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_ENABLE_COMPILATION_CACHE": "false",  # loading from it needs the chips
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "false",
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+    }
     done = subprocess.run(
-        [sys.executable, "-P", "-m", "adaroll_jax.devices.compiler"],
+        [sys.executable, "-P", "-m", __name__],
         input=json.dumps({"settings": config.bindings(), "topology": target.name}),
         stdout=subprocess.PIPE,
         env=environment,
@@ -40,7 +50,7 @@ def plan(config: Config, target: Target) -> dict[str, Any]:
 
 
 def _for_its_compiler(target: Target) -> dict[str, str]:
-    if not isinstance(target, Slice):
+    if isinstance(target, GpuNode):
         if not any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13)):
             raise InputError('planning needs the GPU compiler, on Linux: run pip install ".[cuda]"')
         return {"TPU_SKIP_MDS_QUERY": "1"}
@@ -53,3 +63,48 @@ def _for_its_compiler(target: Target) -> dict[str, str]:
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # it takes no chip, so needs no lock on them
         "TPU_LOG_DIR": "disabled",
     }
+
+
+def _absent_devices(target: Target) -> list[jax.Device]:
+    if isinstance(target, GpuNode):
+        return topologies.get_topology_desc(
+            target.name, "cuda", target_config=target.description, topology=f"1x1x{target.chips}"
+        ).devices
+    return topologies.get_topology_desc(
+        platform="tpu",
+        topology_name=f"{target.generation}:{target.grid}",
+        chip_config_name="megacore" if target.cores_a_chip == 2 else "default",
+        chips_per_host_bounds=(2, 2, 1) if target.chips > 1 else (1, 1, 1),
+        num_slices=1,
+    ).devices
+
+
+def _compile_for(config: Config, target: Target) -> dict[str, Any]:
+    mesh = make_mesh(config.mesh, _absent_devices(target))
+    check_objective(config.objective)
+    network = Network(shapes_of(config.model.source), config.model, mesh, memory=target.memory)
+    step = LargestStep(config, network)
+    for phase in step.phases():
+        print(f"Compiling {phase} for {target.name}", file=sys.stderr, flush=True)
+    peak = max(step.peaks.values())
+    return {
+        "topology": target.name,
+        "chips": target.chips,
+        "mesh": dict(mesh.shape),
+        "decode_tensor": network.decoding_mesh.shape["tensor"],
+        "state_bytes": step.state_bytes,
+        **{f"{phase}_bytes": size for phase, size in step.peaks.items()},
+        "peak_bytes": peak,
+        "limit_bytes": target.memory,
+        "fits": peak <= target.memory,
+    }
+
+
+if __name__ == "__main__":
+    request = json.load(sys.stdin)
+    try:
+        config = Config.from_bindings(request["settings"])
+        answer = _compile_for(config, find_target(request["topology"]))
+    except InputError as error:
+        answer = {"error": str(error)}
+    print("\n" + json.dumps(answer))

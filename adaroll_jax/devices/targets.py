@@ -62,6 +62,27 @@ class GpuNode(NamedTuple):
     def memory(self) -> int:
         return int(GPU_SHARE * self.gib * GIB)
 
+    @property
+    def description(self) -> str:
+        """XLA's GpuTargetConfigProto. The rates are typical, and only steer its fusions."""
+        return f"""
+        platform_name: "CUDA"
+        device_description_str: "{self.model}"
+        dnn_version_info {{ major: 9 minor: 8 }}
+        gpu_device_info {{
+            cuda_compute_capability {{ major: {self.capability[0]} minor: {self.capability[1]} }}
+            core_count: {self.multiprocessors}
+            device_memory_size: {int(self.gib * GIB)}
+            shared_memory_per_core: {self.shared_kib * 1024}
+            shared_memory_per_block_optin: {(self.shared_kib - 1) * 1024}
+            shared_memory_per_block: 49152
+            threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 1536
+            block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+            registers_per_core_limit: 65536 registers_per_block_limit: 65536
+            fpus_per_core: 128 clock_rate_ghz: 1.7
+            memory_bandwidth: 2000000000000 l2_cache_size: 41943040
+        }}"""
+
 
 GPU_NODES = {
     x.name: x

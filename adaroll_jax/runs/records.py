@@ -15,7 +15,7 @@ def write_record(path: Path, record: dict[str, Any]) -> None:
     write_text(path, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1) + "\n")
 
 
-def read_record(path: Path, check: Callable[[dict[str, Any]], None]) -> dict[str, Any] | None:
+def read_record(path: Path, check: Callable[[dict[str, Any]], Any]) -> dict[str, Any] | None:
     """None if there is no such file. `check` raises if an entry is missing or cannot be used."""
     if not path.exists():
         return None

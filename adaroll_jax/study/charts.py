@@ -12,10 +12,9 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from adaroll_jax.study.history import History
+from adaroll_jax.study.run_log import ArmLogs, RunLog
 from adaroll_jax.study.statistics import on_one_grid
 
-Arms = dict[str, list[History]]
 POINTS = 40  # that a figure logged at each step is averaged down to
 FINE_POINTS = 200  # the same for a diagnostic, whose sudden changes matter
 SHARES = ("0", "up to 1/4", "to 1/2", "to 3/4", "under 1", "1")
@@ -27,14 +26,9 @@ def line_styles() -> Iterator[tuple[str, str]]:
     return itertools.cycle(itertools.product(["solid", "dashed", "dotted"], colours))
 
 
-def _styled(arms: Arms) -> Iterator[tuple[list[History], dict[str, Any]]]:
-    for (name, runs), (line, colour) in zip(arms.items(), line_styles(), strict=False):
-        # To matplotlib, dollars open a formula, and a leading underscore hides a label.
-        label = name.encode(errors="replace").decode().replace("$", r"\$")
-        yield (
-            runs,
-            {"label": " " * name.startswith("_") + label, "color": colour, "linestyle": line},
-        )
+def _styled(arms: ArmLogs) -> Iterator[tuple[list[RunLog], dict[str, Any]]]:
+    for runs, (line, colour) in zip(arms.values(), line_styles(), strict=False):
+        yield runs, {"color": colour, "linestyle": line}
 
 
 def _averaged(values: np.ndarray, points: int) -> list[float]:
@@ -43,7 +37,7 @@ def _averaged(values: np.ndarray, points: int) -> list[float]:
     return [values[start : start + length].mean() for start in range(0, len(values), length)]
 
 
-def learning_curves(axes: Axes, arms: Arms, cost: str, figure: str = "pass@1") -> None:
+def learning_curves(axes: Axes, arms: ArmLogs, cost: str, figure: str = "pass@1") -> None:
     """The band is one standard error over seeds."""
     for runs, style in _styled(arms):
         if evaluated := [run for run in runs if len(run.curve(cost, figure)[0])]:
@@ -63,27 +57,25 @@ def learning_curves(axes: Axes, arms: Arms, cost: str, figure: str = "pass@1") -
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
-def rewards(axes: Axes, arms: Arms) -> None:
+def rewards(axes: Axes, arms: ArmLogs) -> None:
     """Nothing is drawn if the reward is only success, which pass@1 shows already."""
     if any(run.has_graded_reward for runs in arms.values() for run in runs):
         learning_curves(axes, arms, "rollouts", "reward")
 
 
-def mixed_groups(axes: Axes, arms: Arms) -> None:
+def mixed_groups(axes: Axes, arms: ArmLogs) -> None:
     for runs, style in _styled(arms):
         if started := [run for run in runs if run.metrics]:
             steps = min(len(run.metrics) for run in started)
             spent = np.mean([run.spent("rollouts")[1 : steps + 1] for run in started], axis=0)
-            shares = np.mean(
-                [[x["mixed_groups"] for x in run.metrics[:steps]] for run in started], 0
-            )
+            shares = np.mean([run.series("mixed_groups")[1][:steps] for run in started], axis=0)
             axes.plot(_averaged(spent, POINTS), _averaged(shares, POINTS), marker=".", **style)
     axes.set(xlabel="rollouts generated", ylabel="groups with both outcomes", ylim=(-0.03, 1.03))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def by_step(axes: Axes, arms: Arms, name: str, unit: str, *, per_rollout: bool = False) -> None:
+def by_step(axes: Axes, arms: ArmLogs, name: str, unit: str, *, per_rollout: bool = False) -> None:
     """A line for each seed, since a mean would hide the one that went wrong."""
     for runs, style in _styled(arms):
         for run in runs:
@@ -99,7 +91,7 @@ def by_step(axes: Axes, arms: Arms, name: str, unit: str, *, per_rollout: bool =
         axes.set_ylim(-0.03 * top, 1.05 * top)  # or the frame would hide a line at 0
 
 
-def beliefs(axes: Axes, run: History) -> None:
+def beliefs(axes: Axes, run: RunLog) -> None:
     """A band for each tenth of the believed pass rate, stacked from the lowest."""
     if not (rows := [row for row in run.beliefs if sum(row["counts"])]):
         return
@@ -115,7 +107,7 @@ def beliefs(axes: Axes, run: History) -> None:
     axes.figure.colorbar(ScalarMappable(cmap=colours), ax=axes, label="believed pass rate")
 
 
-def group_sizes(axes: Axes, arms: Arms) -> None:
+def group_sizes(axes: Axes, arms: ArmLogs) -> None:
     """By the data's levels if every run logged them, and otherwise by the share of successes."""
     by_level = all(
         any("levels" in row for row in run.metrics) for runs in arms.values() for run in runs

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adaroll_jax.base.progress import CUT_OFF_WARNING
-from adaroll_jax.study.history import History
+from adaroll_jax.study.run_log import RunLog
 
 LEAST_STEPS = 10  # before a trend means anything
 COLLAPSED, EXPLODED = 0.2, 2.0  # entropy at the end, over entropy at the start
@@ -36,7 +36,7 @@ class Finding(NamedTuple):
     text: str
 
 
-def findings(run: History) -> list[Finding]:
+def findings(run: RunLog) -> list[Finding]:
     """Likely causes come before their symptoms."""
     checks = (
         _grades,
@@ -52,7 +52,7 @@ def findings(run: History) -> list[Finding]:
     return [finding for check in checks for finding in check(run)]
 
 
-def findings_of_arm(runs: Sequence[History]) -> list[dict[str, Any]]:
+def findings_of_arm(runs: Sequence[RunLog]) -> list[dict[str, Any]]:
     """Each finding once, with the seeds that have it, and the text of the first of them."""
     found: dict[str, dict[str, Any]] = {}
     for run in runs:
@@ -62,7 +62,7 @@ def findings_of_arm(runs: Sequence[History]) -> list[dict[str, Any]]:
     return list(found.values())
 
 
-def _grades(run: History) -> Iterator[Finding]:
+def _grades(run: RunLog) -> Iterator[Finding]:
     if (share := _late_per_rollout(run, "ungraded")) > MANY:
         yield Finding(
             "Many rollouts have no reward",
@@ -77,7 +77,7 @@ def _grades(run: History) -> Iterator[Finding]:
         )
 
 
-def _entropy(run: History) -> Iterator[Finding]:
+def _entropy(run: RunLog) -> Iterator[Finding]:
     steps, values = run.series("entropy")
     if len(values) < LEAST_STEPS:
         return
@@ -105,7 +105,7 @@ def _entropy(run: History) -> Iterator[Finding]:
         )
 
 
-def _signal(run: History) -> Iterator[Finding]:
+def _signal(run: RunLog) -> Iterator[Finding]:
     if len(run.metrics) < LEAST_STEPS:
         return
     if not any(any(row["successes"]) for row in run.metrics):
@@ -132,7 +132,7 @@ def _signal(run: History) -> Iterator[Finding]:
         )
 
 
-def _updates(run: History) -> Iterator[Finding]:
+def _updates(run: RunLog) -> Iterator[Finding]:
     if skipped := [row["step"] for row in run.metrics if row.get("grad_norm", 0) is None]:
         yield Finding(
             "Some gradients were not finite",
@@ -163,7 +163,7 @@ def _updates(run: History) -> Iterator[Finding]:
         )
 
 
-def _lengths(run: History) -> Iterator[Finding]:
+def _lengths(run: RunLog) -> Iterator[Finding]:
     before, cut_off = _ends(run, "cut_off")
     if cut_off >= CUT_OFF_WARNING:
         advice = (
@@ -187,7 +187,7 @@ def _lengths(run: History) -> Iterator[Finding]:
         )
 
 
-def _tools(run: History) -> Iterator[Finding]:
+def _tools(run: RunLog) -> Iterator[Finding]:
     for name, (title, remedy) in TOOL_FAILURES.items():
         if (rate := _late_per_rollout(run, name)) > MANY:
             yield Finding(title, f"The last steps had {rate:.2f} such calls a rollout. {remedy}.")
@@ -200,7 +200,7 @@ def _tools(run: History) -> Iterator[Finding]:
         )
 
 
-def _rewards(run: History) -> Iterator[Finding]:
+def _rewards(run: RunLog) -> Iterator[Finding]:
     """One reward is climbed while success stands still."""
     if len(run.reward_names) < 2 or len(run.evaluations) < 2 or _has_gained(run):
         return
@@ -217,7 +217,7 @@ def _rewards(run: History) -> Iterator[Finding]:
             return
 
 
-def _held_out(run: History) -> Iterator[Finding]:
+def _held_out(run: RunLog) -> Iterator[Finding]:
     if len(run.evaluations) < 2 or len(run.metrics) < LEAST_STEPS:
         return
     first, last = run.evaluations[0], run.evaluations[-1]
@@ -248,7 +248,7 @@ def _held_out(run: History) -> Iterator[Finding]:
         )
 
 
-def _unsolved(run: History) -> Iterator[Finding]:
+def _unsolved(run: RunLog) -> Iterator[Finding]:
     """Where most questions are unsolved, the model is the likelier cause."""
     record = run.never_solved
     if record and record["questions"] and record["count"] < MANY * record["asked"]:
@@ -271,16 +271,16 @@ def _late(values: np.ndarray) -> float:
     return _early(values[::-1])
 
 
-def _ends(run: History, name: str) -> tuple[float, float]:
+def _ends(run: RunLog, name: str) -> tuple[float, float]:
     values = run.series(name)[1]
     return _early(values), _late(values)
 
 
-def _late_per_rollout(run: History, name: str) -> float:
+def _late_per_rollout(run: RunLog, name: str) -> float:
     return _late(run.series(name, per_rollout=True)[1])
 
 
-def _rose(run: History, name: str) -> bool:
+def _rose(run: RunLog, name: str) -> bool:
     """By more than three times its noise from step to step, which suits a reward of any scale."""
     values = run.series(name)[1]
     if len(values) < LEAST_STEPS:
@@ -288,13 +288,13 @@ def _rose(run: History, name: str) -> bool:
     return _late(values) - _early(values) > 3 * np.diff(values).std() / math.sqrt(2)
 
 
-def _has_gained(run: History) -> bool:
+def _has_gained(run: RunLog) -> bool:
     """Whether held-out pass@1 has risen by more than its noise."""
     start, end = (run.evaluations[at]["pass@1"] for at in (0, -1))
     return end - start > _noise(run, start, end)
 
 
-def _noise(run: History, one: float, other: float) -> float:
+def _noise(run: RunLog, one: float, other: float) -> float:
     """Three standard errors, at most, of the difference between two evaluations' pass@1."""
     rollouts = run.evaluated_rollouts or math.inf
     return max(3 * math.sqrt((one * (1 - one) + other * (1 - other)) / rollouts), LEAST_CHANGE)

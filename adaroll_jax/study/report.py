@@ -6,6 +6,7 @@ import io
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -13,13 +14,14 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from adaroll_jax.base.paths import any_path, write_text
+from adaroll_jax.runs.records import read_record
 from adaroll_jax.study import charts, wording
-from adaroll_jax.study.charts import Arms
 from adaroll_jax.study.findings import findings, findings_of_arm
-from adaroll_jax.study.history import History
+from adaroll_jax.study.run_log import TUNING_FILE, ArmLogs, RunLog, find_arms
 from adaroll_jax.study.statistics import summarise
 
-Chart = Callable[[Axes, Arms], None]
+Chart = Callable[[Axes, ArmLogs], None]
 CHARTS: dict[str, Chart] = {
     "Reward against rollouts": charts.rewards,
     "pass@1 against rollouts": partial(charts.learning_curves, cost="rollouts"),
@@ -49,7 +51,17 @@ COUNTS = {  # each is drawn for a rollout
 STEPS_SHOWN = 3  # of the training rollouts: the first, one from the middle, and the last
 
 
-def render_report(arms: Arms, tunings: Sequence[dict[str, Any]] = ()) -> str:
+def write_report(folders: Sequence[str], out: Path) -> None:
+    """Of the runs or comparisons in `folders`."""
+    arms = find_arms(folders)
+    # Wording a tuning reads each of its entries, and so checks it.
+    tunings = [read_record(any_path(x) / TUNING_FILE, wording.tuning_results) for x in folders]
+    page = render_report(arms, [tuning for tuning in tunings if tuning])
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_text(out, page.encode(errors="replace").decode())  # text may hold half a surrogate pair
+
+
+def render_report(arms: ArmLogs, tunings: Sequence[dict[str, Any]] = ()) -> str:
     finished = {name: [run for run in runs if run.finished] for name, runs in arms.items()}
     unfinished = [
         f"{name} (seed {run.seed}, at step {len(run.metrics)})"
@@ -71,7 +83,7 @@ def render_report(arms: Arms, tunings: Sequence[dict[str, Any]] = ()) -> str:
         arms={name: _details(runs) for name, runs in arms.items()},
         verdicts=wording.verdicts(summary) if summary else [],
         tables=wording.tables(summary) if summary else [],
-        tunings=[(wording.tuning_table(x), wording.tuning_notes(x)) for x in tunings],
+        tunings=list(map(wording.tuning_results, tunings)),
         unfinished=unfinished,
         legend=list(zip(arms, charts.line_styles(), strict=False)),
         charts={title: _picture(draw, drawn) for title, draw in CHARTS.items()},
@@ -83,7 +95,7 @@ def render_report(arms: Arms, tunings: Sequence[dict[str, Any]] = ()) -> str:
     )
 
 
-def _diagnostic_charts(arms: Arms) -> tuple[dict[str, Chart], list[str]]:
+def _diagnostic_charts(arms: ArmLogs) -> tuple[dict[str, Chart], list[str]]:
     """The charts by title, and the titles of the figures that are left out for being always 0."""
     runs = [run for seeds in arms.values() for run in seeds]
     figures = FIGURES | {name: (title, "for each rollout") for name, title in COUNTS.items()}
@@ -100,7 +112,7 @@ def _diagnostic_charts(arms: Arms) -> tuple[dict[str, Chart], list[str]]:
     return drawn, all_zero
 
 
-def _details(runs: list[History]) -> dict[str, Any]:
+def _details(runs: list[RunLog]) -> dict[str, Any]:
     """An arm's findings, and the rollouts and questions of the seed that has the most findings."""
     run = max(runs, key=lambda run: len(findings(run)))
     return {
@@ -129,7 +141,7 @@ def _of_some_steps(rows: list[dict[str, Any]], count: int) -> list[dict[str, Any
     return [row for row in rows if row["step"] in kept]
 
 
-def _picture(draw: Callable[[Axes, Any], None], data: Arms | History) -> str | None:
+def _picture(draw: Callable[[Axes, Any], None], data: ArmLogs | RunLog) -> str | None:
     """An SVG file in base64; None if there is nothing to draw. The page itself has the legend."""
     figure = Figure(figsize=(4.8, 3.1))
     axes = figure.subplots(gridspec_kw={"left": 0.16, "right": 0.96, "bottom": 0.16, "top": 0.94})

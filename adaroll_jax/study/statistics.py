@@ -1,32 +1,71 @@
-"""A comparison's figures: each arm's means, its verdicts, and the cost of an accuracy."""
+"""A comparison's figures: means over seeds with 95% intervals, and the cost of an accuracy."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
-from adaroll_jax.study.history import History
-from adaroll_jax.study.intervals import (
-    ANY_NUMBER,
-    DIFFERENCE_OF_SHARES,
-    NARROWEST,
-    SHARE,
-    Estimate,
-    estimate,
-    seeds_to_decide,
-    verdict,
-)
-from adaroll_jax.study.wording import describe, table
+from adaroll_jax.study.run_log import ArmLogs, RunLog
 
-# With three names that were defined here, and that programs still import from here.
-__all__ = ["cost_to_reach", "describe", "estimate", "on_one_grid", "summarise", "table"]
-
+Estimate = dict[str, float | None]  # mean, low and high; None where unknown or never reached
+ANY_NUMBER, SHARE, DIFFERENCE_OF_SHARES = (-math.inf, math.inf), (0, 1), (-1, 1)
+NARROWEST = 0.001  # the least half-width for a share, which tables print to three decimals
+POWER = 0.8
+MOST_SEEDS = 1000
 RESAMPLES = 1000
 CURVE_POINTS = 401
 
 
+def estimate(
+    values: Sequence[float], bounds: tuple[float, float] = ANY_NUMBER, least_spread: float = 0.0
+) -> Estimate:
+    """With Student's t interval, which takes two values or more.
+
+    Args:
+        values: one for each seed.
+        bounds: the range of the true mean. Cutting the interval to it loses no coverage.
+        least_spread: a floor for the standard deviation. A figure that counts rollouts can come
+            out the same on a few seeds by chance, and that is no proof that it never varies.
+    """
+    if len(values) < 2:
+        return {"mean": values[0] if values else None, "low": None, "high": None}
+    error = _spread(values, least_spread) / math.sqrt(len(values))
+    mean, half = float(np.mean(values)), float(error * stats.t.ppf(0.975, len(values) - 1))
+    if bounds != ANY_NUMBER:
+        half = max(half, NARROWEST)
+    low, high = np.clip([mean - half, mean + half], *bounds).tolist()
+    return {"mean": mean, "low": low, "high": high}
+
+
+def verdict(difference: Estimate) -> str:
+    """Is "better" or "worse" if the interval leaves out 0, and otherwise "undecided"."""
+    if (difference["low"] or 0) > 0:
+        return "better"
+    return "worse" if (difference["high"] or 0) < 0 else "undecided"
+
+
+def seeds_to_decide(differences: Sequence[float], least_spread: float) -> int | None:
+    """The fewest seeds, more than these, at which a paired t test has 80% power.
+
+    It takes their mean and spread for the true ones. None if there is only one difference, or
+    if more than `MOST_SEEDS` would be needed.
+    """
+    if len(differences) < 2:
+        return None
+    effect = abs(np.mean(differences)) / _spread(differences, least_spread)
+    seeds = np.arange(len(differences) + 1, MOST_SEEDS + 1)
+    power = stats.nct.sf(stats.t.ppf(0.975, seeds - 1), seeds - 1, effect * np.sqrt(seeds))
+    return next(iter(seeds[power >= POWER].tolist()), None)
+
+
+def _spread(values: Sequence[float], least: float) -> float:
+    return max(float(np.std(values, ddof=1)), least)
+
+
 def on_one_grid(
-    runs: Sequence[History], cost: str, figure: str = "pass@1"
+    runs: Sequence[RunLog], cost: str, figure: str = "pass@1"
 ) -> tuple[np.ndarray, ...]:
     """Costs [points] up to the runs' mean total, and each run's figure there [runs, points]."""
     curves = [run.curve(cost, figure) for run in runs]
@@ -34,22 +73,19 @@ def on_one_grid(
     return grid, np.array([np.interp(grid, *curve) for curve in curves])
 
 
-def cost_to_reach(runs: Sequence[History], cost: str, target: float) -> Estimate:
+def cost_to_reach(runs: Sequence[RunLog], cost: str, target: float) -> Estimate:
     """Where the mean curve first reaches `target`, with an interval from resampling the seeds."""
     costs = _first_reached(runs, cost, target).round()
-    low, high = _interval(costs)
-    if len(runs) == 1:
-        low = high = np.inf
-    elif low == high < np.inf:  # seeds that agree still only place it between two evaluations
+    low, high = _interval(costs, len(runs))
+    if low == high < np.inf:  # seeds that agree still only place it between two evaluations
         evaluated = runs[0].curve(cost)[0]
         low = evaluated[evaluated < low].max(initial=0)
         high = min(evaluated[evaluated > high], default=np.inf)
-    figures = zip(("mean", "low", "high"), (costs[0], low, high), strict=True)
-    return {name: int(x) if np.isfinite(x) else None for name, x in figures}
+    return _where_finite(int, mean=costs[0], low=low, high=high)
 
 
 def times_cheaper(
-    runs: Sequence[History], baseline: Sequence[History], cost: str, target: float | None
+    runs: Sequence[RunLog], baseline: Sequence[RunLog], cost: str, target: float | None
 ) -> Estimate:
     """The baseline's cost to reach `target` over that of `runs`, on the seeds that both have.
 
@@ -65,10 +101,8 @@ def times_cheaper(
     needed = _first_reached(baseline, cost, targets)
     with np.errstate(divide="ignore", invalid="ignore"):
         ratios = np.where(needed > 0, needed / _first_reached(runs, cost, targets), np.nan)
-    low, high = _interval(np.where(np.isnan(ratios), 1, ratios))  # NaN: neither is ahead
-    figures = {"mean": ratios[0], "low": low, "high": high}
-    known = figures.keys() if len(runs) > 1 else ["mean"]
-    return {k: float(x) if k in known and np.isfinite(x) else None for k, x in figures.items()}
+    low, high = _interval(np.where(np.isnan(ratios), 1, ratios), len(runs))  # NaN: neither is ahead
+    return _where_finite(float, mean=ratios[0], low=low, high=high)
 
 
 def _resamples(seeds: int) -> np.ndarray:
@@ -77,16 +111,22 @@ def _resamples(seeds: int) -> np.ndarray:
     return np.vstack([np.arange(seeds), drawn])
 
 
-def _interval(resampled: np.ndarray) -> np.ndarray:
-    return np.sort(resampled[1:])[[RESAMPLES // 40, -RESAMPLES // 40]]
+def _interval(resampled: np.ndarray, seeds: int) -> np.ndarray:
+    """One seed gives none."""
+    ends = np.sort(resampled[1:])[[RESAMPLES // 40, -RESAMPLES // 40]]
+    return ends if seeds > 1 else np.full(2, np.inf)
 
 
-def _last_means(runs: Sequence[History]) -> np.ndarray:
+def _where_finite(kind: type, **figures: float) -> Estimate:
+    return {name: kind(x) if np.isfinite(x) else None for name, x in figures.items()}
+
+
+def _last_means(runs: Sequence[RunLog]) -> np.ndarray:
     last = np.array([run.evaluations[-1]["pass@1"] for run in runs])
     return last[_resamples(len(runs))].mean(axis=1)
 
 
-def _first_reached(runs: Sequence[History], cost: str, target: float | np.ndarray) -> np.ndarray:
+def _first_reached(runs: Sequence[RunLog], cost: str, target: float | np.ndarray) -> np.ndarray:
     """For each of `_resamples`, where its mean curve first reaches its target; inf if never."""
     grid, curves = on_one_grid(runs, cost)
     means, least = curves[_resamples(len(runs))].mean(axis=1), np.subtract(target, 1e-9)
@@ -96,13 +136,13 @@ def _first_reached(runs: Sequence[History], cost: str, target: float | np.ndarra
     return np.where(reached.any(axis=1), grid[reached.argmax(axis=1)], np.inf)
 
 
-def summarise(arms: dict[str, list[History]], target: float | None = None) -> dict[str, Any]:
+def summarise(arms: ArmLogs, target: float | None = None) -> dict[str, Any]:
     """Each arm's last evaluation, and its difference from the first arm's on the same seeds."""
     baseline = next(iter(arms.values()))
     goal = float(_last_means(baseline)[0]) if target is None else target
     graded = any(run.has_graded_reward for runs in arms.values() for run in runs)
 
-    def summary(runs: list[History]) -> dict[str, Any]:
+    def summary(runs: list[RunLog]) -> dict[str, Any]:
         lasts = [run.evaluations[-1] for run in runs]
         result: dict[str, Any] = {"seeds": [run.seed for run in runs]}
         for name in ("pass@1", "pass@8", "reward"):
@@ -114,8 +154,7 @@ def summarise(arms: dict[str, list[History]], target: float | None = None) -> di
                 level: estimate([x[level] for x in levels if level in x], SHARE, least)
                 for level in levels[0]
             }
-        shares = [[row["mixed_groups"] for row in run.metrics] for run in runs if run.metrics]
-        result["mixed_groups"] = estimate([float(np.mean(share)) for share in shares], SHARE)
+        result["mixed_groups"] = estimate(_means_over_steps(runs, "mixed_groups"), SHARE)
         for cost in ("rollouts", "tokens"):
             result[cost] = round(np.mean([run.spent(cost)[-1] for run in runs]))
             result[f"{cost}_to_target"] = cost_to_reach(runs, cost, goal)
@@ -123,8 +162,7 @@ def summarise(arms: dict[str, list[History]], target: float | None = None) -> di
         for name, cost in (("times_fewer_rollouts", "rollouts"), ("times_sooner", "seconds")):
             result[name] = times_cheaper(runs, baseline, cost, target)
         for name in ("completion_length", "trained_tokens", "free_entropy"):
-            logged = [values for run in runs if len(values := run.series(name)[1])]
-            result[name] = estimate([float(values.mean()) for values in logged])
+            result[name] = estimate(_means_over_steps(runs, name))
         return result
 
     return {
@@ -136,7 +174,7 @@ def summarise(arms: dict[str, list[History]], target: float | None = None) -> di
 
 
 def _figure(
-    name: str, runs: list[History], baseline: list[History], *, is_share: bool
+    name: str, runs: list[RunLog], baseline: list[RunLog], *, is_share: bool
 ) -> dict[str, Any]:
     """A figure may be missing: a run can have too few samples for pass@8, or no grade."""
     own, others = ({run.seed: run.evaluations[-1].get(name) for run in x} for x in (runs, baseline))
@@ -158,7 +196,11 @@ def _figure(
     }
 
 
-def _resolution(run: History, name: str) -> float:
+def _means_over_steps(runs: list[RunLog], name: str) -> list[float]:
+    return [float(values.mean()) for run in runs if len(values := run.series(name)[1])]
+
+
+def _resolution(run: RunLog, name: str) -> float:
     """How far one rollout's success can move a figure: k / (questions × samples) for pass@k."""
     rollouts = run.evaluated_rollouts
     return (8 if name == "pass@8" else 1) / rollouts if rollouts else NARROWEST

@@ -3,32 +3,68 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from adaroll_jax.base import hosts
 from adaroll_jax.base.errors import InputError
-from adaroll_jax.base.paths import any_path
-from adaroll_jax.runs.records import read_record
-from adaroll_jax.study.history import History
-from adaroll_jax.study.wording import tuning_notes, tuning_table
+from adaroll_jax.base.references import import_named
+from adaroll_jax.runs.records import write_record
+from adaroll_jax.study.arm import TUNING_FOLDER, Arm
+from adaroll_jax.study.run_log import TUNING_FILE
+from adaroll_jax.study.statistics import MOST_SEEDS
 from adaroll_jax.training.health import CannotLearn
 
 logger = logging.getLogger(__name__)
 
-TUNING_FOLDER, TUNING_FILE = "tuning", "tuning.json"
 # Fixed, and far from any that are reported, so that adding seeds never changes the choice.
 FIRST_TUNING_SEED = 1_000_000
 
 
-def name_at(name: str, rate: float) -> str:
-    """An arm's folder. Since it names the rate, a later choice of another overwrites nothing."""
-    return f"{name}@{rate!r}"
+def tune(
+    arms: Sequence[Arm], rates: Iterable[float], count: int, reported: Sequence[int], workdir: Path
+) -> dict[str, Any]:
+    """Tries each rate on `count` seeds other than those `reported`, and stores what it found.
+
+    The highest mean last pass@1 wins. Ties go to the higher mean reward, then to the lower rate.
+    """
+    rates, seeds = _checked_rates(rates), _other_seeds(count, reported)
+    for arm in arms:
+        _check_optimizer(arm)
+
+    lasts: dict[str, dict[float, list[list[float]]]] = {
+        arm.name: {rate: [] for rate in rates} for arm in arms
+    }
+    for seed, arm in itertools.product(seeds, arms):  # a seed's runs share their warm start
+        at_the_end = {"Run.eval_every": max(arm.config.run.steps, 1)}
+        for rate in list(lasts[arm.name]):
+            try:
+                log = arm.at_rate(rate).run(seed, workdir / TUNING_FOLDER, at_the_end)
+                last = log.evaluations[-1]
+                lasts[arm.name][rate].append([last["pass@1"], last.get("reward") or 0])
+            except CannotLearn as error:
+                logger.warning("%s is not given the learning rate %g. %s", arm.name, rate, error)
+                del lasts[arm.name][rate]
+
+    chosen = {}
+    for name, found in lasts.items():
+        if not (means := {rate: np.mean(x, axis=0).tolist() for rate, x in found.items()}):
+            raise InputError(f"{name} cannot learn at any of the learning rates: see the warnings")
+        chosen[name] = {
+            "pass@1": [means[x][0] if x in means else None for x in rates],
+            "reward": [means[x][1] if x in means else None for x in rates],
+            "learning_rate": max(means, key=means.__getitem__),
+        }
+    tuning = {"learning_rates": rates, "seeds": list(seeds), "arms": chosen}
+    hosts.on_leader(lambda: write_record(workdir / TUNING_FILE, tuning))
+    return tuning
 
 
-def checked_rates(rates: Iterable[float]) -> list[float]:
+def _checked_rates(rates: Iterable[float]) -> list[float]:
     """In rising order, without repeats."""
     listed = list(rates) if isinstance(rates, Iterable) else [rates]
     if bad := [x for x in listed if not isinstance(x, Real) or not 0 < float(x) < math.inf]:
@@ -40,46 +76,21 @@ def checked_rates(rates: Iterable[float]) -> list[float]:
     return sorted(set(map(float, listed)))
 
 
-def tune(
-    names: Iterable[str],
-    rates: list[float],
-    seeds: Sequence[int],
-    run: Callable[[str, float, int], History],
-) -> dict[str, Any]:
-    """`run` trains an arm at a rate and a seed. The highest mean last pass@1 wins.
-
-    Ties go to the higher mean reward, and then to the lower rate.
-    """
-    lasts: dict[str, dict[float, list[list[float]]]] = {x: {r: [] for r in rates} for x in names}
-    for seed, name in itertools.product(seeds, lasts):  # a seed's runs share their warm start
-        for rate in list(lasts[name]):
-            try:
-                last = run(name, rate, seed).evaluations[-1]
-                lasts[name][rate].append([last["pass@1"], last.get("reward") or 0])
-            except CannotLearn as failure:
-                logger.warning("%s is not given the learning rate %g. %s", name, rate, failure)
-                del lasts[name][rate]
-
-    arms = {}
-    for name, found in lasts.items():
-        tried = {x: np.mean(found[x], axis=0).tolist() if x in found else None for x in rates}
-        if not (usable := {rate: x for rate, x in tried.items() if x}):
-            raise InputError(f"{name} cannot learn at any of the learning rates: see the warnings")
-        arms[name] = {
-            "pass@1": [x and x[0] for x in tried.values()],
-            "reward": [x and x[1] for x in tried.values()],
-            "learning_rate": max(usable, key=usable.__getitem__),
-        }
-    return {"learning_rates": rates, "seeds": list(seeds), "arms": arms}
+def _other_seeds(count: int, reported: Sequence[int]) -> range:
+    if not isinstance(count, int) or not 1 <= count <= MOST_SEEDS:
+        raise InputError(f"tuning_seeds is how many, from 1 to {MOST_SEEDS}, not {count!r}")
+    seeds = range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + count)
+    if shared := [seed for seed in reported if seed in seeds]:
+        raise InputError(f"seed {shared[0]} is kept for tuning: compare on other seeds")
+    return seeds
 
 
-def find_tunings(folders: Sequence[str]) -> list[dict[str, Any]]:
-    """What `tune` gave, for each of these comparisons that was tuned."""
-    stored = (read_record(any_path(folder) / TUNING_FILE, _check) for folder in folders)
-    return [tuning for tuning in stored if tuning]
-
-
-def _check(tuning: dict[str, Any]) -> None:
-    """Between them, these two read every entry."""
-    tuning_table(tuning)
-    tuning_notes(tuning)
+def _check_optimizer(arm: Arm) -> None:
+    optimizer, named = arm.objects.get("optimizer"), arm.config.optimizer.name
+    if optimizer is None and named != "adamw":
+        optimizer = import_named("Optimizer.name", named)
+    if optimizer is not None and not callable(optimizer):
+        raise InputError(
+            f"{arm.name}'s optimiser already holds its learning rate, so that cannot be tuned. "
+            "Give a function of the rate, such as optax.lion."
+        )

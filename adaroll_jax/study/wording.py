@@ -1,11 +1,16 @@
 """A comparison's figures as tables and sentences, for the terminal and the report alike."""
 
+import textwrap
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from adaroll_jax.study.intervals import MOST_SEEDS, Estimate
+from adaroll_jax.base.tables import aligned
+from adaroll_jax.study.statistics import MOST_SEEDS, Estimate
 
 Summary = dict[str, Any]  # as `summarise` gives it
 Table = list[list[str]]  # a heading, and a row for each arm
+LINE_WIDTH = 100
 UNEQUAL_ROLLOUTS = 0.05  # the relative difference that a verdict mentions
 _HEADLINES = ("times_fewer_rollouts", "times_sooner")
 
@@ -16,18 +21,49 @@ def describe(x: Estimate, form: str = ".3f", missing: str = "") -> str:
     return mean if x["mean"] is None or x["low"] is None else f"{mean} ({low} to {high})"
 
 
+def as_text(summary: Summary) -> str:
+    """All of a comparison, for the terminal."""
+    shown = tables(summary)
+    notes = [f"Brackets are 95% intervals over seeds. Differences are from {summary['baseline']}."]
+    if "tuning" in summary:
+        rates, note = tuning_results(summary["tuning"])
+        shown.append(rates)
+        notes.append(note)
+    for name, arm in summary["arms"].items():
+        found = [
+            f"{x['title']} ({len(x['seeds'])} of {len(arm['seeds'])} seeds)."
+            for x in arm.get("findings", [])
+        ]
+        if found:
+            notes.append(f"In {name}: {' '.join(found)} `adaroll report` says more.")
+    paragraphs = [textwrap.fill(x, LINE_WIDTH) for x in notes + verdicts(summary)]
+    return "\n\n".join([*("\n".join(aligned(rows)) for rows in shown), *paragraphs])
+
+
 def tables(summary: Summary) -> list[Table]:
     """The headline, each figure and the costs, since a single table would be too wide to read."""
-    figures = [_figure_table(summary, name) for name in _figures(summary)]
-    if len(summary["arms"]) == 1:  # there is no difference or verdict to make room for
-        figures = [_side_by_side(figures)]
-        return [*figures, _cost_table(summary)]
-    return [_headline_table(summary), *figures, _cost_table(summary)]
+    arms, baseline, goal = summary["arms"], summary["baseline"], f"{summary['target']:.3f}"
 
+    def table(heading: list[str], cells: Callable[[dict[str, Any]], list[str]]) -> Table:
+        rows = [[name, str(len(arm["seeds"])), *cells(arm)] for name, arm in arms.items()]
+        return [["arm", "seeds", *heading], *rows]
 
-def table(summary: Summary) -> Table:
-    """All of `tables` as one."""
-    return _side_by_side(tables(summary))
+    def headline(arm: dict[str, Any]) -> list[str]:
+        ratios = ["" if arm is arms[baseline] else _times(arm[x]) for x in _HEADLINES]
+        return [*ratios, f"{arm['seconds']:,.1f}"]
+
+    figures = _figures(summary)
+    costs = table(["rollouts", "mixed groups", f"rollouts to {goal}", f"tokens to {goal}"], _costs)
+    if len(arms) == 1:  # there is no difference or verdict to make room for
+        return [table(figures, lambda arm: [describe(arm[x]) for x in figures]), costs]
+    return [
+        table([f"times fewer rollouts to {goal}", "times sooner", "seconds a run"], headline),
+        *(
+            table([x, "paired difference", "verdict"], partial(_against_baseline, x))
+            for x in figures
+        ),
+        costs,
+    ]
 
 
 def verdicts(summary: Summary) -> list[str]:
@@ -64,30 +100,18 @@ def verdicts(summary: Summary) -> list[str]:
     return paragraphs
 
 
-def tuning_table(tuning: dict[str, Any]) -> Table:
-    """Each arm's mean last pass@1 at each learning rate."""
-    rows = [["arm", *(f"pass@1 at {rate:g}" for rate in tuning["learning_rates"]), "rate chosen"]]
+def tuning_results(tuning: dict[str, Any]) -> tuple[Table, str]:
+    """Each arm's mean last pass@1 at each learning rate, and a note on the choice."""
+    seeds, rates = tuning["seeds"], tuning["learning_rates"]
+    rows = [["arm", *(f"pass@1 at {rate:g}" for rate in rates), "rate chosen"]]
     for name, arm in tuning["arms"].items():
         cells = ["failed" if x is None else f"{x:.3f}" for x in arm["pass@1"]]
         rows.append([name, *cells, f"{arm['learning_rate']:g}"])
-    return rows
-
-
-def tuning_notes(tuning: dict[str, Any]) -> list[str]:
-    seeds, rates = tuning["seeds"], tuning["learning_rates"]
-    notes = [f"Learning rates were chosen on other seeds: {', '.join(map(str, seeds))}."]
+    note = f"Learning rates were chosen on other seeds: {', '.join(map(str, seeds))}."
     for end, rate in (("lowest", rates[0]), ("highest", rates[-1])):
         if names := [name for name, arm in tuning["arms"].items() if arm["learning_rate"] == rate]:
-            notes.append(f"The {end} rate was best for {', '.join(names)}, so try one beyond it.")
-    return notes
-
-
-def _side_by_side(parts: list[Table]) -> Table:
-    """With each arm's name and seeds once."""
-    return [
-        rows[0][:2] + [cell for row in rows for cell in row[2:]]
-        for rows in zip(*parts, strict=True)
-    ]
+            note += f" The {end} rate was best for {', '.join(names)}, so try one beyond it."
+    return rows, note
 
 
 def _figures(summary: Summary) -> list[str]:
@@ -99,42 +123,20 @@ def _times(ratio: Estimate) -> str:
     return "never reached" if ratio["mean"] == 0 else describe(ratio, ".2f", "unknown")
 
 
-def _headline_table(summary: Summary) -> Table:
-    goal = f"{summary['target']:.3f}"
-    rows = [["arm", "seeds", f"times fewer rollouts to {goal}", "times sooner", "seconds a run"]]
-    for name, arm in summary["arms"].items():
-        ratios = ["" if name == summary["baseline"] else _times(arm[x]) for x in _HEADLINES]
-        rows.append([name, str(len(arm["seeds"])), *ratios, f"{arm['seconds']:,.1f}"])
-    return rows
+def _against_baseline(figure: str, arm: dict[str, Any]) -> list[str]:
+    found, needed = arm[f"{figure}_verdict"], arm[f"{figure}_seeds_to_decide"]
+    return [
+        describe(arm[figure]),
+        describe(arm[f"{figure}_difference"], "+.3f") if found else "",
+        f"{found} (about {needed} seeds)" if needed else found or "",
+    ]
 
 
-def _figure_table(summary: Summary, figure: str) -> Table:
-    rows = [["arm", "seeds", figure, "paired difference", "verdict"]]
-    for name, arm in summary["arms"].items():
-        found, needed = arm[f"{figure}_verdict"], arm[f"{figure}_seeds_to_decide"]
-        rows.append(
-            [
-                name,
-                str(len(arm["seeds"])),
-                describe(arm[figure]),
-                describe(arm[f"{figure}_difference"], "+.3f") if found else "",
-                f"{found} (about {needed} seeds)" if needed else found or "",
-            ]
-        )
-    return rows if len(rows) > 2 else [row[:3] for row in rows]
-
-
-def _cost_table(summary: Summary) -> Table:
-    goals = [f"{cost} to {summary['target']:.3f}" for cost in ("rollouts", "tokens")]
-    return [["arm", "seeds", "rollouts", "mixed groups", *goals]] + [
-        [
-            name,
-            str(len(arm["seeds"])),
-            f"{arm['rollouts']:,}",
-            describe(arm["mixed_groups"] | {"low": None}, ".0%"),
-            *(describe(arm[f"{x}_to_target"], ",", "never") for x in ("rollouts", "tokens")),
-        ]
-        for name, arm in summary["arms"].items()
+def _costs(arm: dict[str, Any]) -> list[str]:
+    return [
+        f"{arm['rollouts']:,}",
+        describe(arm["mixed_groups"] | {"low": None}, ".0%"),
+        *(describe(arm[f"{x}_to_target"], ",", "never") for x in ("rollouts", "tokens")),
     ]
 
 

@@ -1,1 +1,1 @@
-"""The comparisons of docs/strategies.md, each made by `adaroll_jax.compare`."""
+"""Every comparison of how fast methods learn, each made by `adaroll_jax.compare`."""

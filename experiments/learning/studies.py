@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from adaroll_jax import Config, load_config
+from adaroll_jax import Comparison, Config, compare, load_config
+from adaroll_jax.study.run_log import find_arms
+from adaroll_jax.study.statistics import summarise
+from adaroll_solver.bamdp.utilities import PAPER_NAMES
 
 Bindings = dict[str, Any]
 ROWS = "experiments.learning.rows"
@@ -13,6 +16,17 @@ def _until_solved(limit: int) -> Bindings:
     return {"Allocation.strategy": "until_solved", "Allocation.options": {"give_up_after": limit}}
 
 
+UTILITIES = ["mixed", *PAPER_NAMES.values()]
+VARIANTS: dict[str, Bindings] = {  # of GRPO. A clip or a cap acts only in a second update.
+    "dapo": {"Objective.name": "dapo", "Objective.weighting": "rollout", "Optimizer.updates": 2},
+    "dr_grpo": {"Objective.name": "dr_grpo", "Objective.advantage": "centered"},
+    "gspo": {"Objective.name": "gspo", "Optimizer.updates": 2},
+    "tic_grpo": {"Objective.name": "tic_grpo", "Optimizer.updates": 2},
+    "mc_grpo": {"Objective.advantage": "median"},
+    "krpo": {"Objective.advantage": "kalman"},
+    "ms_grpo": {"Objective.advantage": "multi_scale"},
+}
+# An arm is one of these, or several joined by "+".
 ARMS: dict[str, Bindings] = {
     "uniform-8": {"Allocation.strategy": "uniform"},
     "uniform-4": {"Allocation.strategy": "uniform", "Allocation.group_size": 4},
@@ -21,29 +35,61 @@ ARMS: dict[str, Bindings] = {
     "limit-4": _until_solved(4),
     "singles": _until_solved(1),
     "curriculum": {"Allocation.strategy": "curriculum"},
+    "uniform-16": {"Allocation.strategy": "uniform", "Allocation.group_size": 16},
+    **{x: {"Allocation.strategy": "adaroll", "Allocation.utility": x} for x in UTILITIES},
+    "knapsack": {"Allocation.strategy": "knapsack"},
+    "dynamic_sampling": {"Allocation.strategy": "dynamic_sampling"},
+    "reinforce_ada": {  # rounds of 8, up to 32, training on 4
+        "Allocation.strategy": "reinforce_ada",
+        "Allocation.group_size": 4,
+        "Allocation.max_group": 32,
+        "Allocation.options": {"round_size": 8},
+        "Objective.advantage": "centered",
+    },
+    "wide": {"Allocation.group_size": 4},
+    "following": {"Allocation.refit_every": 10, "Allocation.history_discount": 0.5},
+    "by_rollout": {"Objective.weighting": "rollout"},
+    "centered": {"Objective.advantage": "centered"},
+    "maxrl": {"Objective.advantage": "maxrl"},
+    **VARIANTS,
 }
 
 
 class Study(NamedTuple):
-    """With one rate for each arm, nothing is tuned."""
+    """With one rate for each arm, or with the config's own, nothing is tuned."""
 
     source: str  # a preset or a gin file
     settings: Bindings
     arms: Sequence[str]  # the baseline first
-    seeds: int
-    rates: Sequence[float] | dict[str, float]
+    seeds: int | range
+    rates: Sequence[float] | dict[str, float] | None = None
     tuning_seeds: int = 1
 
     def config(self, arm: str) -> Config:
-        """Every arm generates the same number of rollouts in a step."""
-        task = load_config(self.source).replace(self.settings | {"Run.checkpoint_every": 0})
-        own = task.replace(ARMS[arm])
-        changes: Bindings = {
-            "Allocation.batch_size": task.allocation.budget // own.allocation.group_size
-        }
+        """Every arm generates the same number of rollouts, unless its groups are larger."""
+        task = load_config(self.source).replace({"Run.checkpoint_every": 0} | self.settings)
+        own = task.replace({k: x for part in arm.split("+") for k, x in ARMS[part].items()})
+        changes: Bindings = {}
+        if own.allocation.strategy in ("reinforce_ada", "dynamic_sampling"):  # with larger steps
+            changes["Run.rollouts"] = task.run.steps * task.allocation.budget
+        elif own.allocation.group_size < task.allocation.group_size:
+            changes["Allocation.batch_size"] = task.allocation.budget // own.allocation.group_size
         if isinstance(self.rates, dict):
             changes["Optimizer.learning_rate"] = self.rates[arm]
         return own.replace(changes)
+
+    def run(self, folder: str) -> list[Comparison]:
+        """The comparison, and the same runs against each other arm that `auto` should match."""
+        whole = compare(
+            {arm: self.config(arm) for arm in self.arms},
+            folder,
+            seeds=self.seeds,
+            learning_rates=None if isinstance(self.rates, dict) else self.rates,
+            tuning_seeds=self.tuning_seeds,
+        )
+        runs = {name.partition("@")[0]: x for name, x in find_arms([folder]).items()}
+        rivals = [x for x in ("uniform-4", "limit-4", "singles") if {x, "auto"} <= runs.keys()]
+        return [whole, *(Comparison(summarise({x: runs[x], "auto": runs["auto"]})) for x in rivals)]
 
 
 PAIR = ["uniform-8", "auto"]

@@ -1,53 +1,99 @@
-"""Prints the speed table of docs/measurements.md.
+"""Races trainers, or settings of ours, on GSM8K's prompts.
 
-python -m experiments.speed --gsm8k train.jsonl --tunix-python tunix-env/bin/python
+python -m experiments.speed --gsm8k train.jsonl
 """
 
 import argparse
+import json
 import os
+import tempfile
+from collections.abc import Iterator
+from typing import Any
 
-PARTS = ["trl", "tunix", "slots", "allocation", "scaling", "occupancy"]
+from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.paths import existing_file
+from adaroll_jax.cli.main import cache_in
+from experiments.speed.job import PHASES, Job
+from experiments.speed.race import Figures, WorkerFailedError, race
+from experiments.tables import print_table, spread
+
+# How each entrant's Job differs from the standard one. The others are timed against the first.
+RACES: dict[str, dict[str, dict[str, Any]]] = {
+    # On two cores TRL is as fast with 2 as with 4 and smaller, and slower with 8 or a static cache.
+    "trl": {"ours": {}, "TRL": {"worker": "trl", "micro_batch": 2}},
+    "again": {"ours, with the programs that an earlier race compiled": {}},
+    "allocation": {  # with 128 questions in all, so that the curriculum can ask each one once
+        name: {"questions": 16, "steps": 8, "strategy": name, "slots": 64}
+        for name in ("uniform", "adaroll", "curriculum")
+    },
+    "scaling": {"32 rollouts": {}, "320 rollouts": {"questions": 40}},
+}
+
+
+def results(label: str, taken: list[Figures], first: list[Figures]) -> Iterator[list[str]]:
+    """Each entrant's first step is a warm-up."""
+    steps, pairs = taken[1:], list(zip(taken[1:], first[1:], strict=True))
+    found = {
+        "version": taken[0]["version"],
+        "s a step": spread(x["seconds"] for x in steps),
+        "over the first entrant's": spread(x["seconds"] / y["seconds"] for x, y in pairs),
+        "the same, for each token": spread(
+            x["seconds"] / x["tokens"] / (y["seconds"] / y["tokens"]) for x, y in pairs
+        ),
+        "tokens": f"{sum(x['tokens'] for x in steps):,}",
+        "memory, GB": f"{taken[-1]['peak'] / 1e9:.2f}",
+    }
+    if "compile" in taken[0]:  # only ours reports these
+        found["compiling in all, s"] = f"{sum(x['compile'] for x in taken):.1f}"
+        found |= {f"{name}, s": spread(x[name] for x in steps) for name in PHASES}
+        found |= {name: spread(x[name] for x in steps) for name in ("occupancy", "questions")}
+    return ([label, figure, measured] for figure, measured in found.items())
+
+
+def run(name: str, given: argparse.Namespace) -> Iterator[list[str]]:
+    from adaroll_jax.model.folder import ModelFolder
+
+    lines = filter(bytes.strip, existing_file(given.gsm8k).read_bytes().splitlines())
+    # Rewards are arranged by answer, so no two questions may share one.
+    asked = {x["answer"].split("####")[-1].strip(): x["question"] for x in map(json.loads, lines)}
+    standard: dict[str, Any] = {
+        "model": str(ModelFolder.find(given.model).path.absolute()),
+        "pool": [{"question": text, "answer": answer} for answer, text in asked.items()],
+        "steps": given.rounds + 1,
+        "dtype": "bfloat16" if given.accelerator else "float32",
+    }
+    jobs = [Job(**standard | changes) for changes in RACES[name].values()]
+    cap = None if given.accelerator else given.memory_cap * 1e9
+    taken = race(jobs, given.rounds + 1, cap)
+    for label, steps in zip(RACES[name], taken, strict=True):
+        yield from results(label, steps, taken[0])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.speed", description="Times steps.")
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all if none")
-    add("--earlier", metavar="FOLDER", help="another checkout, to run beside the peers")
-    add("--best-slots", type=int, default=64, help="for allocation, as the part slots finds")
+    add("races", nargs="*", metavar="RACE", help=f"of {', '.join(RACES)}; all if none")
     add("--gsm8k", metavar="FILE", required=True, help="GSM8K's train.jsonl")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("--rounds", type=int, default=3, help="timed steps of each trainer")
-    add("--long-rounds", type=int, default=2, help="the same, for allocation and scaling")
-    add("--tunix-python", metavar="FILE", help="an interpreter that has google-tunix")
+    add("--rounds", type=int, choices=range(1, 8), default=3, help="timed steps of each entrant")
     add("--memory-cap", type=float, default=17, metavar="GB", help="of each worker, on a CPU")
     add("--accelerator", action="store_true", help="use a GPU or a TPU, in bfloat16")
     arguments = parser.parse_args()
+    names = arguments.races or list(RACES)
+    if unknown := set(names) - RACES.keys():
+        parser.error(f"there is no race {min(unknown)!r}: choose from {', '.join(RACES)}")
 
-    parts = arguments.parts or [x for x in PARTS if x != "tunix" or arguments.tunix_python]
-    if unknown := set(parts) - set(PARTS):
-        parser.error(f"there is no part {min(unknown)!r}: choose from {', '.join(PARTS)}")
-    if "tunix" in parts and not arguments.tunix_python:
-        parser.error("tunix needs --tunix-python")
-    if min(arguments.rounds, arguments.long_rounds) < 1:
-        parser.error("rounds must be 1 or more")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # trainers share the device
     if not arguments.accelerator:
         os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", CUDA_VISIBLE_DEVICES="")
-
-    from adaroll_jax import InputError
-    from experiments.speed.parts import Benchmark
-    from experiments.speed.race import WorkerFailedError
-
-    benchmark = Benchmark(arguments)
-    print("| Figure | Measured |\n| --- | --- |")
-    try:
-        for part in parts:
-            for figure, measured in getattr(benchmark, part)():
-                print(f"| {figure} | {measured} |", flush=True)
-    except (InputError, WorkerFailedError) as error:
-        parser.exit(2, f"{part}: {error}\n")
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.update(cache_in(cache))
+        try:
+            for name in names:
+                print_table([name, "Figure", "Measured"], run(name, arguments))
+        except (InputError, WorkerFailedError) as error:
+            parser.exit(2, f"{name}: {error}\n")
 
 
 if __name__ == "__main__":

@@ -1,88 +1,91 @@
 """Our trainer, a step at a time."""
 
 import itertools
-import json
-import tempfile
+import sys
 import time
-from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
-from adaroll_jax import Config, grade
-from adaroll_jax.base.progress import Progress
-from adaroll_jax.base.randomness import Stream
-from adaroll_jax.config.components import Objects
-from adaroll_jax.training.trainer import Trainer
-from adaroll_solver.allocation.protocol import batch_at
-from experiments.speed.hardware import CompileClock, step_operations
-from experiments.speed.job import LEARNING_RATE, PHASES, Job, MixedRewards, Turns
+from adaroll_jax import Config, Step, TrainingSet, grade, train
+from adaroll_jax.training.compiling import seconds_covered
+from experiments.speed.job import LEARNING_RATE, PHASES, Baton, Job, MixedRewards
 
 
-def make_trainer(job: Job, folder: Path) -> Trainer:
-    """Its steps take `job.rows` in order, as the peers' do."""
-    data = folder / "rows.jsonl"
-    data.write_text("".join(json.dumps(row) + "\n" for row in job.rows))
-    held_out = folder / "held_out.jsonl"
-    held_out.write_text(json.dumps({"question": "1 + 1?", "answer": "2"}))
-    settings = {
-        "Model.source": job.model,
-        "Model.dtype": job.dtype,
-        "Model.remat": False,
-        "Data.source": str(data),
-        "Data.eval_source": str(held_out),
-        "Data.reward_workers": 0,
-        "Allocation.batch_size": job.questions,
-        "Allocation.group_size": job.group_size,
-        "Sampling.max_new_tokens": job.new_tokens,
-        "Optimizer.learning_rate": LEARNING_RATE,
-        "Optimizer.micro_batch": job.micro_batch,
-    }
+class CompileClock:
+    """A new length can compile in any step, so that time is measured and set apart."""
+
+    def __init__(self) -> None:
+        self.spans: list[tuple[float, float]] = []
+        self._idle_from: dict[float, float] = {}  # by the start of a span
+        jax.monitoring.register_scalar_listener(self._drain)
+        jax.monitoring.register_event_time_span_listener(self._listen)
+
+    def _drain(self, event: str, value: float, **_: Any) -> None:
+        """Work that was dispatched earlier would run beside the compiler, and go uncounted."""
+        if event.startswith("/jax/core/compile/"):
+            jax.block_until_ready(jax.live_arrays())
+            self._idle_from[value] = time.time()
+
+    def _listen(self, event: str, start_time: float, end_time: float, **_: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            self.spans.append((self._idle_from[start_time], end_time))
+
+
+def main() -> None:
+    job, baton, clock = Job.given(), Baton(), CompileClock()
     mixed = MixedRewards(job)
 
     def reward(response: str, answer: str) -> float:
         grade(response, answer)  # paid for, though the reward is arranged
         return mixed(answer)
 
-    trainer = Trainer(Config.from_bindings(settings | job.options), Objects(rewards=reward))
-    order = batch_at(0, Stream.TRAINING, 1, len(job.rows), len(job.rows))
-    trainer.training = trainer.training.select(np.argsort(order))
-    return trainer
+    def report(step: Step) -> None:
+        metrics, now = step.metrics, time.time()
+        began = now - metrics["seconds"]
+        marks = [
+            began,
+            began + metrics["prefill_seconds"],
+            began + metrics["sampling_seconds"],
+            now,
+        ]
+        figures = {name: metrics[f"{name}_seconds"] for name in PHASES}
+        spans = itertools.pairwise(marks)
+        for name, span in zip(("prefill", "decode", "update"), spans, strict=True):
+            figures[name] -= seconds_covered(clock.spans, *span)
+        figures |= {name: metrics[name] for name in ("tokens", "occupancy", "mixed_groups")}
+        compiling = seconds_covered(clock.spans, began, now)
+        figures |= {"seconds": metrics["seconds"] - compiling, "compile": compiling}
+        baton.hand_back(**figures, questions=len(metrics["group_sizes"]), version=jax.__version__)
+        baton.take()  # after the last step, the race ends this process here
 
-
-def main() -> None:
-    job, turns, compiling = Job.given(), Turns(), CompileClock()
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = make_trainer(job, Path(folder))
-    state = jax.block_until_ready(trainer.initial_state(Progress()))
-    with trainer.rewards:
-        for _ in range(job.steps):
-            turns.begin()
-            began = time.time()
-            state, metrics, _ = trainer.step(state)
-            batch = batch_at(0, Stream.TRAINING, state.step, job.questions, len(job.rows))
-            prompt_tokens = sum(map(len, trainer.training.select(batch).prompts))
-            phases = {name: metrics[f"{name}_seconds"] for name in PHASES}
-            marks = [
-                began,
-                began + phases["prefill"],
-                began + metrics["sampling_seconds"],
-                time.time(),
-            ]
-            for name, span in zip(
-                ("prefill", "decode", "update"), itertools.pairwise(marks), strict=True
-            ):
-                phases[name] -= compiling.between(*span)
-            turns.end(
-                **phases,
-                compile=compiling.between(began, marks[-1]),
-                **{name: metrics[name] for name in ("tokens", "occupancy", "mixed_groups")},
-                questions=len(metrics["group_sizes"]),
-                operations=step_operations(
-                    trainer.model.network.shape, prompt_tokens, metrics["tokens"]
-                ),
-                version=jax.__version__,
-            )
+    settings = {
+        "Run.steps": job.steps,
+        "Run.eval_every": 0,
+        "Model.source": job.model,
+        "Model.dtype": job.dtype,
+        "Model.remat": False,
+        "Data.reward_workers": 0,
+        "Allocation.strategy": job.strategy,
+        "Allocation.batch_size": job.questions,
+        "Allocation.group_size": job.group_size,
+        "Sampling.slots": job.slots,
+        "Sampling.max_new_tokens": job.new_tokens,
+        "Optimizer.learning_rate": LEARNING_RATE,
+        "Optimizer.micro_batch": job.micro_batch,
+    }
+    # Undoes the run's shuffle, so that its steps take `job.rows` in order, as TRL's do.
+    order = np.argsort(TrainingSet(len(job.rows)).shuffled(1, len(job.rows)))
+    baton.take()
+    train(
+        Config.from_bindings(settings),
+        f"{sys.argv[1]}.run",  # beside the job, so that the race removes it
+        data=[job.rows[n] for n in order],
+        eval_data=[{"question": "1 + 1?", "answer": "2"}],
+        rewards=reward,
+        callbacks=[report],
+    )
 
 
 if __name__ == "__main__":

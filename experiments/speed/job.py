@@ -1,4 +1,4 @@
-"""What the benchmark and its worker processes share. Peers import it too, so it needs no library.
+"""What the benchmark and its worker processes share.
 
 A worker takes one step for each line on its standard input, and answers with a line of JSON.
 """
@@ -8,7 +8,7 @@ import json
 import resource
 import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,42 +19,51 @@ PHASES = ("prefill", "decode", "grading", "allocation", "update")
 
 @dataclass(frozen=True)
 class Job:
+    """One entrant of a race. The defaults are the standard step."""
+
     model: str  # a folder
-    rows: list[dict[str, str]]  # question and answer, in the order that they are trained on
-    questions: int
-    group_size: int
-    new_tokens: int
-    micro_batch: int
+    pool: list[dict[str, str]]  # question and answer, in the order that they are trained on
+    steps: int
     dtype: str
-    options: dict[str, Any] = field(default_factory=dict)  # the trainer's own
+    worker: str = "adaroll"  # or "trl"
+    questions: int = 4
+    group_size: int = 8
+    new_tokens: int = 64
+    micro_batch: int = 4
+    strategy: str = "uniform"  # this and the next are for our trainer alone
+    slots: int = 32
 
     @property
-    def steps(self) -> int:
-        return len(self.rows) // self.questions
+    def rows(self) -> list[dict[str, str]]:
+        return self.pool[: self.questions * self.steps]
 
     @classmethod
     def given(cls) -> Self:
         return cls(**json.loads(Path(sys.argv[1]).read_text()))
 
 
-class Turns:
+def peak_memory() -> int:
+    """This process's, in bytes."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+class Baton:
     """Times a worker's steps, and holds it still while another worker takes its turn."""
 
     def __init__(self) -> None:
         self._began: float | None = None
 
-    def begin(self) -> None:
+    def take(self) -> None:
         if self._began is None:
-            print("\n" + ANSWER + "{}", flush=True)  # it has loaded
+            print("\n" + ANSWER + "{}", flush=True)  # it is ready
         if not sys.stdin.readline():
             raise SystemExit
         self._began = time.perf_counter()
 
-    def end(self, **figures: Any) -> None:
-        seconds = time.perf_counter() - (self._began or 0)
-        unit = 1 if sys.platform == "darwin" else 1024
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-        print("\n" + ANSWER + json.dumps({"seconds": seconds, "peak": peak} | figures), flush=True)
+    def hand_back(self, **figures: Any) -> None:
+        measured = {"seconds": time.perf_counter() - (self._began or 0), "peak": peak_memory()}
+        print("\n" + ANSWER + json.dumps(measured | figures), flush=True)
 
 
 class MixedRewards:

@@ -8,11 +8,11 @@ import torch
 import transformers
 import trl
 
-from experiments.speed.job import LEARNING_RATE, Job, MixedRewards, Turns
+from experiments.speed.job import LEARNING_RATE, Baton, Job, MixedRewards
 
 
 def main() -> None:
-    job, turns = Job.given(), Turns()
+    job, baton = Job.given(), Baton()
     mixed, lengths = MixedRewards(job), list[int]()
 
     def reward(completion_ids: list[list[int]], answer: list[str], **_: Any) -> list[float]:
@@ -21,12 +21,12 @@ def main() -> None:
 
     class TakeTurns(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
-            turns.begin()
+            baton.take()
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            turns.end(tokens=sum(lengths), version=trl.__version__)
+            baton.hand_back(tokens=sum(lengths), version=trl.__version__)
 
     rows = [row | {"prompt": [{"role": "user", "content": row["question"]}]} for row in job.rows]
     with tempfile.TemporaryDirectory() as folder:
@@ -54,7 +54,7 @@ def main() -> None:
         trl.GRPOTrainer(
             job.model,
             reward,
-            trl.GRPOConfig(**settings | job.options),
+            trl.GRPOConfig(**settings),
             datasets.Dataset.from_list(rows),
             callbacks=[TakeTurns()],
         ).train()

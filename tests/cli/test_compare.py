@@ -50,7 +50,8 @@ def test_compare_pairs_the_runs_and_repeats_none(compared):
     ("more", "cause"),
     [
         (["--seeds", 0], "--seeds must be 1 or more"),
-        (["--target", 60], "--target must be from 0 to 1"),
+        (["--seeds", 10**30], "seeds must be from 1 to 1000"),
+        (["--target", 60], "target must be from 0 to 1"),
         (["--learning-rates", 1e-3, 0.001], "two learning rates or more"),
         (["--learning-rates", 1e-3, "nan"], "must be a number above 0, not nan"),
         (["--tuning-seeds", 3], "--tuning-seeds needs --learning-rates"),

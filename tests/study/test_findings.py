@@ -7,8 +7,8 @@ import pytest
 
 from adaroll_jax import Config
 from adaroll_jax.study.findings import findings, findings_of_arm
-from adaroll_jax.study.history import History
 from adaroll_jax.study.report import render_report
+from adaroll_jax.study.run_log import RunLog
 
 STEPS = 50
 TOOLS = {"turns": 2, "tool_calls": 32, "malformed_calls": 1, "unknown_tools": 0, "tool_errors": 1}
@@ -43,7 +43,7 @@ def made_up(held_out=(0.3, 0.5, 0.6), seed=0, unsolved=None, **changes):
         for step, x in zip((0, STEPS // 2, STEPS), held_out, strict=True)
     ]
     settings = {"Run.seed": seed, "Run.steps": STEPS, "Data.success": "right"}
-    return History(Config().bindings() | settings, metrics, evaluations, [], never_solved=unsolved)
+    return RunLog(Config().bindings() | settings, metrics, evaluations, [], never_solved=unsolved)
 
 
 def never_solved(count, attempts):

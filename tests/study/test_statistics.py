@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from adaroll_jax.study.history import History
-from adaroll_jax.study.intervals import estimate, seeds_to_decide, verdict
-from adaroll_jax.study.statistics import summarise, table
-from adaroll_jax.study.wording import verdicts
+from adaroll_jax.study.run_log import RunLog
+from adaroll_jax.study.statistics import estimate, seeds_to_decide, summarise, verdict
+from adaroll_jax.study.wording import tables, verdicts
 
 
 def run(seed, accuracies, size=10, seconds=1):
@@ -13,7 +12,7 @@ def run(seed, accuracies, size=10, seconds=1):
     step = {"group_sizes": [size], "tokens": 3 * size, "mixed_groups": 0.5, "step": 1}
     step |= {"seconds": seconds + 7, "compile_seconds": 7}
     evaluations = [{"step": n, "pass@1": x, "pass@8": x} for n, x in enumerate(accuracies)]
-    return History({"Run.seed": seed}, [step] * (len(accuracies) - 1), evaluations, [])
+    return RunLog({"Run.seed": seed}, [step] * (len(accuracies) - 1), evaluations, [])
 
 
 def test_differences_are_paired_by_seed():
@@ -42,7 +41,7 @@ def test_the_cost_of_an_accuracy_is_read_off_the_mean_curve():
     assert fast == {"mean": 11, "low": 8, "high": 16}
     assert summary["arms"]["fast"]["tokens_to_target"]["mean"] == 32
     assert stuck["mean"] is None
-    assert table(summary)[3][-2:] == ["never", "never"]
+    assert tables(summary)[-1][3][-2:] == ["never", "never"]
 
 
 def test_the_headline_divides_the_costs_of_one_accuracy_on_paired_seeds():
@@ -63,7 +62,7 @@ def test_the_headline_divides_the_costs_of_one_accuracy_on_paired_seeds():
     assert list(uneven["times_sooner"].values()) == pytest.approx([2.5, 2, 3], rel=0.02)
     assert (plain["times_sooner"]["mean"], stuck["times_sooner"]["mean"]) == (1, 0)
     assert "4.00 (4.00 to 4.00) times fewer rollouts" in verdicts(summary)[0]
-    assert table(summary)[4][2] == "never reached"
+    assert tables(summary)[0][4][2] == "never reached"
     for unknown in (0, 0.9):  # the baseline starts there, or never gets there
         assert summarise(arms, unknown)["arms"]["fast"]["times_sooner"]["mean"] is None
 
@@ -134,5 +133,5 @@ def test_time_leaves_out_compiling_whether_or_not_it_was_logged():
     seconds = [40, 1, 1.5, 9, 1]
     older = [{"step": n, "seconds": x} for n, x in enumerate(seconds, start=1)]
     newer = [row | {"compile_seconds": 39 * (row["step"] == 1)} for row in older]
-    assert np.diff(History({}, newer, [], []).spent("seconds")).tolist() == [1, 1, 1.5, 9, 1]
-    assert np.diff(History({}, older, [], []).spent("seconds")).tolist() == [1.5, 1, 1.5, 1.5, 1]
+    assert np.diff(RunLog({}, newer, [], []).spent("seconds")).tolist() == [1, 1, 1.5, 9, 1]
+    assert np.diff(RunLog({}, older, [], []).spent("seconds")).tolist() == [1.5, 1, 1.5, 1.5, 1]

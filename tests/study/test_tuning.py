@@ -1,37 +1,39 @@
 import optax
 import pytest
 
-from adaroll_jax import InputError, compare
+from adaroll_jax import Config, InputError, compare
 from adaroll_jax.runs.folder import RunFolder
-from adaroll_jax.study.history import History
-from adaroll_jax.study.tuning import tune
-from adaroll_jax.study.wording import tuning_notes, tuning_table
+from adaroll_jax.study.arm import Arm
+from adaroll_jax.study.run_log import RunLog
+from adaroll_jax.study.tuning import FIRST_TUNING_SEED, tune
+from adaroll_jax.study.wording import tuning_results
 from adaroll_jax.training.health import CannotLearn
 from tests.cli.commands import adaroll
 from tests.runs import contents, quick_config
 
 
-def test_each_arm_gets_the_rate_with_its_best_mean_and_a_rate_may_fail():
+def test_each_arm_gets_the_rate_with_its_best_mean_and_a_rate_may_fail(tmp_path, monkeypatch):
     accuracies = {  # by rate, for seeds 0 and 1
-        "steady": {1: (0.9, 0.1), 2: (0.6, 0.6), 3: None},
+        "steady": {1: (0.9, 0.1), 2: (0.6, 0.6), 3: None, 4: None},
         "graded": {1: (0, 0), 2: (0, 0), 3: (0, 0)},
     }
 
-    def run(name, rate, seed):
-        if not accuracies[name][rate]:
+    def run(arm, seed, *_):
+        rate = arm.config.optimizer.learning_rate
+        if not (found := accuracies[arm.name.partition("@")[0]][rate]):
             raise CannotLearn("the gradient was not finite")
-        return History({}, [], [{"pass@1": accuracies[name][rate][seed], "reward": rate}], [])
+        return RunLog({}, [], [{"pass@1": found[seed - FIRST_TUNING_SEED], "reward": rate}], [])
 
-    tuned = tune(accuracies, [1, 2, 3], [0, 1], run)
-    assert tuning_table(tuned)[1:] == [
+    monkeypatch.setattr(Arm, "run", run)
+    arms = [Arm(name, Config(), {}) for name in accuracies]
+    (_, *rows), note = tuning_results(tune(arms, [3, 1, 2], 2, [0], tmp_path))
+    assert rows == [
         ["steady", "0.500", "0.600", "failed", "2"],
         ["graded", "0.000", "0.000", "0.000", "3"],
     ]
-    assert tuning_notes(tuned)[1:] == [
-        "The highest rate was best for graded, so try one beyond it."
-    ]
+    assert note.endswith("1000001. The highest rate was best for graded, so try one beyond it.")
     with pytest.raises(InputError, match="steady cannot learn at any"):
-        tune(accuracies, [3], [0], run)
+        tune(arms[:1], [3, 4], 1, [0], tmp_path)
 
 
 def test_every_arm_is_tuned_alike_and_reported_on_other_seeds(llama_folder, tmp_path, scripted):

@@ -16,8 +16,8 @@ from adaroll_jax import train
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.logs import Log
 from adaroll_jax.runs.trackers import trackers
-from adaroll_jax.study.history import History
 from adaroll_jax.study.report import render_report
+from adaroll_jax.study.run_log import RunLog
 from adaroll_jax.training.callbacks import Reporting
 from adaroll_jax.training.compiling import CompileTimer
 from adaroll_jax.training.diagnostics import LONGEST_TEXT, is_snapshot_step
@@ -210,7 +210,7 @@ def test_a_transcript_is_stored_tracked_and_reported_turn_by_turn(run, wandb, mo
     assert (kept, "[4 characters left out]" in long["content"]) == (transcript[:2], True)
     tracked = wandb.Table.call_args_list[0].kwargs["data"][0][-1]
     assert tracked.startswith("[user] the task\n[assistant] add(1, 2)\n[tool] <b>3")
-    page = render_report({"run": [History.read(folder.path)]})
+    page = render_report({"run": [RunLog.read(folder.path)]})
     assert '<div class="role">tool</div><div class="text">&lt;b&gt;3' in page
 
 

@@ -14,7 +14,7 @@ from adaroll_jax import train
 from adaroll_jax.runs.checkpoints import Checkpoints
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.training.trainer import Trainer
-from experiments.kill_and_resume import differences, kill_repeatedly
+from experiments.robustness.kill_and_resume import differences, kill_repeatedly
 from tests import runs
 from tests.cli.test_train import run
 from tests.runs import quick_config, quick_settings

@@ -1,10 +1,8 @@
 """Two real processes on loopback, with one CPU device each."""
 
 import argparse
-import contextlib
 import resource
 import signal
-import socket
 import subprocess
 import time
 from pathlib import Path
@@ -14,7 +12,7 @@ import pytest
 from adaroll_jax import train
 from adaroll_jax.cli.cluster import joined
 from adaroll_jax.runs.folder import RunFolder
-from experiments.kill_and_resume import command
+from experiments.robustness.kill_and_resume import command, started
 from tests.cli.commands import adaroll
 from tests.runs import quick_config, quick_settings
 
@@ -26,20 +24,10 @@ SETTINGS += ["Run.eval_every = 0", "Run.checkpoint_every = 2"]
 SETTINGS += ["Allocation.group_size = 4", "Allocation.max_group = 8"]
 
 
-@contextlib.contextmanager
-def pair(folder, *changes, second=None):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        flags = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--num-processes", "2"]
+def pair(folder, *changes, second=()):
     own = command(folder, quick_settings("tiny", *SETTINGS, *changes))
-    with contextlib.ExitStack() as stack:
-        processes = []
-        for index, more in enumerate([[], second or []]):
-            words = [*own, *flags, "--process-id", str(index), *more]
-            output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-            process = subprocess.Popen(words, cwd=Path(__file__).parents[2], **output)
-            processes.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        yield processes
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return started(own, [*own, *second], cwd=Path(__file__).parents[2], **output)
 
 
 def ends(processes, seconds=300):

@@ -1,12 +1,11 @@
 """Kills a run with SIGKILL at random moments, and compares its end with an unbroken run's.
 
-python -m experiments.kill_and_resume --kills 20
-python -m experiments.kill_and_resume --config my.gin --kills 1 --most-steps 2 --processes 2
+python -m experiments.robustness.kill_and_resume --kills 20
+python -m experiments.robustness.kill_and_resume --config my.gin --kills 1 --processes 2
 """
 
 import argparse
 import contextlib
-import os
 import random
 import socket
 import subprocess
@@ -16,8 +15,6 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 
 import jax
 import numpy as np
@@ -45,15 +42,16 @@ def command(folder: Path | str, settings: Sequence[str], config: str = "tiny") -
 
 
 @contextlib.contextmanager
-def started(words: list[str], count: int) -> Iterator[list[subprocess.Popen[bytes]]]:
-    """`count` processes of one run, on loopback. Any that are left at the end get SIGKILL."""
+def started(*commands: list[str], **options: Any) -> Iterator[list[subprocess.Popen[Any]]]:
+    """The processes of one run, on loopback. Any that are left at the end get SIGKILL."""
+    count = len(commands)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", f"--num-processes={count}"]
     with contextlib.ExitStack() as stack:
         processes = []
-        for index in range(count):
+        for index, words in enumerate(commands):
             flags = [*cluster, f"--process-id={index}"] if count > 1 else []
-            processes.append(stack.enter_context(subprocess.Popen(words + flags)))
+            processes.append(stack.enter_context(subprocess.Popen(words + flags, **options)))
             stack.callback(processes[-1].kill)
         yield processes
 
@@ -76,7 +74,7 @@ def kill_repeatedly(
 
     for kill in range(kills):
         known, wanted = run.metrics.rows(), rng.randint(1, most_steps)
-        with started(command(folder, settings, config), processes) as (process, *_):
+        with started(*[command(folder, settings, config)] * processes) as (process, *_):
             # A restart first drops lines. A new one differs from any old one, if only in its times.
             while process.poll() is None:
                 if sum(row not in known for row in run.metrics.rows()) >= wanted:
@@ -130,7 +128,7 @@ def main() -> None:
             broken, settings, kills, config=config, processes=count, most_steps=arguments.most_steps
         )
         for folder in (broken, unbroken):
-            with started(command(folder, settings, config), count) as processes:
+            with started(*[command(folder, settings, config)] * count) as processes:
                 if any(process.wait() for process in processes):
                     sys.exit("The run failed.")
         found = differences(broken, unbroken)

@@ -1,15 +1,12 @@
 """The weight w(p) that a pass rate has in the expected gradient, w(p)·∇p, for each utility.
 
-    python -m experiments.study.weights docs/weights.png
+    python -m experiments.solver.weights docs/weights.png
 
 Given its outcome, a rollout's expected score is ∇p/p for a success and −∇p/(1 − p) for a failure.
 So w(p) = E[ω·(s·A⁺/p − f·A⁻/(1 − p))], where ω is a rollout's weight in the loss.
 """
 
 import argparse
-import os
-
-os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 
 import numpy as np
 from matplotlib.figure import Figure

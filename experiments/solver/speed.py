@@ -1,34 +1,29 @@
-"""Times the solver, and prints the table of docs/measurements.md.
+"""Times the solver.
 
-    python experiments/solver_speed.py
+    python -m experiments.solver.speed
 
 Each measurement is a fresh process, so set-up and compilation are counted and peak memory is its
 own. The rows are interleaved. The Python recursion takes minutes and a few GB.
 """
 
-import argparse
 import functools
-import json
-import os
-import resource
-import statistics
-import subprocess
-import sys
+import multiprocessing
 import time
 from collections.abc import Callable
 
-os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+from experiments.speed.job import peak_memory
+from experiments.tables import print_table, spread
 
+REPEATS = 3
 Figures = dict[str, float]
-State = tuple[tuple[int, int], ...]
+Counts = tuple[tuple[int, int], ...]  # each question's successes and failures
 
 
 def memoised_python() -> Figures:
     """B = 4, N = 32 by the same recursion on the same sorted states, with no repeated action."""
 
     @functools.cache
-    def value(state: State, left: int) -> float:
+    def value(state: Counts, left: int) -> float:
         if not left:
             return sum(s > 0 and f > 0 for s, f in state)
         best, owed = 0.0, state[0] == (0, 0)
@@ -60,13 +55,13 @@ def from_import() -> Figures:
     return {"value": solve_policy(128, 1024).value, "solve": time.perf_counter() - start}
 
 
-def large(batch_size: int, utility: str) -> Figures:
+def large(utility: str, batch_size: int, budget: int) -> Figures:
     import numpy as np
 
     from adaroll_jax import solve_policy
 
     start = time.perf_counter()
-    policy = solve_policy(batch_size, 16 * batch_size, utility=utility)
+    policy = solve_policy(batch_size, budget, utility=utility)
     solve, allocate = time.perf_counter() - start, 0.0
 
     rng = np.random.default_rng(0)
@@ -89,48 +84,31 @@ ROWS: dict[str, Callable[[], Figures]] = {
     BASELINE: memoised_python,
     "from `import` to `mixed` at B = 128, N = 1,024": from_import,
     **{
-        f"`{utility}`, B = {size:,}, N = {16 * size:,}": functools.partial(large, size, utility)
+        f"`{utility}`, B = {b:,}, N = {n:,}": functools.partial(large, utility, b, n)
         for utility in ("mixed", "sum_advantage", "min_variance")
-        for size in (4096, 40960)
+        for b, n in ((4096, 65_536), (40_960, 655_360), (128, 16_384))  # the last: most states
     },
 }
 
 
-def spread(values: list[float]) -> str:
-    if not values:
-        return ""
-    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+def measure(row: str) -> Figures:
+    return ROWS[row]() | {"gb": peak_memory() / 1e9}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Times the solver.")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--row", choices=ROWS, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.row:
-        figures = ROWS[arguments.row]()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        print(
-            json.dumps(figures | {"gb": peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)})
-        )
-        return
-
-    runs: dict[str, list[Figures]] = {row: [] for row in ROWS}
-    for _ in range(arguments.repeats):
-        for row, results in runs.items():
-            command = [sys.executable, __file__, "--row", row]
-            results.append(json.loads(subprocess.check_output(command)))
-
-    print("| Problem | Solving, s | Allocating in 8 waves, s | Peak memory, GB |")
-    print("| --- | --- | --- | --- |")
-    for row, results in runs.items():
-        solve, allocate = (spread([x[k] for x in results if k in x]) for k in ("solve", "allocate"))
-        memory = max(x["gb"] for x in results)
-        print(f"| {row} | {solve} | {allocate} | {memory:.2f} |")
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        found = pool.map(measure, [*ROWS] * REPEATS, chunksize=1)
+    runs = {row: found[n :: len(ROWS)] for n, row in enumerate(ROWS)}
+    columns = {"solve": "Solving, s", "allocate": "Allocating in 8 waves, s", "gb": "Memory, GB"}
+    rows = (
+        [row, *(spread((x[k] for x in xs), ".3g") if k in xs[0] else "" for k in columns)]
+        for row, xs in runs.items()
+    )
+    print_table(["Problem", *columns.values()], rows)
     pairs = list(zip(runs[BASELINE], runs[EXACT], strict=True))
     assert all(abs(slow["value"] - fast["value"]) < 1e-9 for slow, fast in pairs)
-    ratios = [slow["solve"] / fast["solve"] for slow, fast in pairs]
-    print(f"\nThe exact solver is {spread(ratios)} times as fast as memoised Python.")
+    ratios = spread((slow["solve"] / fast["solve"] for slow, fast in pairs), ".3g")
+    print(f"\nThe exact solver is {ratios} times as fast as memoised Python.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""What a run's folder says of its learning."""
+"""What a run's folder says of its learning, and the runs that a comparison's folder holds."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -14,12 +15,14 @@ from adaroll_jax.base.paths import any_path, read_text, resolved
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.settings import Run
 from adaroll_jax.runs.folder import MAY_CHANGE_ON_RESUME, RunFolder
-from adaroll_jax.runs.logs import missing_steps
+from adaroll_jax.runs.logs import Log, missing_steps
 from adaroll_jax.runs.records import read_record
 
 SEED_FOLDER = "seed-{}"
 ORDER_FILE = "arms.txt"  # a comparison's names, the baseline first
+TUNING_FILE = "tuning.json"
 _Figure = int | float | None
+_SAMPLE: dict[str, Any] = {"question": str, "answer": str, "response": str}
 _LOGGED: dict[str, dict[str, Any]] = {
     "metrics": {
         "group_sizes": list,
@@ -29,13 +32,8 @@ _LOGGED: dict[str, dict[str, Any]] = {
         "mixed_groups": int | float,
     },
     "evaluations": {"pass@1": int | float, "pass@8": _Figure, "reward": _Figure},
-    "samples": {"question": str, "answer": str, "response": str},
-    "training_samples": {
-        "question": str,
-        "answer": str,
-        "response": str,
-        "transcript": list | None,
-    },
+    "samples": _SAMPLE,
+    "training_samples": _SAMPLE | {"transcript": list | None},
     "beliefs": {"counts": list, "unseen": int},
 }
 _UNSOLVED = {"origin": str, "question": str, "answer": str, "attempts": int}
@@ -43,7 +41,7 @@ SLOW_STEP = 3  # times the median step
 
 
 @dataclass(frozen=True)
-class History:
+class RunLog:
     """One run's settings and logs. A run of an earlier release lacks the last three."""
 
     settings: dict[str, Any]
@@ -57,22 +55,14 @@ class History:
     @classmethod
     def read(cls, path: Path) -> Self:
         folder = RunFolder(path)
-        logs = {name: getattr(folder, name).rows() for name in _LOGGED}
-        for name, rows in logs.items():
-            for row in rows:
-                if bad := [
-                    k for k, kind in _LOGGED[name].items() if not _is_usable(row.get(k), kind)
-                ]:
-                    log = getattr(folder, name).path
-                    raise InputError(f"{log} has no usable {bad[0]!r} at step {row['step']}")
-        if gap := missing_steps(logs["metrics"], max([0, *(x["step"] for x in logs["metrics"])])):
-            raise InputError(
-                f"{folder.metrics.path} lacks steps {gap}, so costs cannot be added up"
-            )
-        if [row["step"] for row in logs["metrics"]] != list(range(1, len(logs["metrics"]) + 1)):
-            raise InputError(f"{folder.metrics.path} must hold each step once, in order, from 1")
+        logs = {name: _checked_rows(getattr(folder, name), x) for name, x in _LOGGED.items()}
+        steps, where = [row["step"] for row in logs["metrics"]], folder.metrics.path
+        if gap := missing_steps(logs["metrics"], max([0, *steps])):
+            raise InputError(f"{where} lacks steps {gap}, so costs cannot be added up")
+        if steps != list(range(1, len(steps) + 1)):
+            raise InputError(f"{where} must hold each step once, in order, from 1")
         # A run that is still going can log an evaluation between the two reads.
-        logs["evaluations"] = [x for x in logs["evaluations"] if x["step"] <= len(logs["metrics"])]
+        logs["evaluations"] = [x for x in logs["evaluations"] if x["step"] <= len(steps)]
         unsolved = read_record(folder.never_solved, _check_never_solved)
         return cls(folder.config().bindings(), **logs, never_solved=unsolved)
 
@@ -145,6 +135,17 @@ class History:
                 yield row["seconds"]
 
 
+ArmLogs = dict[str, list[RunLog]]  # each arm's seeds, with the baseline first
+
+
+def _checked_rows(log: Log, kinds: dict[str, Any]) -> list[dict[str, Any]]:
+    rows = log.rows()
+    for row, (name, kind) in itertools.product(rows, kinds.items()):
+        if not _is_usable(row.get(name), kind):
+            raise InputError(f"{log.path} has no usable {name!r} at step {row['step']}")
+    return rows
+
+
 def _check_never_solved(record: dict[str, Any]) -> None:
     entries: list[tuple[object, type]] = [(record[x], int) for x in ("step", "asked", "count")]
     entries += [(x[key], kind) for x in record["questions"] for key, kind in _UNSOLVED.items()]
@@ -156,7 +157,7 @@ def _is_usable(value: object, kind: Any) -> bool:
     return isinstance(value, kind) and (not isinstance(value, float) or math.isfinite(value))
 
 
-def find_arms(folders: Sequence[str]) -> dict[str, list[History]]:
+def find_arms(folders: Sequence[str]) -> ArmLogs:
     """The runs in or under `folders`, by name. A comparison's seeds share their arm's name."""
     arms: dict[Path, list[Path]] = {}
     for given in folders:
@@ -170,9 +171,8 @@ def find_arms(folders: Sequence[str]) -> dict[str, list[History]]:
         if not found:
             raise InputError(f"{given!r} holds no run: give a --workdir of train or of compare")
         for run in found:
-            runs = arms.setdefault(
-                run.parent if run.match(SEED_FOLDER.format("[0-9]*")) else run, []
-            )
+            is_seed = run.match(SEED_FOLDER.format("[0-9]*"))
+            runs = arms.setdefault(run.parent if is_seed else run, [])
             runs += [run] * (run not in runs)
     depth = 1  # as much of the path as tells them apart
     while len({arm.parts[-depth:] for arm in arms}) < len(arms):
@@ -180,8 +180,8 @@ def find_arms(folders: Sequence[str]) -> dict[str, list[History]]:
     return {"/".join(arm.parts[-depth:]): _read_seeds(runs) for arm, runs in arms.items()}
 
 
-def _read_seeds(folders: list[Path]) -> list[History]:
-    runs = list(map(History.read, folders))
+def _read_seeds(folders: list[Path]) -> list[RunLog]:
+    runs = list(map(RunLog.read, folders))
     for folder, run in zip(folders, runs, strict=True):
         for name, value in run.settings.items():
             if name not in ("Run.seed", *MAY_CHANGE_ON_RESUME) and value != runs[0].settings[name]:
