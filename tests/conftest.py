@@ -32,14 +32,14 @@ def _trace_each_program_once():
 
     shared = Reuse()
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("training.trainer", "inference.sampling", "study.compare"):
+        for module in ("training.trainer", "inference.evaluation", "study.compare"):
             patch.setattr(f"adaroll_jax.{module}.Reuse", lambda: shared)
         yield
 
 
 @pytest.fixture
 def scripted(monkeypatch):
-    """Runs then use `tests.scripted` in place of the model. Gives the batches they train on."""
+    """Runs then use `tests.scripted` in place of the model. Gives what they learn from."""
     from tests.scripted import ScriptedEngine, ScriptedGradient
 
     monkeypatch.setattr("adaroll_jax.sampling.sampler.SlotEngine", ScriptedEngine.in_place_of_slots)

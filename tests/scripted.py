@@ -49,19 +49,19 @@ class ScriptedDecoding:
 
 
 class ScriptedGradient:
-    """Each weight's gradient is the batch's mean reward, so a run's weights show its history."""
+    """Each weight's gradient follows from the experience, so a run's weights show its history."""
 
     batches = None
 
     def __init__(self, *_):
         pass
 
-    def __call__(self, params, reference, batch, frozen=None, first=False):
-        self.batches.append(batch)
-        mean = np.nan_to_num(batch.rewards).mean()
+    def __call__(self, params, reference, experience, frozen=None, anchor=None, first=False):
+        self.batches.append(experience)
+        mean = np.abs(experience.advantages).mean() + experience.tokens.mean() / 10
         gradient = jax.tree.map(lambda x: np.full(x.shape, mean, np.float32), params)
         return (
             dict.fromkeys(["loss", "logprob_gap", "clipped_tokens", "trained_tokens"], 0),
             gradient,
-            batch,
+            anchor,
         )

@@ -43,13 +43,21 @@ def from_each(action: Callable[[], T]) -> list[T]:
         result = action()
     except (Exception, SystemExit) as error:
         gather_json({"is_input": isinstance(error, InputError), "failure": str(error)})
+        vars(error)["is_shared"] = True
         raise
     answers: list[dict[str, Any]] = gather_json({"result": result})
     for process, answer in enumerate(answers):
         if "failure" in answer:
             kind = InputError if answer["is_input"] else OSError
-            raise kind(f"on process {process}: {answer['failure']}")
+            failure = kind(f"on process {process}: {answer['failure']}")
+            vars(failure)["is_shared"] = True
+            raise failure
     return [answer["result"] for answer in answers]
+
+
+def is_shared(failure: BaseException) -> bool:
+    """Whether every process is known to be raising, so that they can still act together."""
+    return jax.process_count() == 1 or "is_shared" in vars(failure)
 
 
 def together(action: Callable[[], T]) -> T:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from adaroll_jax.base.errors import InputError, check_name, first_line
+from adaroll_jax.base.migrations import current_name
 
 
 def is_reference(name: str) -> bool:
@@ -13,7 +14,7 @@ def is_reference(name: str) -> bool:
 
 def import_named(what: str, name: str) -> Any:
     """The object at "module:attribute"."""
-    module, _, attribute = name.partition(":")
+    module, _, attribute = current_name(name).partition(":")
     try:
         return getattr(importlib.import_module(module), attribute)
     except Exception as error:  # importing runs the user's code

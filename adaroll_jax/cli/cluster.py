@@ -48,7 +48,7 @@ def joined(arguments: argparse.Namespace) -> Iterator[None]:
     import jax
 
     from adaroll_jax.base import hosts
-    from adaroll_jax.runs.signals import Preempted
+    from adaroll_jax.base.signals import Preempted
 
     jax.config.update("jax_enable_preemption_service", False)  # `train` handles SIGTERM itself
     # Without flags, a ValueError says that JAX found no pod around this machine.

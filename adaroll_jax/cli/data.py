@@ -19,8 +19,7 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from adaroll_jax.data.layouts import Columns
     from adaroll_jax.data.reading import read_split
-    from adaroll_jax.data.settings import Data
-    from adaroll_jax.data.template import QUESTION, filled
+    from adaroll_jax.data.settings import QUESTION, Data, filled
 
     options.find_user_modules(arguments.source)
     data = Data(

@@ -31,16 +31,13 @@ def run(arguments: argparse.Namespace) -> None:
     assert out
     if arguments.data and out == user_path(arguments.data).resolve():
         raise InputError("--out would overwrite the file that --data names")
-    sampling, cap = (
-        sampling_options.task_sampler(arguments, default_split="train"),
-        arguments.samples,
-    )
+    sampling, cap = sampling_options.evaluation(arguments, default_split="train"), arguments.samples
 
     from adaroll_jax.inference import difficulty
     from adaroll_solver import fit_prior
 
     rows: list[difficulty.Attempts] = []
-    for batch in sampling.batches(until_success=arguments.until_success):
+    for batch in sampling.run(until_success=arguments.until_success):
         rows += difficulty.attempts_by_question(batch)
         questions = zip(rows, sampling.task.questions, strict=False)
         # Each batch, so that a run that is stopped keeps what it has measured.

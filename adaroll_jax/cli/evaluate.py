@@ -19,18 +19,13 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    sampling = sampling_options.task_sampler(arguments, default_split="test")
+    sampling = sampling_options.evaluation(arguments, default_split="test")
 
     from adaroll_jax.inference.accuracy import mean_with_interval, pass_rates, reward_metrics
-    from adaroll_jax.rewards.weighted import Scores
 
     if _was_trained_on(arguments):
         logger.warning("The run trained on these questions. Its eval.jsonl has held-out ones.")
-    scores, samples = (
-        Scores.joined([batch.scores for batch in sampling.batches()]),
-        sampling.samples,
-    )
-    sampling.warn_of_faults()
+    scores, samples = sampling.scores(), sampling.samples
     estimates = {
         f"pass@{k}": mean_with_interval(pass_rates(scores, samples, k))
         for k in sorted({samples, *(2**power for power in range(samples.bit_length()))})

@@ -18,9 +18,7 @@ def register(commands: Any) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help="JSON Lines, JSON, CSV, TSV or Parquet")
     add("--reward", metavar="MODULE:FUNCTION", help="your own, in place of the maths grader")
-    add(
-        "--deadline", metavar="SECONDS", type=float, default=5.0, help="for one answer (default: 5)"
-    )
+    add("--deadline", metavar="SECONDS", type=float, help="for one answer (5, or 60 with --reward)")
     add("--workers", metavar="K", type=int, default=2, help="processes for algebra (default: 2)")
     add("--strict", action="store_true", help="read only a marked answer, such as a boxed one")
     options.add_encoding(parser)
@@ -36,10 +34,12 @@ def run(arguments: argparse.Namespace) -> None:
     from adaroll_jax.data.settings import Data
     from adaroll_jax.inference.held_out import for_json
     from adaroll_jax.rewards.protocol import Reply, TrainerState
-    from adaroll_jax.rewards.scoresheet import Scoresheet
+    from adaroll_jax.rewards.scoring import Scoresheet
 
     options.find_user_modules(arguments.reward)
-    limits = {"grading_seconds": arguments.deadline, "grading_workers": arguments.workers}
+    limits = {"grading_workers": arguments.workers}
+    if arguments.deadline is not None:
+        limits |= dict.fromkeys(["grading_seconds", "reward_seconds"], arguments.deadline)
     rewards = make_rewards(Data(reward=arguments.reward, strict_grading=arguments.strict, **limits))
     rows = list(
         file_rows(

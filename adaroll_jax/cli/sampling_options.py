@@ -9,7 +9,7 @@ from adaroll_jax.cli import options
 
 if TYPE_CHECKING:
     from adaroll_jax.config.config import Config
-    from adaroll_jax.inference.sampling import TaskSampler
+    from adaroll_jax.inference.evaluation import StandaloneEvaluation
 
 USEFUL_SETTINGS = (
     *("Sampling.", "Mesh.", "Model.dtype", "Run.seed", "Allocation.batch_size", "Data.prompt"),
@@ -53,14 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser, default_split: str) -> None:
     add("--json", action="store_true", help="print one JSON object")
 
 
-def task_sampler(arguments: argparse.Namespace, default_split: str) -> "TaskSampler":
+def evaluation(arguments: argparse.Namespace, default_split: str) -> "StandaloneEvaluation":
     """Reads and checks every input."""
-    from adaroll_jax.data.layouts import Columns
-    from adaroll_jax.data.reading import read_split
-    from adaroll_jax.data.splits import sample_of, without_repeats
-    from adaroll_jax.data.task import Task
-    from adaroll_jax.inference.run_rewards import rewards_for
-    from adaroll_jax.inference.sampling import MOST_SAMPLES, TaskSampler
+    from adaroll_jax.config.components import Objects
+    from adaroll_jax.inference.evaluation import MOST_SAMPLES
+    from adaroll_jax.inference.stored_evaluation import evaluation_of_rows
     from adaroll_jax.runs.stored_model import find_run, open_stored
 
     options.require_at_least(arguments, samples=1, limit=1)
@@ -69,23 +66,24 @@ def task_sampler(arguments: argparse.Namespace, default_split: str) -> "TaskSamp
     config, run = _config(arguments), find_run(arguments.model)
     options.find_user_modules(config.data.reward, arguments.reward, arguments.data)
     options.find_user_modules(config.data.tools, config.data.environment)
-    rewards = rewards_for(
-        config.data, run, _rewards(arguments.reward), how_to_give=HOW_TO_GIVE_REWARDS
-    )
-    source = arguments.data
+    source, objects = arguments.data, Objects(rewards=_rewards(arguments.reward))
     if source is None:
         if run is None or not run.held_out.exists():
             raise InputError(f"{arguments.model} stores no held-out rows: give them with --data")
         source = run.held_out_rows()
-    columns = Columns.of(config.data)
-    questions = read_split(source, columns, rewards, prefer=default_split, split=arguments.split)
-    questions = without_repeats(questions)
-    if arguments.limit:
-        questions = sample_of(questions, arguments.limit)
-    model = open_stored(config, run, arguments.step)
-    task = Task.encode(questions, model.tokenizer, config.data, rewards.rules)
-    greedy = arguments.temperature == 0
-    return TaskSampler(model, config, task, rewards, arguments.samples, greedy=greedy)
+    return evaluation_of_rows(
+        open_stored(config, run, arguments.step),
+        config,
+        run,
+        source,
+        objects,
+        how_to_give=HOW_TO_GIVE_REWARDS,
+        samples=arguments.samples,
+        temperature=arguments.temperature,
+        prefer=default_split,
+        split=arguments.split,
+        limit=arguments.limit,
+    )
 
 
 def _rewards(given: list[str] | None) -> dict[str, str] | None:
@@ -125,4 +123,6 @@ def _config(arguments: argparse.Namespace) -> "Config":
     for name, value in changed.bindings().items():
         if value != config.bindings()[name] and not name.startswith(useful):
             raise InputError(f"{name} plays no part here: see --help for the data and the samples")
+    if changed.sampling.temperature != config.sampling.temperature:
+        return changed.replace({"Run.eval_temperature": None})  # the one that was asked for holds
     return changed

@@ -16,6 +16,7 @@ from adaroll_jax.data.sources import Source
 from adaroll_jax.grpo.advantage import Advantage, advantages
 from adaroll_jax.grpo.optimizer import learning_rates
 from adaroll_jax.grpo.settings import Objective, Optimizer
+from adaroll_jax.sampling.engine import EngineChoice
 from adaroll_solver import Allocator
 
 
@@ -31,6 +32,7 @@ class Objects:
     allocator: Allocator | type[Allocator] | None = None
     advantage: Advantage | None = None
     optimizer: Any = None
+    engine: EngineChoice | None = None
     callbacks: Sequence[Callable[..., Any]] = ()
 
 

@@ -1,4 +1,4 @@
-"""From the ways in which rewards are given, to `Rewards`."""
+"""From the ways in which rewards, tools and environments are given, to the objects of a run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,26 +7,39 @@ from adaroll_jax.base.errors import InputError, check_name
 from adaroll_jax.base.references import import_named, is_reference
 from adaroll_jax.data.settings import Data
 from adaroll_jax.episodes.environment import ENVIRONMENT
+from adaroll_jax.episodes.rules import Rules
+from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.rewards.maths import grade
-from adaroll_jax.rewards.weighted import Rewards
+from adaroll_jax.rewards.scoring import Rewards
 
 RewardFunction = Callable[..., Any] | str  # or its "module:function"
 RewardFunctions = RewardFunction | Sequence[RewardFunction] | Mapping[str, RewardFunction]
 
 
-def make_rewards(
-    data: Data, given: RewardFunctions | None = None, tools: Any = None, environment: Any = None
-) -> Rewards:
-    """Those that are given, or else the settings', or else an environment's or the maths grader."""
+def make_rules(
+    data: Data, calls: Calls, tools: Any = None, environment: Any = None
+) -> Rules | None:
+    """For the tools and the environment that are given, or else the settings'; None for neither."""
     if not isinstance(tools := data.tools if tools is None else tools, list | tuple):
         raise InputError(f"tools must be a list of functions, not {tools!r:.80}")
-    environment = data.environment if environment is None else environment
-    turns: dict[str, Any] = {
-        "tools": [_imported("Data.tools", tool) for tool in tools],
-        "environment": _imported("Data.environment", environment),
-    }
+    environment = _imported(
+        "Data.environment", data.environment if environment is None else environment
+    )
+    if not tools and environment is None:
+        return None
+    return Rules([_imported("Data.tools", tool) for tool in tools], environment, data, calls)
+
+
+def make_rewards(
+    data: Data,
+    given: RewardFunctions | None = None,
+    calls: Calls | None = None,
+    rules: Rules | None = None,
+) -> Rewards:
+    """Those that are given, or else the settings', or else an environment's or the maths grader."""
     if given is not None:
-        return Rewards(named_rewards(given), data, **turns)
+        return Rewards(named_rewards(given), data, calls, rules)
+    environment = rules.environment if rules else None
     functions = {"maths": grade} if environment is None else {}
     if data.reward is not None:
         functions = named_rewards(data.reward, "Data.reward")
@@ -38,7 +51,7 @@ def make_rewards(
             raise InputError(
                 f"{error} If the run was passed its rewards in Python, repeat that call."
             ) from None
-    return Rewards(functions, data, only_in_config=isinstance(data.reward, str), **turns)
+    return Rewards(functions, data, calls, rules)
 
 
 def named_rewards(given: RewardFunctions, what: str = "rewards") -> dict[str, Any]:

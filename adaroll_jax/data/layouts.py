@@ -12,8 +12,7 @@ from adaroll_jax.data.cells import as_listed_text, as_text, chat_of, check_is_ro
 from adaroll_jax.data.files.csv_rows import LARGEST_ROW
 from adaroll_jax.data.files.rows import column_name
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.settings import Data
-from adaroll_jax.data.template import QUESTION, filled, placeholders
+from adaroll_jax.data.settings import QUESTION, Data, filled, placeholders
 from adaroll_jax.maths.finding import last_boxed
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.model.settings import TEXT_VERSION
@@ -48,11 +47,12 @@ class Columns:
     prompt: str = QUESTION
     encoding: str | None = None
     text_version: int = TEXT_VERSION
+    question_first: bool = False  # for a user's reward, whether "question" goes before "prompt"
 
     @classmethod
     def of(cls, data: Data, text_version: int = TEXT_VERSION) -> Self:
         names = (data.question_column, data.answer_column)
-        return cls(*names, data.prompt, data.encoding, text_version)
+        return cls(*names, data.prompt, data.encoding, text_version, isinstance(data.reward, str))
 
     @cached_property
     def named_in_prompt(self) -> list[str]:

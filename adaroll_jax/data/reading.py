@@ -19,10 +19,9 @@ from adaroll_jax.data.layouts import (
     read_question,
 )
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.settings import ARITHMETIC
+from adaroll_jax.data.settings import ARITHMETIC, QUESTION
 from adaroll_jax.data.sources import Source, Split, open_splits
-from adaroll_jax.data.template import QUESTION
-from adaroll_jax.rewards.weighted import Rewards
+from adaroll_jax.rewards.scoring import Rewards
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +118,7 @@ def _for_rewards(split: Split, columns: Columns, rewards: Rewards) -> Iterator[Q
     names = {name for _, row in rows for name in row}
     reason = rewards.why_answers_are_needed(names, from_file=split.from_file)
     doubts = Doubts() if rewards.has_maths_grader else None
-    usual = QUESTION_NAMES if rewards.only_in_config else PROMPT_NAMES
+    usual = QUESTION_NAMES if columns.question_first else PROMPT_NAMES
     asked, environment = rows, rewards.environment
     if environment:  # its prompt is read as if it were the row's
         if QUESTION not in columns.prompt:

@@ -1,16 +1,18 @@
 """Which questions are asked, and how answers are graded."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from adaroll_jax.base.settings import AS_TUPLE, Name, Options, Reference, Settings, satisfying
-from adaroll_jax.data.template import QUESTION, placeholders
 
 ARITHMETIC = "arithmetic"
-MATHS_SECONDS, REWARD_SECONDS = 5.0, 60.0
+QUESTION = "{question}"
+# Braces straight after a LaTeX command, as in \boxed{answer}, are the command's own.
+_PLACEHOLDER = re.compile(r"\\[a-zA-Z]+(?:\{(?!question\})[^{}]*\})+|\{([^\W\d][\w .-]*)\}")
 
 # In quotes, \boxed and \frac start with a backspace and a form feed, and \text with a tab.
 PromptText = Annotated[
@@ -40,8 +42,9 @@ class Data(Settings):
     reward: Reference | NamedRewards | None = field(default=None, hash=False)  # None: maths
     reward_weights: dict[Name, float] = field(default_factory=dict, hash=False)  # 1 if left out
     success: Name | None = None  # the reward that must reach 1; None: the first
-    reward_seconds: PositiveFloat | None = None  # the deadline of one call of a user's reward
-    reward_workers: Annotated[int, Field(ge=0, le=4096)] | None = None  # calls that run at once
+    reward_seconds: PositiveFloat | None = None  # for one call of a user's reward; None: 60
+    # Calls that run at once, in threads. None: plain ones run in the main thread, one at a time.
+    reward_workers: Annotated[int, Field(ge=0, le=4096)] | None = None
     reward_lag: NonNegativeInt = 0  # later rollouts that finish before the allocator hears of one
     tools: Annotated[tuple[Reference, ...], AS_TUPLE] = ()  # functions that the model may call
     environment: Reference | None = None  # a class whose instances are episodes
@@ -52,7 +55,7 @@ class Data(Settings):
     question_column: Name | None = None  # None: found by its usual names
     answer_column: Name | None = None
     # An answer that algebra cannot settle in this time is wrong.
-    grading_seconds: Annotated[float, Field(gt=0, le=3600)] = MATHS_SECONDS
+    grading_seconds: Annotated[float, Field(gt=0, le=3600)] = 5.0
     grading_workers: PositiveInt = 2  # processes, started only if an answer needs algebra
     strict_grading: bool = False  # the maths grader reads only a marked answer
 
@@ -60,8 +63,11 @@ class Data(Settings):
         wanted = f"text that holds {QUESTION}, or a column's name in braces"
         self.require("prompt", bool(placeholders(self.prompt)), wanted)
 
-    @property
-    def reward_deadline(self) -> float:
-        """Algebra's default deadline is too short for a judge, but one that was chosen holds."""
-        chosen = self.grading_seconds != MATHS_SECONDS
-        return self.reward_seconds or (self.grading_seconds if chosen else REWARD_SECONDS)
+
+def placeholders(template: str) -> list[str]:
+    return list(dict.fromkeys(filter(None, _PLACEHOLDER.findall(template))))
+
+
+def filled(template: str, texts: Mapping[str, str]) -> str:
+    """In one pass, so that braces in a row stay text. Names that `texts` lacks stay as they are."""
+    return _PLACEHOLDER.sub(lambda found: texts.get(found[1], found[0]), template)

@@ -14,7 +14,7 @@ from adaroll_jax.data.settings import Data
 from adaroll_jax.data.sources import Source
 from adaroll_jax.data.task import as_json
 from adaroll_jax.model.settings import TEXT_VERSION
-from adaroll_jax.rewards.weighted import Rewards
+from adaroll_jax.rewards.scoring import Rewards
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,7 @@ import numpy as np
 
 from adaroll_jax.base.errors import InputError, some_of
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.settings import Data
-from adaroll_jax.data.template import filled
+from adaroll_jax.data.settings import Data, filled
 from adaroll_jax.episodes.dialogue import Dialogue
 from adaroll_jax.episodes.rules import Rules
 from adaroll_jax.model.chat import Turn
@@ -25,17 +24,18 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Task:
-    """Questions, each with the tokens of its prompt."""
+    """Questions, each with the tokens of its prompt, and what answers the model's replies."""
 
     questions: list[Question]
     prompts: list[list[int]]  # one for each question
+    rules: Rules | None = None  # the tools and the environment
 
     @classmethod
     def encode(
         cls, questions: list[Question], tokenizer: Tokenizer, data: Data, rules: Rules | None = None
     ) -> Self:
         """Leaves out, and names, the questions whose prompt is over the limit."""
-        task = cls(questions, encode_chats(questions, tokenizer, data, rules))
+        task = cls(questions, encode_chats(questions, tokenizer, data, rules), rules)
         lengths = list(map(len, task.prompts))
         limit = f"Data.max_prompt_tokens = {data.max_prompt_tokens}"
         if min(lengths, default=0) > data.max_prompt_tokens:
@@ -59,7 +59,8 @@ class Task:
 
     def select(self, indices: Iterable[int]) -> Self:
         indices = list(indices)
-        return type(self)([self.questions[i] for i in indices], [self.prompts[i] for i in indices])
+        questions = [self.questions[i] for i in indices]
+        return type(self)(questions, [self.prompts[i] for i in indices], self.rules)
 
     def fingerprint(self, text_version: int = TEXT_VERSION) -> str:
         """Changes if a prompt does, or what its reward is given, or their order."""

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from adaroll_jax.base.timing import Stopwatch
 from adaroll_jax.config.components import optimizer_of
 from adaroll_jax.config.config import Config
 from adaroll_jax.devices.rehearsal import Rehearsal, bytes_a_chip
-from adaroll_jax.grpo.batch import Batch
+from adaroll_jax.grpo.experience import Experience
 from adaroll_jax.grpo.update import Update
 from adaroll_jax.model.network import Network
 from adaroll_jax.sampling.distribution import TokenDistribution
@@ -16,7 +17,6 @@ from adaroll_jax.sampling.engine import Request
 from adaroll_jax.sampling.prompts import PromptSet
 from adaroll_jax.sampling.slots.engine import SlotEngine
 from adaroll_jax.sampling.slots.programs import Programs
-from adaroll_jax.sampling.stopwatch import Stopwatch
 from adaroll_solver import Tally
 
 
@@ -80,9 +80,7 @@ class LargestStep:
         tokens = np.zeros((count, self._episode_tokens or self._new_tokens), np.int32)
         rows = (np.arange(count) % len(tally), tokens, tokens == 0, tokens.astype(np.float32))
         prompts = self._prompts.padded(tally.questions, len(tally))
-        self._update.step(
-            self._learner, Batch(prompts, *rows, np.zeros(count), np.ones(count, bool))
-        )
+        self._update.learn(self._learner, Experience(prompts, *rows, *np.ones((2, count))))
 
     def _begin(self, phase: str) -> str:
         self._rehearsal.phase = phase

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from adaroll_jax.grpo.batch import Batch
+from adaroll_jax.base.timing import Stopwatch
+from adaroll_jax.grpo.experience import Experience
 from adaroll_jax.grpo.settings import Objective, Optimizer
 from adaroll_jax.grpo.update import Update
 from adaroll_jax.model.architecture import Architecture
@@ -20,7 +21,6 @@ from adaroll_jax.sampling.scheduler import schedule
 from adaroll_jax.sampling.settings import Sampling
 from adaroll_jax.sampling.slots.engine import SlotEngine
 from adaroll_jax.sampling.slots.programs import Programs
-from adaroll_jax.sampling.stopwatch import Stopwatch
 from adaroll_solver import Tally
 
 GROUP_SIZE = 8
@@ -65,9 +65,10 @@ def random_steps(
         if micro_batch:
             rows = (rollouts.group_id, rollouts.tokens, rollouts.mask, rollouts.logprobs)
             padded = prompts.padded(tally.questions, questions)
-            batch = Batch(padded, *rows, rollouts.number % 2.0, rollouts.length > 0)
+            advantages = rollouts.number % 2 - 0.5
+            experience = Experience(padded, *rows, advantages, np.ones_like(advantages))
             with timed("update"):
-                learner, _ = update.step(learner, batch)
+                learner, _ = update.learn(learner, experience)
 
         tokens, length = int(rollouts.length.sum()), rollouts.length
         cached = (sizes[rollouts.group_id] * length + length**2 / 2).sum()

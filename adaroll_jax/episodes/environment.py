@@ -30,8 +30,7 @@ class Environment:
             )
         if inspect.iscoroutinefunction(getattr(make, "prompt", None)):
             raise InputError("The environment's prompt must not be async, though its step may be")
-        self.make, self.is_async = make, inspect.iscoroutinefunction(getattr(make, "step", None))
-        self._unfinished_reward, self._has_warned = unfinished_reward, False
+        self.make, self._unfinished_reward, self._has_warned = make, unfinished_reward, False
 
     def prompt_for(self, row: Mapping[str, Any], origin: str) -> Any:
         return self._opened(row, origin)[1]

@@ -41,15 +41,15 @@ class Rules:
         self.environment, self.unfinished_reward = None, settings.unfinished_reward
         if environment is not None:
             self.environment = Environment(environment, settings.unfinished_reward)
-        self._calls, self._seconds = calls, settings.turn_seconds
-        self._workers, self._have_raised = settings.reward_workers, set[str]()
-        self.watching = calls.watching  # answers are waited for inside this
+        self.calls, self._seconds, self._have_raised = calls, settings.turn_seconds, set[str]()
 
-    def start(self, function: Callable[[], Any], *, prefers_threads: bool) -> Callable[[], Any]:
-        """What is returned waits for the result, or raises what the function did, or `Overdue`."""
-        if prefers_threads if self._workers is None else self._workers:
-            return self._calls.in_threads([function], self._seconds)[0]
-        return functools.partial(self._calls.here, function, self._seconds)
+    def start(self, call: Callable[[], Any], function: Any) -> Callable[[], Any]:
+        """Starts a `call` of the user's `function`. What is returned waits for its result, inside
+        `calls.watching`, or raises what the function did, or `Overdue`.
+        """
+        if self.calls.blocks(function):
+            return functools.partial(self.calls.here, call, self._seconds)
+        return self.calls.in_threads([call], self._seconds)[0]
 
     def note_failure(self, name: str, error: BaseException) -> None:
         """A tool with a fault of its own would otherwise fail through a whole run in silence."""
@@ -84,8 +84,7 @@ class Episode:
                 self._own = environment.episode(self._question)
             return self._own.step(reply)
 
-        # A game often holds state that is tied to a thread, or draws from a global generator.
-        started = self._rules.start(step, prefers_threads=environment.is_async)
+        started = self._rules.start(step, getattr(environment.make, "step", step))
         return functools.partial(self._stepped, environment, started)
 
     def _stepped(self, environment: Environment, step: Callable[[], Any]) -> Answer:
@@ -110,9 +109,8 @@ class Episode:
         except ValueError as error:
             wrong = f"Error: the arguments of {call.name} are wrong: {error}."
             return lambda: (wrong, "malformed_calls")
-        result = self._rules.start(
-            functools.partial(tools[call.name].function, **arguments), prefers_threads=True
-        )
+        function = tools[call.name].function
+        result = self._rules.start(functools.partial(function, **arguments), function)
 
         def wait() -> tuple[str, str]:
             try:

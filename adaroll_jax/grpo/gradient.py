@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
-from adaroll_jax.grpo.advantage import Advantage
-from adaroll_jax.grpo.batch import Batch, extent, weigh
-from adaroll_jax.grpo.loss import Shared, Totals, add_bundle, add_shared, compute_shared, no_totals
+from adaroll_jax.grpo import loss
+from adaroll_jax.grpo.experience import Experience
 from adaroll_jax.grpo.packing import plan_bundles, row_widths
 from adaroll_jax.grpo.settings import Objective
 from adaroll_jax.model import lora
@@ -19,7 +19,7 @@ from adaroll_jax.sampling.distribution import TokenDistribution
 
 
 class Gradient:
-    """Called with weights and a batch. `advantage` replaces the objective's."""
+    """Called with weights and an `Experience`."""
 
     def __init__(
         self,
@@ -27,7 +27,6 @@ class Gradient:
         distribution: TokenDistribution,
         objective: Objective,
         micro_batch: int,
-        advantage: Advantage | None = None,
         jit: Callable[..., Any] = jax.jit,
     ) -> None:
         self._objective, self._micro_batch = objective, micro_batch
@@ -35,37 +34,40 @@ class Gradient:
         self._devices = row_devices(network.mesh)
         everywhere = sharding(network.mesh, (), ())
         gradient = lora.split(network.param_shardings)[0]
-        layout = Totals._make([everywhere, gradient, everywhere, everywhere])
-        add = partial(add_bundle, network=network, distribution=distribution, objective=objective)
-        self.weigh = jit(
-            partial(weigh, objective=objective, own_advantage=advantage), out_shardings=everywhere
+        layout = loss.Totals._make([everywhere, gradient, everywhere, everywhere])
+        add = partial(
+            loss.add_bundle, network=network, distribution=distribution, objective=objective
         )
-        self.no_totals = jit(partial(no_totals, objective=objective), out_shardings=layout)
+        self.weigh = jit(partial(loss.weigh, objective=objective), out_shardings=everywhere)
+        self.no_totals = jit(partial(loss.no_totals, objective=objective), out_shardings=layout)
         self.add_bundle = jit(add, out_shardings=layout, donate_argnums=0)
-        self.compute_shared = jit(partial(compute_shared, network=network))
+        self.compute_shared = jit(partial(loss.compute_shared, network=network))
         self.add_shared = jit(
-            partial(add_shared, network=network), out_shardings=layout, donate_argnums=0
+            partial(loss.add_shared, network=network), out_shardings=layout, donate_argnums=0
         )
 
     def __call__(
         self,
         params: Params,
         reference: Params | None,
-        batch: Batch,
+        experience: Experience,
         frozen: Params | None = None,
+        anchor: chex.Array | None = None,
         first: bool = False,
-    ) -> tuple[dict[str, float], Params, Batch]:
-        """The metrics (`loss` among them), the gradient, and the batch for a further pass.
+    ) -> tuple[dict[str, float], Params, chex.Array]:
+        """The metrics (`loss` among them), the gradient, and the `anchor` for a further pass.
 
+        The ratio divides by `anchor`, which is at first the sampler's log-probabilities.
         `first` says that `params` are still those that sampled.
         """
-        weighted = jax.device_get(self.weigh(batch))
-        lengths = np.array(extent(weighted.mask).sum(axis=1))
+        anchor = experience.logprobs if anchor is None else anchor
+        weighted = jax.device_get(self.weigh(experience, anchor))
+        lengths = np.array(loss.extent(weighted.mask).sum(axis=1))
         if self._objective.skips_rollouts:
             lengths[weighted.advantage == 0] = 0
-        group_id, start = np.asarray(batch.group_id), batch.prompts.shared
+        group_id, start = np.asarray(experience.group_id), experience.prompts.shared
         widths = row_widths(group_id, lengths, weighted.mask.shape[1])
-        shared = Shared()
+        shared = loss.Shared()
         if len(start) and lengths.any():
             shared = self.compute_shared(params, reference, frozen, start)
 
@@ -73,7 +75,7 @@ class Gradient:
         for width in np.unique(widths[lengths > 0]).tolist():
             rollouts = weighted.narrowed(width)
             for bundle in plan_bundles(
-                batch.prompts,
+                experience.prompts,
                 group_id,
                 lengths * (widths == width),
                 width=width,
@@ -89,5 +91,5 @@ class Gradient:
         metrics["logprob_gap"] /= trained or np.nan
         metrics["clipped_tokens"] /= trained or 1
         if first and self._objective.rule().exact_ratio:
-            batch = batch._replace(logprobs=np.array(totals.logprobs))
-        return metrics | {"trained_tokens": trained}, totals.gradient, batch
+            anchor = np.array(totals.logprobs)
+        return metrics | {"trained_tokens": trained}, totals.gradient, anchor

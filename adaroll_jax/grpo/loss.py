@@ -1,13 +1,14 @@
 """The loss of one bundle of prompts and their rollouts, and its gradient."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adaroll_jax.grpo.batch import Weighted, extent
+from adaroll_jax.grpo.experience import Experience
 from adaroll_jax.grpo.logprobs import packed_logprobs
 from adaroll_jax.grpo.objective import k3_divergence
 from adaroll_jax.grpo.packing import Bundle
@@ -19,6 +20,36 @@ from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import prefill, prefill_shared
 
 Metrics = dict[str, jax.Array]
+
+
+class Weighted(NamedTuple):
+    """All that the loss needs of a rollout. It can be computed apart from the others."""
+
+    tokens: chex.Array  # [N, T]
+    mask: chex.Array  # [N, T]
+    anchor: chex.Array  # [N, T], the log-probabilities that the clipped ratio divides by
+    weight: chex.Array  # [N, T]
+    advantage: chex.Array  # [N]
+
+    def narrowed(self, width: int) -> Self:
+        return jax.tree.map(lambda x: x[:, :width] if x.ndim > 1 else x, self)
+
+
+def weigh(experience: Experience, anchor: chex.Array, objective: Objective) -> Weighted:
+    """Gives each token its weight in the loss, which takes the whole batch to know."""
+    _, group_id, tokens, mask, _, advantages, weights, _ = jax.tree.map(jnp.asarray, experience)
+    chex.assert_rank(tokens, 2)
+    chex.assert_equal_shape([tokens, mask, anchor])
+    chex.assert_shape([group_id, advantages, weights], tokens.shape[:1])
+    mask &= weights[:, None] > 0
+    weight = objective.rule().average(mask, weights)
+    return Weighted(jnp.where(extent(mask), tokens, 0), mask, anchor, weight, advantages)
+
+
+def extent(mask: chex.Array) -> chex.Array:
+    """[N, T]: every token up to the last one of `mask`, all of which the model has to read."""
+    positions = np.arange(1, mask.shape[-1] + 1)
+    return positions <= (mask * positions).max(axis=-1, keepdims=True)
 
 
 class Totals(NamedTuple):
@@ -53,7 +84,7 @@ def compute_shared(
 
 def no_totals(params: Params, batch: Weighted, shared: Shared, objective: Objective) -> Totals:
     names = ["loss", "logprob_gap", "clipped_tokens"] + ["kl"] * (objective.kl > 0)
-    zeros = _zeros((params, batch.sampled, shared.policy))
+    zeros = _zeros((params, batch.anchor, shared.policy))
     return Totals(dict.fromkeys(names, jnp.zeros(())), *zeros)
 
 
@@ -87,8 +118,8 @@ def add_bundle(
     if objective.kl:
         assert reference is not None, "the KL term needs reference weights"
         reference = join(reference, frozen)
-        anchors, _ = prefill(network, reference, bundle.prompts, shared.reference)
-        score_reference = partial(score, reference, anchors)
+        reference_prefixes, _ = prefill(network, reference, bundle.prompts, shared.reference)
+        score_reference = partial(score, reference, reference_prefixes)
 
     def part(at: jax.Array, params: Params, prefixes: KeyValues) -> tuple[Any, Any]:
         members, prompt = jnp.asarray(bundle.members)[at], jnp.asarray(bundle.prompt)[at]
@@ -98,18 +129,18 @@ def add_bundle(
         rows = (prompt, rollouts.tokens.reshape(shape), extent(mask).reshape(shape))
         logprobs, accumulator = score(join(params, frozen), prefixes, *rows, params["layers"])
         logprobs = logprobs.reshape(mask.shape)
-        rule, old = objective.rule(), rollouts.sampled
+        rule, old = objective.rule(), rollouts.anchor
         if rule.exact_ratio:
             old = jnp.where(first, jax.lax.stop_gradient(logprobs), old)
         advantage = jnp.where(mask[:, 0], rollouts.advantage, 0)
         losses = rule.token_losses(logprobs, old, advantage, mask)
         clipped = rule.clipped(*jax.lax.stop_gradient((logprobs, old)), advantage, mask)
-        gap = jnp.where(mask, jnp.abs(logprobs - rollouts.sampled), 0)
+        gap = jnp.where(mask, jnp.abs(logprobs - rollouts.anchor), 0)
         metrics = {"loss": (rollouts.weight * losses).sum(), "logprob_gap": gap.sum()}
         metrics["clipped_tokens"] = clipped.sum()
         if objective.kl:
-            anchor = score_reference(*rows)[0].reshape(mask.shape)
-            metrics["kl"] = (rollouts.weight * k3_divergence(logprobs, anchor, mask)).sum()
+            at_start = score_reference(*rows)[0].reshape(mask.shape)
+            metrics["kl"] = (rollouts.weight * k3_divergence(logprobs, at_start, mask)).sum()
             metrics["loss"] += objective.kl * metrics["kl"]
         return (metrics["loss"], accumulator), (metrics, logprobs)
 

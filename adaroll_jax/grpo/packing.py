@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adaroll_jax.sampling.buckets import bucket, prompts_at_once
-from adaroll_jax.sampling.prompts import Prompts
+from adaroll_jax.sampling.prompts import Prompts, bucket, prompts_at_once
 
 MOST_IN_A_ROW = 4
 FEW_TOKENS = 256

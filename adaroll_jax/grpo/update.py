@@ -1,6 +1,6 @@
-"""The GRPO step: a batch's gradient, and the optimiser's update."""
+"""Learning from a step's experience: its gradient, and the optimiser's update."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +9,7 @@ import numpy as np
 import optax
 
 from adaroll_jax.base.reuse import Reuse
-from adaroll_jax.grpo.advantage import Advantage
-from adaroll_jax.grpo.batch import Batch
+from adaroll_jax.grpo.experience import Experience
 from adaroll_jax.grpo.gradient import Gradient
 from adaroll_jax.grpo.optimizer import clipped, learning_rates
 from adaroll_jax.grpo.settings import Objective, Optimizer
@@ -34,10 +33,10 @@ class Learner(NamedTuple):
 
 
 class Update:
-    """`init(params)` gives a `Learner`, and `step(learner, batch)` the next one and its metrics.
+    """`init(params)` gives a `Learner`, and `learn(learner, experience)` the next one.
 
-    Both consume their first argument, whose buffers are reused. `advantage` and `transformation`
-    replace those of the settings.
+    Both consume their first argument, whose buffers are reused. `transformation` replaces the
+    settings' optimiser.
     """
 
     def __init__(
@@ -47,7 +46,6 @@ class Update:
         objective: Objective,
         optimizer: Optimizer,
         *,
-        advantage: Advantage | None = None,
         transformation: optax.GradientTransformation | None = None,
         reuse: Reuse | None = None,
         jit: Callable[..., Any] = jax.jit,
@@ -56,10 +54,10 @@ class Update:
         self._transformation = clipped(optimizer, transformation)
         self._rates = None if transformation else jax.jit(learning_rates(optimizer))
         # A user's function may have changed since an earlier run, so its programs are not shared.
-        if reuse is None or advantage or ":" in objective.name + objective.advantage:
+        if reuse is None or ":" in objective.name:
             reuse = Reuse()
         self.gradient = reuse.made(
-            Gradient, network, distribution, objective, optimizer.micro_batch, advantage, jit
+            Gradient, network, distribution, objective, optimizer.micro_batch, jit
         )
         shapes = jax.eval_shape(self._init, network.param_shapes)
         layout = weight_shardings(network.mesh, shapes)
@@ -72,18 +70,20 @@ class Update:
             compiler_options=network.compiler_options,
         )
 
-    def step(self, learner: Learner, batch: Batch) -> tuple[Learner, dict[str, float]]:
+    def learn(self, learner: Learner, experience: Experience) -> tuple[Learner, dict[str, float]]:
         """The metrics are the first epoch's, but `grad_norm` and `clipped_tokens` cover all."""
-        minibatches = list(self._minibatches(batch))
+        minibatches, anchor, rate = self._minibatches(experience), None, self._rate(learner)
         if len(minibatches) > 1 and self._objective.rule().exact_ratio:
             # Every minibatch divides by the sampling weights' own pass, so that comes first.
-            batch = self._gradient(learner, batch, first=True)[2]
+            anchor = self.gradient(
+                learner.params, learner.reference, experience, learner.frozen, first=True
+            )[2]
         passes: list[dict[str, float]] = []
         norms = []
         for minibatch in minibatches * self._settings.updates:
             first = not passes and len(minibatches) == 1
-            metrics, gradient, batch = self._gradient(
-                learner, batch._replace(minibatch=minibatch), first=first
+            metrics, gradient, anchor = self.gradient(
+                learner.params, learner.reference, minibatch, learner.frozen, anchor, first
             )
             # The frozen arrays stay the same objects, which is how the sampler recognises them.
             learned, norm = self.apply(learner._replace(frozen=None), gradient)
@@ -98,31 +98,23 @@ class Update:
             "trained_tokens": sum(epoch["trained_tokens"]),
             "clipped_tokens": float(np.mean([x["clipped_tokens"] for x in passes])),
             "grad_norm": float(np.max(norms)),
+            **rate,
         }
 
-    def learning_rate(self, learner: Learner) -> dict[str, float]:
+    def _rate(self, learner: Learner) -> dict[str, float]:
         """That of the next update, as a metric. A user's optimiser has none."""
         if self._rates is None:
             return {}
         count = optax.tree.get(learner.optimizer, "ScaleByScheduleState").count
-        return {"learning_rate": float(self._rates(count))}
+        return {"learning_rate": float(self._rates(np.asarray(count)))}
 
-    def _gradient(
-        self, learner: Learner, batch: Batch, *, first: bool
-    ) -> tuple[dict[str, float], Params, Batch]:
-        return self.gradient(learner.params, learner.reference, batch, learner.frozen, first=first)
-
-    def _minibatches(self, batch: Batch) -> Iterator[np.ndarray | None]:
-        """Masks [N] that deal out the groups in turn. Groups come in a shuffled order already."""
-        group_id, counted = np.asarray(batch.group_id), np.asarray(batch.valid)
-        if batch.weights is not None:
-            counted = counted & (np.asarray(batch.weights) != 0)
-        groups = np.unique(group_id[counted])
-        count = min(self._settings.minibatches, len(groups))
-        if count <= 1:
-            yield None
-        else:
-            yield from (np.isin(group_id, groups[turn::count]) for turn in range(count))
+    def _minibatches(self, experience: Experience) -> list[Experience]:
+        """The groups are dealt out in turn. They come in a shuffled order already."""
+        group_id, weights = np.asarray(experience.group_id), np.asarray(experience.weights)
+        groups = np.unique(group_id[weights > 0])
+        count = max(min(self._settings.minibatches, len(groups)), 1)
+        dealt = (np.isin(group_id, groups[turn::count]) for turn in range(count))
+        return [experience._replace(weights=weights * mask) for mask in dealt]
 
     def _init(self, params: Params) -> Learner:
         params, frozen = lora.split(params)

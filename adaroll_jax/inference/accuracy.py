@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from adaroll_jax.data.question import Question
-from adaroll_jax.rewards.weighted import Scores
+from adaroll_jax.rewards.scoring import Scores
 
 
 def pass_at_k(successes: int, attempts: int, k: int) -> float:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from adaroll_jax.inference.accuracy import mean_with_interval
-from adaroll_jax.sampling.rollouts import Rollouts
+from adaroll_jax.sampling.scheduler import Rollouts
 from adaroll_solver import Beta
 
 if TYPE_CHECKING:

@@ -6,13 +6,15 @@ import numpy as np
 
 from adaroll_jax.base.errors import InputError, check_name
 from adaroll_jax.base.progress import Progress
-from adaroll_jax.config.config import Config
+from adaroll_jax.config.settings import Run
 from adaroll_jax.data.task import Task
 from adaroll_jax.inference.accuracy import evaluation_metrics, reported_ks
+from adaroll_jax.inference.evaluation import Evaluation
 from adaroll_jax.model.network import Params
-from adaroll_jax.rewards.weighted import Rewards, Scores
-from adaroll_jax.sampling.rollouts import Rollouts
+from adaroll_jax.rewards.protocol import TrainerState
+from adaroll_jax.rewards.scoring import Rewards, Scores
 from adaroll_jax.sampling.sampler import Sampler
+from adaroll_jax.sampling.scheduler import Rollouts
 
 Row = dict[str, Any]  # of a log
 EXAMPLES_KEPT = 4  # questions of each set whose first completion is logged
@@ -25,37 +27,41 @@ class HeldOut:
     """
 
     def __init__(
-        self, sets: dict[str, Task], sampler: Sampler, rewards: Rewards, config: Config
+        self,
+        sets: dict[str, Task],
+        sampler: Sampler,
+        rewards: Rewards,
+        run: Run,
+        *,
+        batch_size: int,
+        slots: int,
     ) -> None:
-        self.sets, self.sampler, self._seed = sets, sampler, config.run.seed
-        self._samples = 1 if config.run.eval_temperature == 0 else config.run.eval_samples
-        self._batch_size = config.allocation.batch_size
-        if self._samples < 8:  # enough questions to fill the slots
-            self._batch_size = max(self._batch_size, config.sampling.slots // self._samples)
-        if config.run.eval_every and not all(sets.values()):
+        self.sets, self._sampler, self._steps = sets, sampler, run.steps or 1
+        samples = 1 if run.eval_temperature == 0 else run.eval_samples
+        if samples < 8:  # enough questions to fill the slots
+            batch_size = max(batch_size, slots // samples)
+        self._evaluations = {
+            name: Evaluation(sampler, task, samples, batch_size, run.seed)
+            for name, task in sets.items()
+        }
+        if run.eval_every and not all(sets.values()):
             raise InputError(
                 "There are too few different questions to hold any out. Give a Data.eval_source "
                 "or eval_data, or set Run.eval_every = 0."
             )
-        if config.run.keep_best:
-            figures = [f"pass@{k}" for k in reported_ks(self._samples)]
+        if run.keep_best:
+            figures = [f"pass@{k}" for k in reported_ks(samples)]
             figures += ["reward", *(f"rewards/{name}" for name in rewards.by_name)]
             named = [f"{name}/{figure}" for name in sets if name for figure in figures]
-            check_name("Run.keep_best", config.run.keep_best, figures + named)
+            check_name("Run.keep_best", run.keep_best, figures + named)
 
     def evaluate(self, params: Params, step: int, progress: Progress) -> tuple[Row, list[Row]]:
         """The figures, and a few completions."""
         row: Row = {}
         examples: list[Row] = []
         for name, task in self.sets.items():
-            batches = self.sampler.sample_each(
-                params,
-                task,
-                self._samples,
-                batch_size=self._batch_size,
-                seed=self._seed,
-                progress=progress,
-            )
+            state = TrainerState(step, self._steps)
+            batches = self._evaluations[name].batches(params, state, progress)
             first = next(batches)
             scores = Scores.joined([first.scores, *(batch.scores for batch in batches)])
             metrics = evaluation_metrics(task.questions, scores)
@@ -70,7 +76,7 @@ class HeldOut:
             {
                 "question": question.text,
                 "answer": question.answer,
-                "response": self.sampler.response(rollouts, index),
+                "response": self._sampler.response(rollouts, index),
                 "reward": for_json(rollouts.scores.reward[index]),
             }
             for index, question in zip(firsts, task.questions, strict=False)

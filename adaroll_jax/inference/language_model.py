@@ -1,5 +1,6 @@
 """A model to use from Python: generate with it, evaluate it and export it."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,22 +11,17 @@ from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.components import NO_OBJECTS, Objects
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.gin_loader import override_config
-from adaroll_jax.config.rewards import RewardFunctions, make_rewards
+from adaroll_jax.config.rewards import RewardFunctions, make_rules
 from adaroll_jax.data.cells import chat_of
-from adaroll_jax.data.layouts import Columns
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.reading import read_split
-from adaroll_jax.data.settings import Data
+from adaroll_jax.data.settings import QUESTION
 from adaroll_jax.data.sources import Source
-from adaroll_jax.data.splits import without_repeats
 from adaroll_jax.data.task import Task, encode_chats
-from adaroll_jax.data.template import QUESTION
-from adaroll_jax.episodes.rules import Rules
 from adaroll_jax.inference.accuracy import evaluation_metrics
-from adaroll_jax.inference.run_rewards import rewards_for
-from adaroll_jax.inference.sampling import TaskSampler
+from adaroll_jax.inference.evaluation import StandaloneEvaluation
+from adaroll_jax.inference.stored_evaluation import evaluation_of_rows
 from adaroll_jax.model.base_model import BaseModel
-from adaroll_jax.rewards.weighted import Scores
+from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.runs.export import write_model
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.stored_model import find_run, open_stored, stored_config
@@ -75,26 +71,20 @@ class LanguageModel:
         config = self._changed(temperature, top_p, max_new_tokens, stop, seed)
         if not listed:
             return []
-        unscored = None
-        if tools := self._objects.tools or config.data.tools:
-            data = Data(
-                turn_seconds=config.data.turn_seconds, reward_workers=config.data.reward_workers
+        data = dataclasses.replace(config.data, prompt=QUESTION, environment=None)
+        with contextlib.closing(Calls(data.reward_workers)) as calls:
+            questions, rules = _as_questions(listed), make_rules(data, calls, self._objects.tools)
+            task = Task(
+                questions, encode_chats(questions, self._model.tokenizer, data, rules), rules
             )
-            unscored = make_rewards(data, lambda response: None, tools)
-        sampling = TaskSampler(
-            self._model,
-            config,
-            self._prompts_as_task(listed, unscored.rules if unscored else None),
-            rewards=unscored,
-            samples=1,
-            greedy=temperature == 0,
-            reuse=self._reuse,
-        )
-        replies = [
-            sampling.sampler.response(batch, index)
-            for batch in sampling.batches()
-            for index in range(len(batch.length))
-        ]
+            sampling = StandaloneEvaluation(
+                self._model, config, task, None, 1, temperature, self._reuse
+            )
+            replies = [
+                sampling.sampler.response(batch, index)
+                for batch in sampling.run()
+                for index in range(len(batch.length))
+            ]
         return replies[0] if isinstance(prompts, str) else replies
 
     def evaluate(
@@ -125,30 +115,23 @@ class LanguageModel:
             samples: the rollouts for each row. By default it is `Run.eval_samples`, or 1 if greedy.
             temperature: 0 decodes greedily. This and the rest are by default the config's.
         """
-        temperature = self.config.run.eval_temperature if temperature is None else temperature
-        config = self._changed(temperature, top_p, max_new_tokens, stop, seed)
-        scoring = rewards_for(
-            config.data,
+        given = {"rewards": rewards, "tools": tools, "environment": environment}
+        objects: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
+        evaluation = evaluation_of_rows(
+            self._model,
+            self._changed(temperature, top_p, max_new_tokens, stop, seed),
             self._run,
-            self._objects.rewards if rewards is None else rewards,
+            data,
+            dataclasses.replace(self._objects, **objects),
             how_to_give="Pass them to evaluate as rewards=.",
             weights=reward_weights,
             success=success,
-            tools=self._objects.tools if tools is None else tools,
-            environment=environment or self._objects.environment,
+            samples=samples,
+            temperature=temperature,
+            reuse=self._reuse,
         )
-        questions = without_repeats(
-            read_split(data, Columns.of(config.data), scoring, prefer="test")
-        )
-        task = Task.encode(questions, self._model.tokenizer, config.data, scoring.rules)
-        if samples is None:
-            samples = 1 if temperature == 0 else config.run.eval_samples
-        sampling = TaskSampler(
-            self._model, config, task, scoring, samples, greedy=temperature == 0, reuse=self._reuse
-        )
-        scores = Scores.joined([batch.scores for batch in sampling.batches()])
-        sampling.warn_of_faults()
-        return evaluation_metrics(task.questions, scores) | sampling.faults
+        scores = evaluation.scores()
+        return evaluation_metrics(evaluation.task.questions, scores) | evaluation.faults
 
     def export(self, folder: str | os.PathLike[str], *, dtype: str = "float32") -> None:
         """Writes a new or empty folder that `transformers` loads, in "float32" or "bfloat16"."""
@@ -160,20 +143,6 @@ class LanguageModel:
         given["Sampling.temperature"] = temperature or None  # training's setting cannot be 0
         changes = {name: value for name, value in given.items() if value is not None}
         return self.config.replace(changes | {"Objective.overlong_tokens": 0})
-
-    def _prompts_as_task(self, prompts: Sequence[str | Chat], rules: Rules | None) -> Task:
-        questions = []
-        for number, prompt in enumerate(prompts, start=1):
-            origin = f"prompt {number}"
-            if not isinstance(prompt, str | list | tuple):
-                raise InputError(f"{origin} must be text or a list of messages, not {prompt!r:.60}")
-            (*earlier, last), reply = chat_of(prompt, "the chat", origin)
-            if not last.content:
-                raise InputError(f"{origin} must end with text from the user")
-            question = Question(last.content, "", origin, earlier_turns=tuple(earlier))
-            questions.append(dataclasses.replace(question, started_reply=reply or ""))
-        data = dataclasses.replace(self.config.data, prompt=QUESTION)
-        return Task(questions, encode_chats(questions, self._model.tokenizer, data, rules))
 
 
 def load_model(
@@ -207,3 +176,17 @@ def evaluate(
 
 def _loaded(model: LanguageModel | str | os.PathLike[str]) -> LanguageModel:
     return model if isinstance(model, LanguageModel) else load_model(model)
+
+
+def _as_questions(prompts: Sequence[str | Chat]) -> list[Question]:
+    questions = []
+    for number, prompt in enumerate(prompts, start=1):
+        origin = f"prompt {number}"
+        if not isinstance(prompt, str | list | tuple):
+            raise InputError(f"{origin} must be text or a list of messages, not {prompt!r:.60}")
+        (*earlier, last), reply = chat_of(prompt, "the chat", origin)
+        if not last.content:
+            raise InputError(f"{origin} must end with text from the user")
+        question = Question(last.content, "", origin, earlier_turns=tuple(earlier))
+        questions.append(dataclasses.replace(question, started_reply=reply or ""))
+    return questions

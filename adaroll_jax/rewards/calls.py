@@ -14,8 +14,11 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any
 
+from adaroll_jax.base.signals import Signals
+
 POLL_SECONDS = 0.05
 STUCK_SECONDS = 2
+DEFAULT_WORKERS = 256
 
 
 class Overdue(BaseException):
@@ -32,14 +35,25 @@ class _Call:
 
 
 class Calls:
-    """Runs up to `workers` calls at once. A thread that is given up is left behind and replaced."""
+    """Runs up to `workers` calls at once. A thread that is given up is left behind and replaced.
 
-    def __init__(self, workers: int) -> None:
-        self.interrupted: Callable[[], bool] = lambda: False  # when true, nothing is waited for
-        self._workers, self._threads, self._lock = workers, 0, threading.Lock()
+    Nothing is waited for once `signals` has had one.
+    """
+
+    def __init__(self, workers: int | None, signals: Signals | None = None) -> None:
+        self._asked_workers, self._signals = workers, signals or Signals()
+        self._workers, self._threads, self._lock = workers or DEFAULT_WORKERS, 0, threading.Lock()
         self._queued: collections.deque[_Call] = collections.deque()
         self._running: set[_Call] = set()
         self._deadline: float | None = None  # of the call in the caller's thread
+
+    def blocks(self, function: Any) -> bool:
+        """Whether it runs in the caller's thread. Unless threads are asked for, a plain one does:
+        it may set an alarm, redirect the output or hold state that is tied to its thread.
+        """
+        if self._asked_workers is None:
+            return not any(map(inspect.iscoroutinefunction, (function, function.__call__)))
+        return self._asked_workers == 0
 
     def in_threads(
         self, functions: list[Callable[[], Any]], seconds: float
@@ -52,7 +66,7 @@ class Calls:
 
     def here(self, function: Callable[[], Any], seconds: float) -> Any:
         """Calls it now. The deadline holds only inside `watching`."""
-        if self.interrupted():
+        if self._signals.received:
             raise Overdue
         try:
             self._deadline = time.monotonic() + seconds
@@ -73,8 +87,8 @@ class Calls:
             return
 
         def is_overdue() -> bool:
-            deadline = self._deadline
-            return deadline is not None and (time.monotonic() > deadline or self.interrupted())
+            deadline, signalled = self._deadline, self._signals.received > 0
+            return deadline is not None and (time.monotonic() > deadline or signalled)
 
         def give_up(*_: object) -> None:
             if is_overdue():
@@ -130,7 +144,7 @@ class Calls:
 
     def _result(self, call: _Call) -> Any:
         while not call.outcome.done():
-            if self.interrupted():
+            if self._signals.received:
                 raise Overdue
             if not wait([call.outcome], POLL_SECONDS).done:
                 self._give_up(before=time.monotonic())

@@ -1,7 +1,6 @@
 """A user's reward function, held to its contract."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
@@ -15,21 +14,17 @@ from adaroll_jax.rewards.protocol import Grade, Pending, Reply, TrainerState, re
 from adaroll_jax.rewards.signature import Signature
 
 LARGEST_REWARD = 1e15  # its square must fit in float32
+REWARD_SECONDS = 60.0
 REPLIES_A_DEADLINE = 64  # a call on a larger batch gets more time
 
 
 class FunctionReward:
-    """Runs in threads, unless it was written for the main thread or the settings say otherwise."""
+    """A user's function as a `Reward`, under a deadline."""
 
     def __init__(self, function: Any, signature: Signature, settings: Data, calls: Calls) -> None:
         self._name, self._function, self._calls = signature.name, function, calls
-        self._seconds = settings.reward_deadline
-        self.signature = signature
-        self.takes_batches = self.signature.takes_batches
-        self.blocks = settings.reward_workers == 0
-        if settings.reward_workers is None and not _is_async(function):
-            # Both kinds may set an alarm, as math-verify does, and only the main thread can.
-            self.blocks = self.takes_batches or (signature.only_in_config and signature.is_pair)
+        self._seconds, self.signature = settings.reward_seconds or REWARD_SECONDS, signature
+        self.takes_batches, self.blocks = signature.takes_batches, calls.blocks(function)
 
     def start(self, replies: Sequence[Reply], state: TrainerState) -> list[Pending]:
         if self.takes_batches:
@@ -105,10 +100,6 @@ class FunctionReward:
                 f"to {LARGEST_REWARD:.0e}, and returned {value!r:.80} for {_described([reply])}"
             )
         return float(value)
-
-
-def _is_async(function: Any) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__)
 
 
 def _described(replies: Sequence[Reply]) -> str:

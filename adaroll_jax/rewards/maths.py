@@ -50,6 +50,11 @@ def grade(response: str, answer: str, *, strict: bool = False) -> int:
     return int(_grader_for_calls().settle(quick_grade(response, answer, strict)).wait().value)
 
 
+def grade_without_algebra(response: str, answer: str) -> int:
+    """The maths grader without algebra: what it cannot settle at once is wrong."""
+    return int(quick_grade(response, answer) == 1)
+
+
 @functools.cache
 def _grader_for_calls() -> MathsGrader:
     """Its workers take seconds to start, and remember nothing. A run has a grader of its own."""

@@ -1,18 +1,14 @@
 """Which arguments a user's reward function takes, read from the names of its parameters."""
 
 import inspect
-import logging
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from adaroll_jax.base.errors import InputError, check_name
-from adaroll_jax.data.files.rows import column_name
 from adaroll_jax.data.layouts import ANSWER_NAMES
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.settings import Data
 from adaroll_jax.rewards.protocol import Reply, TrainerState
-
-logger = logging.getLogger(__name__)
 
 Arguments = tuple[list[Any], dict[str, Any]]  # by position, and by name
 
@@ -21,30 +17,20 @@ FOR_A_BATCH = (
     *("completions", "prompts", "completion_ids"),
     *("trainer_state", "log_extra", "log_metric"),
 )
-_ANSWER_NAMES = {name for group in ANSWER_NAMES for name in group}
+_ANSWER_NAMES = {name for group in ANSWER_NAMES for name in group} | {"expected", "reference"}
 
 
 class Signature:
     """A function takes a batch as TRL gives it, or a reply and a row's columns by name.
 
-    A function of two parameters is a *pair*. Its first gets the response under any name. Its
-    second gets the column of that name, or else the row's final answer as text.
+    A function of two parameters is a *pair*. Its first gets the response. Its second gets the
+    column of that name, or the row's final answer as text if it has one of an answer's usual names.
     """
 
     def __init__(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        settings: Data,
-        *,
-        only_in_config: bool,
-        has_turns: bool = False,
+        self, name: str, function: Callable[..., Any], settings: Data, *, has_turns: bool = False
     ) -> None:
-        self.name, self.only_in_config = name, only_in_config
-        # A file's answer column may hold working, as GSM8K's does, so these get the final answer.
-        self._answer_names, self._answer_column = {"answer"}, settings.answer_column
-        if only_in_config:
-            self._answer_names = {*_ANSWER_NAMES, column_name(settings.answer_column or "answer")}
+        self.name, self._answer_column = name, settings.answer_column
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):
@@ -60,8 +46,6 @@ class Signature:
         self._first_two: list[str] = []
         self._second = None if self.takes_batches else self._second_of_pair(parameters)
         named = named[2:] if self._second else named
-        if self._second and only_in_config:  # it is called with two arguments, and no more
-            named, self._takes_any = [], False
         if not self._first_two and self._second:  # a decorator's (*args, **kwargs)
             self._takes_any = False
         self._bound = set(getattr(function, "keywords", ()))  # by a partial
@@ -69,19 +53,13 @@ class Signature:
         self._required = [x.name for x in named if x.default is x.empty]
         self._positional = [x.name for x in named if x.kind == x.POSITIONAL_ONLY]
 
-    @property
-    def is_pair(self) -> bool:
-        return self._second is not None
-
     def answer_parameter(self, columns: Container[str], *, from_file: bool) -> str | None:
         """The parameter that gets the final answer, if one does for rows with these columns."""
-        if self._second is None or self._second not in columns:
-            return self._second
-        if self._second == "answer" and self._answer_column not in (None, "answer"):
-            return self._second
-        return (
-            self._second if from_file and column_name(self._second) in self._answer_names else None
-        )
+        if self._second not in columns:
+            return self._second if self._second in _ANSWER_NAMES else None
+        # A file's answer column may hold working, as GSM8K's does.
+        is_extracted = from_file or self._answer_column not in (None, "answer")
+        return "answer" if self._second == "answer" and is_extracted else None
 
     def check_rows(self, questions: Sequence[Question]) -> None:
         """Refuses a parameter that some row cannot fill."""
@@ -89,14 +67,8 @@ class Signature:
         columns = {name for question in questions for name in question.row or ()}
         if self._second and not self.answer_parameter(columns, from_file=questions[0].from_file):
             needed.append(self._second)
-            if self.only_in_config and questions[0].from_file and questions[0].answer:
-                logger.warning(
-                    "The reward %r gets the column %r, and not the rows' answer. For the answer, "
-                    "name its second parameter 'answer'.",
-                    *(self.name, self._second),
-                )
         first = self._first_two[0] if self._second and self._first_two else "response"
-        if first != "response" and first in columns and not self.only_in_config:
+        if first != "response" and first in columns:
             raise InputError(
                 f"The reward {self.name!r} could mean its first parameter, {first!r}, as the "
                 "response or as that column. Give it a parameter named 'response'."
@@ -163,7 +135,7 @@ class Signature:
             first.name in ("answer", "prompt", "row")
             or second.name in self._supplied
             or any(x.default is x.empty or x.name == "response" for x in others)
-            or (is_option and not self.only_in_config)  # such as (response, scale=2)
+            or is_option  # such as (response, scale=2)
         ):
             return None
         return second.name

@@ -26,7 +26,7 @@ from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.weights import checksum
 from adaroll_jax.runs.folder import is_whole
-from adaroll_jax.runs.state import State
+from adaroll_solver.allocation.protocol import State
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,15 @@ WITHOUT_BASE = 2  # the version of a LoRA checkpoint that holds only a checksum 
 SAVE_SECONDS = 600  # at most
 POLL_SECONDS = 0.02
 _UNFINISHED = ".orbax-checkpoint-tmp"
+
+
+class RunState(NamedTuple):
+    """All that a run carries forwards. Its data position and randomness follow from `step`."""
+
+    step: int
+    learner: Learner
+    allocator: State
+    rollouts: int | None = 0  # generated so far; None in a checkpoint that did not record them
 
 
 class _Saving(NamedTuple):
@@ -77,7 +86,7 @@ class Checkpoints:
                 self.wait()
                 self._orbax.close()
 
-    def save(self, state: State, best: int | None = None, unlogged: Any = None) -> None:
+    def save(self, state: RunState, best: int | None = None, unlogged: Any = None) -> None:
         """Returns once the state is copied to the host, and writes it in the background.
 
         The checkpoint of step `best` is kept, however old it is. `unlogged` is a line of metrics
@@ -128,7 +137,7 @@ class Checkpoints:
         hosts.on_leader(lambda: self._check_and_prune(saving))
         return False
 
-    def restore(self, shapes: State) -> State | None:
+    def restore(self, shapes: RunState) -> RunState | None:
         """The latest state, laid out as `shapes` is; None if nothing has been saved."""
         if not (steps := hosts.on_leader(self.steps)):
             return None
@@ -143,7 +152,7 @@ class Checkpoints:
         if "base" in described:
             arrays["frozen"] = self._frozen(step, described["base"])
         allocator = arrays.pop("allocator")
-        return State(step, Learner(**arrays), allocator, described.get("rollouts"))
+        return RunState(step, Learner(**arrays), allocator, described.get("rollouts"))
 
     def unlogged(self, step: int) -> dict[str, Any] | None:
         return self._check_version(step).get("unlogged")
@@ -275,7 +284,7 @@ def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:
     return {jax.tree_util.keystr(at): tuple(x.shape) for at, x in jax.tree.leaves_with_path(tree)}
 
 
-def _arrays(state: State) -> dict[str, Any]:
+def _arrays(state: RunState) -> dict[str, Any]:
     arrays = {**state.learner._asdict(), "allocator": state.allocator}
     if state.learner.frozen is None:  # only a LoRA run's checkpoint has this entry
         del arrays["frozen"]

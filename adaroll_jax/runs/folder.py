@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from adaroll_jax.base.errors import InputError, first_line
+from adaroll_jax.base.migrations import (
+    DEFAULTS_VERSION,
+    EARLIER_DEFAULTS,
+    MOVED_NAMES,
+    current_name,
+)
 from adaroll_jax.base.paths import any_path, in_bucket, write_text
 from adaroll_jax.config.config import Config
-from adaroll_jax.config.earlier_defaults import (
-    DEFAULTS_VERSION,
-    FIRST_DEFAULTS,
-    under_first_defaults,
-)
 from adaroll_jax.model.settings import TEXT_VERSION
 from adaroll_jax.runs.fingerprints import Described, has_changed
 from adaroll_jax.runs.logs import Log
@@ -111,7 +112,7 @@ class RunFolder:
                 f"one is passed {_listed(now)}. Repeat that call, or choose another folder."
             )
         # Settings that the record's release lacked ran at their defaults.
-        before = _as_json(Config().bindings()) | record.settings
+        before = _as_json(Config().bindings() | record.settings)
         changed = [
             f"{name} = {before[name]!r} (now {value!r})"
             for name, value in _as_json(config.bindings()).items()
@@ -128,7 +129,8 @@ class RunFolder:
                 "Put back the ones it used, or choose another folder."
             )
         for role in sorted({"allocator", "optimizer"} & record.objects.keys() & now.objects.keys()):
-            if (old := record.objects[role]["name"]) != (new := now.objects[role]["name"]):
+            old, new = (current_name(x.objects[role]["name"]) for x in (record, now))
+            if old != new:
                 raise InputError(
                     f"{self.path} holds the state of the {role} {old}, which {new} cannot take "
                     "over. Pass the same one, or choose another folder."
@@ -159,9 +161,11 @@ class RunFolder:
 
     def with_own_defaults(self, config: Config) -> Config:
         """`config` as it was meant when this run began, if the defaults have changed since."""
-        if self._defaults_version() == DEFAULTS_VERSION:
+        if not (changed := EARLIER_DEFAULTS.get(self._defaults_version())):
             return config
-        return under_first_defaults(config, self.record().settings)
+        given, defaults, stored = config.bindings(), Config().bindings(), self.record().settings
+        relied_on = [name for name in changed if name in stored and given[name] == defaults[name]]
+        return config.replace({name: stored[name] for name in relied_on})
 
     def _defaults_version(self) -> int:
         version = self.record().defaults_version if self._record.exists() else DEFAULTS_VERSION
@@ -198,12 +202,15 @@ class RunFolder:
             record = json.loads(self._record.read_bytes())
             if (version := record["format_version"]) == FORMAT_VERSION:
                 objects = {k: Described(**x) for k, x in dict(record.get("objects", {})).items()}  # type: ignore[typeddict-item]
+                defaults = record.get("defaults_version", 1)
+                # A setting that its release lacked behaved as at its first default.
+                earlier = {k: x for k, x in EARLIER_DEFAULTS.get(defaults, {}).items() if x}
                 return Record(
-                    FIRST_DEFAULTS | dict(record["settings"]),  # for what its release lacked
+                    earlier | dict(record["settings"]),
                     record["data_fingerprint"],
                     objects,
                     record.get("text_version", 1),
-                    record.get("defaults_version", 1),
+                    defaults,
                 )
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(
@@ -226,4 +233,8 @@ def _listed(record: Record) -> str:
 
 
 def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
-    return json.loads(json.dumps(settings))
+    """As run.json would hold them, with each moved name under its current one."""
+    text = json.dumps(settings)
+    for old, new in MOVED_NAMES.items():
+        text = text.replace(json.dumps(old), json.dumps(new))
+    return json.loads(text)

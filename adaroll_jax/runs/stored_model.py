@@ -17,7 +17,7 @@ from adaroll_jax.runs.checkpoints import Checkpoints
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.logs import best_step
 
-Step = int | Literal["best"] | None  # a run's checkpoint; None is the latest
+StepChoice = int | Literal["best"] | None  # a run's checkpoint; None is the latest
 
 
 def find_run(source: str | os.PathLike[str]) -> RunFolder | None:
@@ -36,7 +36,7 @@ def stored_config(source: str) -> Config:
 
 
 def open_stored(
-    config: Config, run: RunFolder | None, step: Step = None, reuse: Reuse | None = None
+    config: Config, run: RunFolder | None, step: StepChoice = None, reuse: Reuse | None = None
 ) -> BaseModel:
     """With a `run`, its weights at `step` or at its latest checkpoint; the rest is its base's."""
     if run is None:

@@ -1,16 +1,19 @@
 """The seam between the scheduler, which decides what to sample, and the engine, which does it."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
 
+from adaroll_jax.base.timing import Stopwatch
 from adaroll_jax.data.question import Question
+from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.model.network import Params
+from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import PromptSet
-from adaroll_jax.sampling.stopwatch import Stopwatch
+from adaroll_jax.sampling.settings import Sampling
 from adaroll_solver import Tally
 
 Limit = Callable[[int, int], int]  # (group, number) → the most tokens that the rollout may take
@@ -28,9 +31,8 @@ class Request(NamedTuple):
     questions: Sequence[Question] = ()  # of the prompts; needed only for episodes
     # Above 0, a rollout whose reply has ended keeps its slot, and may grow to so many tokens.
     episode_tokens: int = 0
-    in_flight: int | None = (
-        None  # the most rollouts at once, if that is below the engine's capacity
-    )
+    in_flight: int | None = None  # the most rollouts at once, if that is below the capacity
+    distribution: TokenDistribution | None = None  # to draw from; an evaluation's may differ
 
     def slots(self, capacity: int) -> int:
         return min(capacity, self.in_flight or capacity)
@@ -90,9 +92,18 @@ class Extendable(Decoding, Protocol):
     def release(self, replies: list[Finished]) -> None: ...
 
 
+@runtime_checkable
 class Engine(Protocol):
-    """Turns prompts into rollouts. A rollout must not depend on what runs beside it."""
+    """Turns prompts into rollouts. A rollout must not depend on what runs beside it.
 
-    capacity: int  # the most rollouts that run at once
+    Attributes:
+        capacity: the most rollouts that run at once.
+    """
 
-    def open(self, request: Request, timed: Stopwatch) -> Decoding: ...
+    capacity: int
+
+    def open(self, request: Request, timed: Stopwatch) -> Decoding:
+        """Begins a batch, which is sampled from the weights `request.params`."""
+
+
+EngineChoice = Engine | Callable[[BaseModel, Sampling], Engine]  # or what makes one

@@ -14,8 +14,7 @@ import numpy as np
 
 from adaroll_jax.base import hosts
 from adaroll_jax.rewards.protocol import Reply, TrainerState
-from adaroll_jax.rewards.scoresheet import Scoresheet
-from adaroll_jax.rewards.weighted import Rewards, Scores
+from adaroll_jax.rewards.scoring import Rewards, Scores, Scoresheet
 from adaroll_jax.sampling.engine import Finished
 from adaroll_solver import Tally
 

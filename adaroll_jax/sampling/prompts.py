@@ -1,5 +1,6 @@
 """Prompts as the model takes them. Each is computed once, and so is a start that all share."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -10,9 +11,25 @@ import numpy as np
 from adaroll_jax.model.attention import Context, KeyValues
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.sharding import KEY_VALUE_AXES, constrain
-from adaroll_jax.sampling.buckets import bucket
 
 SHORTEST_SHARED = 8  # tokens; fewer do not repay a pass of their own
+SMALLEST_STEP = 32  # between buckets
+
+
+def bucket(length: int, limit: int, per_doubling: int = 4) -> int:
+    """The first of 32, 64, 96, 128, 160, 192, 224, 256, 320, … that holds `length`, or `limit`.
+
+    With sizes from this short ladder, little padding is computed and few shapes are compiled.
+    """
+    below = 2 ** (max(length - 1, 1).bit_length() - 1)
+    step = max(below // per_doubling, SMALLEST_STEP)
+    return min(math.ceil(max(length, 1) / step) * step, limit)
+
+
+def prompts_at_once(prompts: int, width: int, tokens: int, devices: int) -> int:
+    """How many prompts of `width` make about `tokens` tokens, with a row for each device."""
+    wanted = 2 ** (math.ceil(tokens / width) - 1).bit_length()
+    return math.ceil(min(wanted, prompts) / devices) * devices
 
 
 def pad_rows(rows: Sequence[Sequence[int]], height: int, width: int) -> tuple[np.ndarray, ...]:

@@ -13,13 +13,13 @@ import jax
 import numpy as np
 
 from adaroll_jax.base import hosts
+from adaroll_jax.base.timing import Stopwatch
 from adaroll_jax.episodes.dialogue import Dialogue
 from adaroll_jax.episodes.rules import Answer, Episode, Rules
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.sampling.engine import Engine, Extendable, Extension, Finished, History, Request
 from adaroll_jax.sampling.settings import Sampling
 from adaroll_jax.sampling.stop_strings import StopStrings
-from adaroll_jax.sampling.stopwatch import Stopwatch
 
 
 @dataclass
@@ -139,7 +139,7 @@ class Turns:
 
     def _go_on(self, due: list[_Progress]) -> list[Finished]:
         """Extends each episode by its answer, and gives those that end instead."""
-        with self._timed("tools"), self._engine.rules.watching():
+        with self._timed("tools"), self._engine.rules.calls.watching():
             shared = hosts.from_each(lambda: [x.answer and x.answer() for x in due])
         engine, ended, extensions = self._engine, [], []
         for progress, *answers in zip(due, *shared, strict=True):

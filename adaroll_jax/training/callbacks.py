@@ -5,11 +5,11 @@ import functools
 import logging
 
 from adaroll_jax.base.progress import CUT_OFF_WARNING, Progress
-from adaroll_jax.runs.journal import Snapshot
+from adaroll_jax.runs.journal import Row, Snapshot
 from adaroll_jax.runs.trackers import Tracker
-from adaroll_jax.sampling.rollouts import Rollouts
-from adaroll_jax.training.rollout_rows import rollout_row
-from adaroll_jax.training.trainer import Row, Trainer
+from adaroll_jax.sampling.scheduler import Rollouts
+from adaroll_jax.training.collect import Collector
+from adaroll_jax.training.diagnostics import rollout_row
 
 logger = logging.getLogger(__name__)
 
@@ -47,13 +47,13 @@ class Step:
         number: int,
         metrics: Row,
         evaluation: Row | None,
-        trainer: Trainer,
+        collector: Collector,
         rollouts: Rollouts | None,
         snapshot: Snapshot | None = None,
     ) -> None:
         self.number, self.metrics, self.evaluation = number, metrics, copy.deepcopy(evaluation)
         self.snapshot, self.stopping = snapshot, False
-        self._trainer, self._rollouts = trainer, rollouts
+        self._collector, self._rollouts = collector, rollouts
 
     def __repr__(self) -> str:
         return f"Step({self.number})"
@@ -68,7 +68,7 @@ class Step:
         """
         if (rollouts := self._rollouts) is None:
             return []
-        return [rollout_row(self._trainer, rollouts, x) for x in range(len(rollouts.group_id))]
+        return [rollout_row(self._collector, rollouts, x) for x in range(len(rollouts.group_id))]
 
     def stop(self) -> None:
         """Makes this step the last: it is evaluated and saved, and `train` returns."""
@@ -163,8 +163,9 @@ class Reporting(Callback):
         waited = metrics["grading_seconds"]
         if self._own_rewards and waited > max(WAITING_WARNING, metrics["seconds"] / 4):
             self._warn_once(
-                "Step %d waited %.1f s for its rewards. Data.reward_workers says how many run at "
-                "once, and Data.reward_lag lets an adaptive allocator go on without them.",
+                "Step %d waited %.1f s for its rewards. If they are safe to run in threads, set "
+                "Data.reward_workers to how many may run at once. Data.reward_lag lets an "
+                "adaptive allocator go on without them.",
                 *(step, waited),
             )
 

@@ -6,12 +6,12 @@ import numpy as np
 
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.task import as_json
-from adaroll_jax.runs.journal import Snapshot
-from adaroll_jax.runs.state import State
-from adaroll_jax.sampling.rollouts import Rollouts
-from adaroll_jax.training.question_counts import QuestionCounts
-from adaroll_jax.training.rollout_rows import question_of, rollout_row
-from adaroll_jax.training.trainer import Row, Trainer
+from adaroll_jax.inference.held_out import for_json
+from adaroll_jax.runs.checkpoints import RunState
+from adaroll_jax.runs.journal import Row, Snapshot
+from adaroll_jax.sampling.scheduler import Rollouts
+from adaroll_jax.training.collect import Collector
+from adaroll_solver.allocation.beliefs import DISCOUNT
 from adaroll_solver.allocation.curriculum import CurriculumAllocator, beliefs_of
 
 SNAPSHOTS_A_DOUBLING = 16  # of the run's length
@@ -30,21 +30,72 @@ def is_snapshot_step(step: int) -> bool:
     return step % 2 ** max((step // SNAPSHOTS_A_DOUBLING).bit_length() - 1, 0) == 0
 
 
-def asked_questions(rollouts: Rollouts) -> list[int]:
-    """Each group's index into the training set, in the order of the log's `group_sizes`."""
-    return rollouts.tally.questions[rollouts.tally.sizes > 0].tolist()
+def question_of(collector: Collector, rollouts: Rollouts, index: int) -> Question:
+    return collector.task.questions[rollouts.tally.questions[rollouts.group_id[index]]]
+
+
+def rollout_row(collector: Collector, rollouts: Rollouts, index: int) -> Row:
+    """A rollout as plain data, for `Step.rollouts` and the stored samples alike."""
+    question, scores = question_of(collector, rollouts, index), rollouts.scores
+    turns = rollouts.histories[index].transcript if rollouts.histories else []
+    return {
+        "prompt": question.text if question.prompt is None else question.prompt,
+        "response": collector.sampler.response(rollouts, index),
+        "reward": for_json(scores.reward[index]),
+        "success": for_json(scores.success[index]),
+        "rewards": {name: for_json(x[index]) for name, x in scores.parts.items()},
+        "group": int(rollouts.group_id[index]),
+        "row": question.row,
+        **({"transcript": [turn._asdict() for turn in turns]} if turns else {}),
+    }
+
+
+class QuestionCounts:
+    """Adds up the lines of metrics.jsonl. A resumed run reads them again, so none of it is saved.
+
+    Attributes:
+        attempts, successes: [Q], each question's graded rollouts, and those that succeeded.
+        first_step: the first step that was counted, or None. Earlier releases did not log which
+            questions a step asked.
+    """
+
+    def __init__(self, num_questions: int) -> None:
+        self.attempts, self.successes = np.zeros((2, num_questions), np.int64)
+        self.first_step: int | None = None
+        self._recent = np.zeros((2, num_questions))  # attempts and successes, discounted
+
+    def add(self, metrics: Row) -> None:
+        if "question_ids" not in metrics:
+            return
+        self.first_step = self.first_step or metrics["step"]
+        # A small training set can give one question several groups in a step.
+        asked, of_group = np.unique(metrics["question_ids"], return_inverse=True)
+        successes, failures = (np.bincount(of_group, metrics[x]) for x in ("successes", "failures"))
+        new = np.array([successes + failures, successes], np.int64)
+        self.attempts[asked] += new[0]
+        self.successes[asked] += new[1]
+        self._recent[:, asked] = self._recent[:, asked] * DISCOUNT ** new[0] + new
+
+    def pass_rates(self) -> np.ndarray:
+        """[Q], the mean of Beta(½ + s, ½ + f). Counts are discounted as the curriculum's are."""
+        return (self._recent[1] + 0.5) / (self._recent[0] + 1)
+
+    def never_solved(self) -> np.ndarray:
+        """The questions that were graded and never succeeded, with the most tried first."""
+        found = np.flatnonzero((self.attempts > 0) & (self.successes == 0))
+        return found[np.argsort(-self.attempts[found], kind="stable")]
 
 
 class Diagnostics:
     """Follows a run's questions, from the lines of metrics.jsonl that it has logged so far."""
 
-    def __init__(self, trainer: Trainer, logged: list[Row]) -> None:
-        self._trainer, self._questions = trainer, trainer.training.questions
+    def __init__(self, collector: Collector, logged: list[Row]) -> None:
+        self._collector, self._questions = collector, collector.task.questions
         self._counts = QuestionCounts(len(self._questions))
         for metrics in logged:
             self._counts.add(metrics)
 
-    def observe(self, state: State, metrics: Row, rollouts: Rollouts) -> Snapshot | None:
+    def observe(self, state: RunState, metrics: Row, rollouts: Rollouts) -> Snapshot | None:
         """Counts a step's outcomes, and gives its snapshot if one is due."""
         self._counts.add(metrics)
         if not is_snapshot_step(state.step):
@@ -71,10 +122,10 @@ class Diagnostics:
         }
 
     def _sample(self, step: int, rollouts: Rollouts, index: int) -> Row:
-        rollout = rollout_row(self._trainer, rollouts, index)
+        rollout = rollout_row(self._collector, rollouts, index)
         sample = {
             "step": step,
-            **_described(question_of(self._trainer, rollouts, index)),
+            **_described(question_of(self._collector, rollouts, index)),
             "response": _shortened(rollout["response"]),
             "reward": rollout["reward"],
             "rewards": rollout["rewards"],
@@ -86,9 +137,9 @@ class Diagnostics:
             ]
         return sample
 
-    def _beliefs(self, state: State) -> Row:
+    def _beliefs(self, state: RunState) -> Row:
         """A histogram, so that its size does not grow with the training set."""
-        if isinstance(self._trainer.allocator, CurriculumAllocator):
+        if isinstance(self._collector.allocator, CurriculumAllocator):
             beliefs = beliefs_of(state.allocator)
             rates = beliefs.posterior(state.step)[0][beliefs.visited > 0]
         else:

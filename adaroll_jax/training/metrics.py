@@ -11,14 +11,13 @@ from adaroll_jax.data.question import Question
 from adaroll_jax.episodes.rules import COUNTED
 from adaroll_jax.inference.accuracy import mean_or_none, reward_metrics
 from adaroll_jax.sampling.engine import History
-from adaroll_jax.sampling.rollouts import Rollouts
+from adaroll_jax.sampling.scheduler import Rollouts
 from adaroll_solver import Outcomes
 from adaroll_solver.allocation.recent import free_entropies
 
 _LOGGED_LATER = {
-    *("loss", "kl", "logprob_gap", "trained_tokens", "grad_norm", "learning_rate", "seconds"),
-    *("clipped_tokens", "tools_seconds", "compile_seconds", "question_ids", "allocator"),
-    *(f"{x}_seconds" for x in ("sampling", "prefill", "decode", "grading", "allocation", "update")),
+    *("loss", "kl", "logprob_gap", "trained_tokens", "clipped_tokens", "grad_norm"),
+    *("learning_rate", "seconds", "update_seconds", "compile_seconds", "tools_seconds"),
 }
 
 
@@ -49,6 +48,7 @@ def rollout_metrics(
         "grading_timeouts": int(rollouts.scores.timed_out.sum()),
         "occupancy": int(rollouts.length.sum()) / rollouts.slot_steps,
         **episode_metrics(rollouts.histories),
+        "question_ids": tally.questions[asked].tolist(),  # each group's index in the training set
     }
 
 

@@ -6,7 +6,8 @@ import jax
 
 from adaroll_jax.runs.fingerprints import Described, describe
 from adaroll_jax.runs.folder import Record
-from adaroll_jax.training.trainer import Row, Trainer
+from adaroll_jax.runs.journal import Row
+from adaroll_jax.training.trainer import Trainer
 
 
 def record_of(trainer: Trainer) -> Record:
@@ -18,7 +19,7 @@ def record_of(trainer: Trainer) -> Record:
     for role in ("data", "eval_data"):  # whose contents are in the data's fingerprint
         if getattr(objects, role) is not None:
             described[role] = describe(None, passed=True) | {"name": "rows"}
-    if rules := trainer.rewards.rules:
+    if rules := trainer.training.rules:
         for name, tool in rules.tools.items():
             described[f"tools/{name}"] = describe(tool.function, passed=objects.tools is not None)
         if rules.environment:
@@ -27,7 +28,7 @@ def record_of(trainer: Trainer) -> Record:
     if objects.advantage is not None:
         described["advantage"] = describe(objects.advantage, passed=True)
     if objects.allocator is not None:
-        described["allocator"] = describe(trainer.allocator, passed=True)
+        described["allocator"] = describe(trainer.collector.allocator, passed=True)
     if trainer.optimizer is not None:
         optimizer = describe(trainer.optimizer, passed=objects.optimizer is not None)
         described["optimizer"] = optimizer | {"name": _kinds_of_state(trainer)}

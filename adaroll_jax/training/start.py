@@ -22,9 +22,11 @@ from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.journal import Journal
 from adaroll_jax.runs.stored_model import open_stored
 from adaroll_jax.runs.trackers import trackers
+from adaroll_jax.sampling.engine import EngineChoice
+from adaroll_jax.training.bookkeeping import Bookkeeper
 from adaroll_jax.training.callbacks import Reporting, Step, Tracking
 from adaroll_jax.training.health import check_learning
-from adaroll_jax.training.loop import Loop
+from adaroll_jax.training.loop import run_loop
 from adaroll_jax.training.record import record_of, rows_to_store
 from adaroll_jax.training.result import Result
 from adaroll_jax.training.trainer import Trainer
@@ -45,6 +47,7 @@ def train(
     allocator: Allocator | type[Allocator] | None = None,
     advantage: Advantage | None = None,
     optimizer: Any = None,
+    engine: EngineChoice | None = None,
     callbacks: Sequence[Callable[[Step], Any]] = (),
     reuse: Reuse | None = None,
 ) -> Result:
@@ -68,6 +71,8 @@ def train(
         advantage: a JAX function of (rewards, groups) that gives each rollout's advantage.
         optimizer: an Optax optimiser, or a function such as `optax.lion` that makes one from
             the config's learning rate. The gradient is clipped first.
+        engine: what samples, in place of the built-in pool of slots: an `Engine`, or a function
+            of the model and `config.sampling` that makes one.
         callbacks: functions that are called with each `Step`.
         reuse: lets several calls share their compiled programs.
 
@@ -94,6 +99,7 @@ def train(
         allocator=allocator,
         advantage=advantage,
         optimizer=optimizer,
+        engine=engine,
         callbacks=callbacks,
     )
     folder = hosts.together(lambda: RunFolder(workdir))
@@ -114,26 +120,28 @@ def _run(trainer: Trainer, folder: RunFolder, callbacks: list[Callable[[Step], A
         saved = stack.enter_context(
             Checkpoints(folder.checkpoints, config.run.keep_checkpoints, trainer.model)
         )
-        loop = Loop(trainer, journal, saved, progress)
-        if loop.restored_step is not None:
+        books = Bookkeeper(trainer, journal, saved, progress)
+        step, is_resumed = books.state.step, books.has_state
+        if is_resumed:
             journal.warn_of_edits()
-        if loop.is_finished():
-            limit = "steps" if loop.step >= config.run.steps else "rollouts"
-            progress.say(f"Already at step {loop.step}: raise Run.{limit} to go on")
+        if books.is_finished():
+            limit = "steps" if step >= config.run.steps else "rollouts"
+            progress.say(f"Already at step {step}: raise Run.{limit} to go on")
         else:
-            if loop.restored_step is not None:
-                progress.say(f"Resuming after step {loop.step}")
+            if is_resumed:
+                progress.say(f"Resuming after step {step}")
             elif journal.rows(1)[0]:
                 progress.say("There is no checkpoint to resume from: starting again")
-            journal.begin(loop.restored_step, rows_to_store(trainer))
-            tracking = trackers(config, folder.path, loop.step)
+            journal.begin(step if is_resumed else None, rows_to_store(trainer))
+            tracking = trackers(config, folder.path, step)
             track = hosts.together(lambda: hosts.is_leader() and stack.enter_context(tracking))
             built_in = [Reporting(progress, own_rewards=trainer.rewards.reads_rows)]
-            loop.run([*built_in, *([Tracking(track)] if track else []), *callbacks])
-        metrics, evaluations = journal.rows(loop.step)
+            callbacks = [*built_in, *([Tracking(track)] if track else []), *callbacks]
+            run_loop(trainer, books, callbacks, progress)
+        metrics, evaluations = journal.rows(step := books.state.step)
     check_learning(metrics)  # a run may be shorter than Run.max_failed_steps
     run, objects = RunFolder(resolved(folder.path)), trainer.objects
-    return Result(metrics, evaluations, functools.partial(_model, config, run, loop.step, objects))
+    return Result(metrics, evaluations, functools.partial(_model, config, run, step, objects))
 
 
 def _model(config: Config, run: RunFolder, step: int, objects: Objects) -> LanguageModel:

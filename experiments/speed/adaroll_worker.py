@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from adaroll_jax import Config, Step, TrainingSet, grade, train
-from adaroll_jax.training.compiling import seconds_covered
+from adaroll_jax.base.timing import seconds_covered
 from experiments.speed.job import LEARNING_RATE, PHASES, Baton, Job, MixedRewards
 
 

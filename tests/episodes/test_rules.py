@@ -246,8 +246,13 @@ def test_a_loss_that_scores_below_stalling_is_warned_of(act, caplog):
 
 
 def test_the_overlong_penalty_is_for_the_longest_reply(act, scripted):
-    act(["n" * 149, "yes"], "Objective.overlong_tokens = 100", environment=Game)
-    assert scripted[-1].rewards.tolist() == [0.5 - 0.5] * 4
+    act(
+        ["n" * 149, "yes"],
+        "Objective.overlong_tokens = 100",
+        environment=Game,
+        advantage=lambda rewards, _: rewards,
+    )
+    assert scripted[-1].advantages.tolist() == [0.5 - 0.5] * 4
 
 
 def test_a_reply_that_the_environment_starts_is_continued(act, caplog):

@@ -8,6 +8,7 @@ import torch
 from adaroll_jax import train
 from adaroll_jax.base.progress import Progress
 from adaroll_jax.config.components import Objects
+from adaroll_jax.training.loop import take_step
 from adaroll_jax.training.trainer import Trainer
 from tests.grpo import naive
 from tests.models import WORDS, load_reference
@@ -41,20 +42,22 @@ def stepped(llama_folder):
         quick_config(llama_folder, *SETTINGS), Objects(data=ROWS, environment=ThreeTurns)
     )
     state, seen = trainer.initial_state(Progress()), {"prefilled": 0}
-    programs = trainer.sampler._engine.inner.programs
+    programs = trainer.collector.sampler._engine.inner.programs
 
     def write_slots(*arguments, write=programs.write_slots):
         seen["prefilled"] += arguments[-1].sum()
         return write(*arguments)
 
-    def step(learner, batch):
-        seen["metrics"], seen["gradient"], _ = trainer.update.gradient(learner.params, None, batch)
+    def learn(learner, experience):
+        seen["metrics"], seen["gradient"], _ = trainer.update.gradient(
+            learner.params, None, experience
+        )
         return learner, {}
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(programs, "write_slots", write_slots)
-        patch.setattr(trainer.update, "step", step)
-        return trainer, trainer.step(state)[2], seen
+        patch.setattr(trainer.update, "learn", learn)
+        return trainer, take_step(trainer, state)[2], seen
 
 
 def test_log_probabilities_and_the_gradient_equal_a_naive_pass(stepped, llama_folder, tmp_path):

@@ -1,10 +1,14 @@
 """GRPO as a loop over whole sequences, in torch and transformers."""
 
+from typing import Any, NamedTuple
+
+import jax
 import numpy as np
 import safetensors.torch
 import torch
 
-from adaroll_jax.grpo.batch import Batch
+from adaroll_jax import Objective
+from adaroll_jax.grpo.experience import Experience, Rewarded, assign_credit
 from adaroll_jax.model.weights import StoredWeights
 from adaroll_jax.sampling.prompts import Prompts
 from tests.grpo import formulas
@@ -12,6 +16,29 @@ from tests.models import WORDS
 
 PROMPTS = [[0, 7, 8, 9, 10, 11], [5], [0, 2, 1, 12], [0, 7, 8, 9, 10, 11]]  # two have one text
 TEMPERATURE = 0.8
+
+
+_assign_credit = jax.jit(assign_credit, static_argnums=(1, 2))
+
+
+class Batch(NamedTuple):
+    """Rollouts with their rewards, from which the references work out their own advantages."""
+
+    prompts: Prompts
+    group_id: Any
+    tokens: Any
+    mask: Any
+    logprobs: Any
+    rewards: Any
+    valid: Any
+    weights: Any = None
+    baselines: Any = None
+
+    def experience(self, objective=None):
+        rewards = np.where(self.valid, self.rewards, np.nan)
+        rewarded = Rewarded(self.group_id, rewards, self.weights, self.baselines)
+        credit = _assign_credit(rewarded, len(self.prompts.last_token), objective or Objective())
+        return Experience(*self[:5], *jax.device_get(credit))
 
 
 def random_batch(sizes, seed=0, width=7):

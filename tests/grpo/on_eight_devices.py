@@ -27,7 +27,9 @@ def results(mesh, pieces, decode_tensor=None):
     prompts = [[0, 4, 5, 6, 7, 8, 9, 9, 3, *ids] for ids in naive.PROMPTS]  # with a shared start
     padded, rollouts = sample(sampler, params, prompts, 3, room=3)
     step = gradient_of(model.network, Objective(name="dapo", kl=0.1), micro_batch=8)
-    gradient = step(params, params, naive.random_batch([7, 1, 2, 5])._replace(prompts=padded))[:2]
+    gradient = step(
+        params, params, naive.random_batch([7, 1, 2, 5])._replace(prompts=padded).experience()
+    )[:2]
     return jax.device_get((rollouts.tokens, rollouts.logprobs, gradient))
 
 

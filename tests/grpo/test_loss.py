@@ -12,7 +12,6 @@ import pytest
 import torch
 
 from adaroll_jax import Model, Objective
-from adaroll_jax.grpo.batch import Batch
 from adaroll_jax.grpo.gradient import Gradient
 from adaroll_jax.grpo.loss import Shared
 from adaroll_jax.grpo.packing import plan_bundles, row_widths
@@ -20,6 +19,7 @@ from adaroll_jax.model.network import Network
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import Prompts
 from tests.grpo import naive
+from tests.grpo.naive import Batch
 from tests.models import WORDS, load_reference
 
 
@@ -44,7 +44,7 @@ def compare(llama, llama_folder, tmp_path):
         gradients = [(name, weight.grad) for name, weight in policy.named_parameters()]
         assert min(gradient.abs().max() for _, gradient in gradients) > 1e-3
         metrics, gradient, _ = gradient_of(network, objective, micro_batch)(
-            params, reference_params, batch
+            params, reference_params, batch.experience(objective)
         )
         assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
         wanted = naive.as_params(gradients, network, tmp_path)
@@ -108,14 +108,18 @@ def test_rows_of_one_and_three_tokens_as_two_micro_batches(llama, llama_folder, 
     )
     batch.logprobs[0, 0] = naive.logprobs(load_reference(llama_folder), batch, 0).item()
     objective = Objective(name=name, advantage="centered", weighting="rollout")
-    metrics, *_ = gradient_of(model.network, objective, micro_batch=1)(params, None, batch)
+    metrics, *_ = gradient_of(model.network, objective, micro_batch=1)(
+        params, None, batch.experience(objective)
+    )
     assert metrics["loss"] == pytest.approx(mean, abs=1e-5)
 
 
 def test_a_batch_with_nothing_valid_gives_zero_and_zero(llama):
     model, params = llama
     batch = naive.random_batch([3, 1, 2, 2])._replace(valid=np.zeros(8, bool))
-    metrics, gradient, _ = gradient_of(model.network, Objective(kl=0.1), 3)(params, params, batch)
+    metrics, gradient, _ = gradient_of(model.network, Objective(kl=0.1), 3)(
+        params, params, batch.experience()
+    )
     assert metrics["loss"] == 0
     assert not any(x.any() for x in jax.tree.leaves(gradient))
 
@@ -125,7 +129,7 @@ def test_a_wrong_shape_is_caught(llama):
     batch = naive.random_batch([3, 1, 2, 2])
     with pytest.raises(AssertionError, match="assert_equal_shape"):
         gradient_of(model.network, Objective(), 3)(
-            params, None, batch._replace(mask=batch.mask[:, :1])
+            params, None, batch._replace(mask=batch.mask[:, :1]).experience()
         )
 
 
@@ -140,7 +144,7 @@ def test_temporaries_stay_far_below_the_full_logits(llama):
     gradient, params = gradient_of(network, Objective(), rows, vocab), network.param_shapes
     sizes = {"width": length, "micro_batch": rows, "devices": 1}
     (bundle,) = plan_bundles(batch.prompts, each, each + length, **sizes)
-    weighted = gradient.weigh(batch)
+    weighted = gradient.weigh(batch.experience(), batch.logprobs)
     totals = jax.eval_shape(gradient.no_totals, params, weighted, Shared())
     lowered = gradient.add_bundle.lower(
         totals, params, None, None, Shared(), weighted, bundle, False

@@ -10,8 +10,7 @@ import transformers
 from adaroll_jax import Objective, Optimizer
 from adaroll_jax.grpo.optimizer import learning_rates
 from adaroll_jax.grpo.update import Update
-from adaroll_jax.runs.checkpoints import Checkpoints
-from adaroll_jax.runs.state import State
+from adaroll_jax.runs.checkpoints import Checkpoints, RunState
 from adaroll_jax.sampling.distribution import TokenDistribution
 from tests.grpo import naive
 from tests.models import WORDS, load, load_reference, write_model
@@ -30,7 +29,7 @@ def test_steps_equal_those_of_torchs_adamw(llama_folder, tmp_path):
 
     for seed, rate in enumerate([1e-3, 2e-3, 3e-3, 3e-3]):
         batch = naive.random_batch([7, 1, 2, 6], seed)
-        learner, metrics = update.step(learner, batch)
+        learner, metrics = update.learn(learner, batch.experience())
         adamw.zero_grad()
         naive.loss(policy, reference, batch, objective).backward()
         norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), 0.5)
@@ -48,7 +47,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing(llama_folder):
     before = jax.tree.map(np.array, learner)
     batch = naive.random_batch([7, 1, 2, 6])
     batch.rewards[0] = np.inf
-    learner, metrics = update.step(learner, batch)
+    learner, metrics = update.learn(learner, batch.experience())
     assert not np.isfinite(metrics["grad_norm"])
     chex.assert_trees_all_equal(learner, before)
 
@@ -63,11 +62,11 @@ def test_small_updates_add_up_on_bfloat16_weights_across_a_resume(tmp_path):
 
     learner = update.init(params)
     for step in range(1, 101):
-        learner, _ = update.step(learner, batch)
+        learner, _ = update.learn(learner, batch.experience())
         if step == 50:
             with Checkpoints(tmp_path / "checkpoints", keep=1) as checkpoints:
-                checkpoints.save(State(step, learner, {}))
-                learner = checkpoints.restore(State(0, update.learner_shapes, {})).learner
+                checkpoints.save(RunState(step, learner, {}))
+                learner = checkpoints.restore(RunState(0, update.learner_shapes, {})).learner
 
     np.testing.assert_allclose(learner.params["final_norm"]["scale"], 0.9999, atol=3e-6)
     moments = [optax.tree.get(learner.optimizer, name) for name in ("mu", "nu")]
@@ -86,8 +85,10 @@ def test_later_updates_divide_by_the_weights_that_sampled(llama_folder, name):
         update = Update(model.network, DISTRIBUTION, Objective(name=name), optimizer)
         learner = update.init(jax.tree.map(jnp.copy, params))
         for _ in range(steps):
-            learner = update.apply(learner, update.gradient(learner.params, None, batch)[1])[0]
-        return (learner if steps else update.step(learner, batch)[0]).params
+            learner = update.apply(
+                learner, update.gradient(learner.params, None, batch.experience())[1]
+            )[0]
+        return (learner if steps else update.learn(learner, batch.experience())[0]).params
 
     # A rollout's ratio ignores the sampler's log-probabilities, and so their rounding.
     given = batch._replace(logprobs=batch.logprobs + (name == "tic_grpo"))
@@ -100,7 +101,7 @@ def test_minibatches_and_epochs_equal_a_torch_loop(llama_folder, tmp_path):
     settings = Optimizer(learning_rate=3e-3, beta1=0.8, beta2=0.9, epsilon=1e-4, **sizes)
     update = Update(model.network, DISTRIBUTION, Objective(), settings)
     batch, policy = naive.random_batch([7, 3, 4, 6]), load_reference(llama_folder)
-    learner, metrics = update.step(update.init(params), batch)
+    learner, metrics = update.learn(update.init(params), batch.experience())
 
     adam = torch.optim.Adam(policy.parameters(), 3e-3, betas=(0.8, 0.9), eps=1e-4)
     for turn in (0, 1, 0, 1):
@@ -113,7 +114,7 @@ def test_minibatches_and_epochs_equal_a_torch_loop(llama_folder, tmp_path):
     chex.assert_trees_all_close(learner.params, expected, atol=1e-4)
     assert (
         metrics["trained_tokens"]
-        == update.gradient(learner.params, None, batch)[0]["trained_tokens"]
+        == update.gradient(learner.params, None, batch.experience())[0]["trained_tokens"]
     )
 
 
@@ -127,9 +128,13 @@ def test_minibatches_of_a_rollouts_ratio_all_divide_by_the_weights_that_sampled(
 
     expected = update.init(jax.tree.map(jnp.copy, params))
     for turn in (0, 1):
-        part = batch._replace(minibatch=batch.group_id % 2 == turn)
-        expected = update.apply(expected, update.gradient(expected.params, None, part)[1])[0]
-    learner, _ = update.step(update.init(params), batch._replace(logprobs=batch.logprobs + 1))
+        part = batch._replace(valid=batch.group_id % 2 == turn)
+        expected = update.apply(
+            expected, update.gradient(expected.params, None, part.experience())[1]
+        )[0]
+    learner, _ = update.learn(
+        update.init(params), batch._replace(logprobs=batch.logprobs + 1).experience()
+    )
     chex.assert_trees_all_close(learner.params, expected.params, atol=1e-4)
 
 

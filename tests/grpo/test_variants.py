@@ -11,22 +11,26 @@ import trl
 
 from adaroll_jax import Objective
 from adaroll_jax.grpo.advantage import ADVANTAGES
-from adaroll_jax.grpo.batch import overlong_penalty, weigh
+from adaroll_jax.grpo.experience import overlong_penalty
+from adaroll_jax.grpo.loss import weigh
 from adaroll_jax.grpo.objective import OBJECTIVES, WEIGHTINGS
 from tests.grpo import formulas, naive
+
+_weigh = jax.jit(weigh, static_argnums=2)
 
 
 @cache
 def _loss_of(name):
     def loss(logprobs, rows):
-        losses = OBJECTIVES[name].token_losses(logprobs, rows.sampled, rows.advantage, rows.mask)
+        losses = OBJECTIVES[name].token_losses(logprobs, rows.anchor, rows.advantage, rows.mask)
         return (rows.weight * losses).sum()
 
     return jax.jit(jax.value_and_grad(loss))
 
 
 def ours(objective, batch, logprobs):
-    return _loss_of(objective.name)(logprobs, jax.jit(weigh, static_argnums=1)(batch, objective))
+    rows = _weigh(batch.experience(objective), batch.logprobs, Objective(name=objective.name))
+    return _loss_of(objective.name)(logprobs, rows)
 
 
 def moved(sampled):

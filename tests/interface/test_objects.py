@@ -13,9 +13,11 @@ import pytest
 
 from adaroll_jax import Allocator, Callback, InputError, Reuse, compare, load_config, train
 from adaroll_jax.runs.fingerprints import describe
+from adaroll_jax.training.loop import take_step
 from tests.interface.conftest import ROWS
 from tests.interface.test_rewards import length, odd
 from tests.runs import contents, quick_config, untimed
+from tests.scripted import ScriptedEngine
 from tests.training.test_own_allocator import Rotating
 from tests.training.test_trainer import start
 
@@ -35,7 +37,7 @@ def test_an_allocator_is_passed_as_an_instance_or_as_a_class(run):
 def test_an_advantage_is_a_function_and_a_redefined_one_is_not_stale(llama_folder):
     def norm(*changes, **objects):
         trainer, state = start(llama_folder, *changes, **objects)
-        return trainer.step(state)[1]["grad_norm"]
+        return take_step(trainer, state)[1]["grad_norm"]
 
     def scaled(rewards, groups):
         return scale * (rewards - groups.mean(rewards))
@@ -198,3 +200,22 @@ def test_compare_takes_configs_rows_and_an_arms_own_objects(llama_folder, tmp_pa
     reward = np.mean([json.loads(line)["reward"] for line in lasts])
     assert comparison["arms"]["mine"]["reward"]["mean"] == pytest.approx(reward)
     assert f"{reward:.3f} (" in repr(comparison)
+
+
+def test_an_engine_is_passed_as_an_object_or_as_what_makes_one(run, monkeypatch):
+    class Watched(ScriptedEngine):
+        def open(self, request, timed):
+            temperatures.add(request.distribution.temperature)
+            return super().open(request, timed)
+
+    def make(model, settings):
+        return Watched(settings.slots, settings.max_new_tokens)
+
+    temperatures, greedy = set(), "Run.eval_temperature = 0"
+    expected = untimed(run(greedy, rewards=length))
+    monkeypatch.setattr("adaroll_jax.sampling.sampler.SlotEngine", None)
+    for engine in (make, Watched(8, 5)):
+        assert untimed(run(greedy, rewards=length, engine=engine)) == expected
+    assert temperatures == {0, 1}
+    with pytest.raises(InputError, match="engine must have `capacity` and `open`"):
+        run(rewards=length, engine="vllm")

@@ -30,6 +30,10 @@ def recording(text, gold):
     return CALLS.append(gold) or 0
 
 
+def recording_answer(response, answer):
+    return CALLS.append(answer) or 0
+
+
 def recording_solution(response, solution):
     return CALLS.append(solution) or 0
 
@@ -41,11 +45,12 @@ def test_the_objective_gets_the_weighted_sum_and_the_allocator_the_success(run, 
         rewards=[length, odd],
         reward_weights={"length": -0.1},
         success="odd",
+        advantage=lambda rewards, _: rewards,
         callbacks=[steps.append],
     )
     texts, (metrics,) = [x["response"] for x in steps[0].rollouts], result.metrics
     expected = [int(text) % 2 - 0.05 * len(text) for text in texts]
-    np.testing.assert_allclose(scripted[0].rewards, expected)
+    np.testing.assert_allclose(scripted[0].advantages, expected, rtol=1e-6)
     assert [x["reward"] for x in steps[0].rollouts] == pytest.approx(expected)
     assert metrics["reward"] == pytest.approx(np.mean(expected))
     assert metrics["rewards/length"] == pytest.approx(np.mean(list(map(length, texts))))
@@ -99,13 +104,16 @@ def test_columns_keep_their_types_from_every_source(seen, tmp_path, kind):
     assert set(given) <= set(map(repr, rows))
 
 
-@pytest.mark.parametrize("name", ["recording", "recording_solution"])
-def test_a_released_reward_still_gets_a_files_final_answer_as_text(seen, tmp_path, name):
-    rows = [{"question": n, "answer": f"So.\n#### {n}", "solution": "So."} for n in range(9)]
+@pytest.mark.parametrize(
+    ("name", "expected"), [("recording", "7"), ("recording_answer", "7"), ("recording_solution", 8)]
+)
+def test_a_reward_gets_the_same_arguments_however_it_is_named(seen, tmp_path, name, expected):
+    rows = [{"question": n, "answer": "So.\n#### 7", "solution": 8} for n in range(9)]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     CALLS.clear()
     seen(f"Data.reward = '{__name__}:{name}'", f"Data.source = '{tmp_path}/a.jsonl'", data=None)
-    assert len(set(CALLS) & set("012345678")) == len(set(CALLS)) == 4
+    seen(data=tmp_path / "a.jsonl", rewards=globals()[name])
+    assert [expected] * 64 == CALLS
 
 
 def test_the_maths_grader_can_be_one_reward_of_several(seen):
@@ -207,7 +215,8 @@ def test_a_bad_value_names_the_reward_and_row_and_loses_no_step(run, tmp_path, l
         ({"rewards": lambda completions: [1]}, r"returned 1 values for a batch of \d+ .* data row"),
         ({"rewards": lambda completions: 1.0}, "one value for each completion"),
         ({"rewards": lambda response, n, digit: 0}, "row 1 has no column 'digit'.*'digits'"),
-        ({"rewards": lambda response, digit: 0}, "row 1 .* 'reward' takes 'digit'"),
+        ({"rewards": lambda response, digit: 0}, "row 1 has no column 'digit'.*'digits'"),
+        ({"rewards": lambda response, gold: 0}, "row 1 .* 'reward' takes 'gold'"),
         ({"rewards": lambda completions, solution: 0}, "row 1 has no column 'solution'"),
         (
             {"rewards": lambda response, n: 0, "data": [*ROWS, {"question": "1", "answer": 1}]},
@@ -240,15 +249,10 @@ def decorated(*arguments, **options):
     return recording(*arguments, **options)
 
 
-def with_an_option(response, answer, level=1):
-    return CALLS.append(f"{answer * level}") or 0
-
-
-@pytest.mark.parametrize("name", ["decorated", "with_an_option"])
-def test_a_released_reward_gets_two_arguments_and_no_more(seen, tmp_path, name):
+def test_a_decorated_reward_gets_the_response_and_the_answer(seen, tmp_path):
     (tmp_path / "a.csv").write_text("question,answer,level\n1,7,Level 3\n")
     CALLS.clear()
-    seen(f"Data.reward = '{__name__}:{name}'", f"Data.source = '{tmp_path}/a.csv'", data=None)
+    seen(f"Data.reward = '{__name__}:decorated'", f"Data.source = '{tmp_path}/a.csv'", data=None)
     assert set(CALLS) == {"7"}
 
 

@@ -14,7 +14,7 @@ import pytest
 
 from adaroll_jax import Data, Tally
 from adaroll_jax.rewards.protocol import Grade, Pending, Reply, TrainerState
-from adaroll_jax.rewards.weighted import Rewards
+from adaroll_jax.rewards.scoring import Rewards
 from adaroll_jax.sampling.engine import Request
 from adaroll_jax.sampling.grading import Grading
 from adaroll_jax.sampling.scheduler import schedule
@@ -42,7 +42,9 @@ def test_a_whole_steps_rewards_wait_at_once_though_few_rollouts_decode_at_once(s
         return await asyncio.wait_for(async_together.wait(), 30) >= 0
 
     rewards = [lambda: together.wait() >= 0, judge]
-    assert [x["reward"] for x in seen(UNIFORM, "Sampling.slots = 4", rewards=rewards)] == [2] * 32
+    few = UNIFORM, "Sampling.slots = 4"
+    assert {x["reward"] for x in seen(*few, "Data.reward_workers = 64", rewards=rewards)} == {2}
+    assert {x["reward"] for x in seen(*few, rewards=judge)} == {1}
 
 
 def test_no_more_run_at_once_than_the_setting_allows(seen):
@@ -74,7 +76,8 @@ def test_a_run_is_the_same_however_long_each_reward_takes(run, lag):
     expected = untimed(run(*changes, "Data.reward_workers = 0", rewards={"odd": odd}))
     assert len({tuple(row["group_sizes"]) for row in expected}) > 1
     for reward in (dawdling, waiting, in_batches):
-        assert untimed(run(*changes, rewards={"odd": reward})) == expected
+        result = run(*changes, "Data.reward_workers = 32", rewards={"odd": reward})
+        assert untimed(result) == expected
 
 
 @pytest.mark.parametrize("kind", ["thread", "async", "main thread"])
@@ -129,14 +132,15 @@ def test_a_signal_ends_a_run_whose_reward_hangs_and_saves_it(run, tmp_path, work
     assert untimed(resumed) == untimed(run(rewards={"reward": odd}))
 
 
-def test_a_released_reward_and_trls_stay_in_the_main_thread(seen):
+def test_a_plain_reward_stays_in_the_main_thread_unless_threads_are_asked_for(seen):
     def in_trls_way(completions):
         return [with_an_alarm(x, "") for x in completions]
 
     assert seen(f"Data.reward = '{__name__}:with_an_alarm'", data=None)[0]["reward"] == 1
     assert seen(rewards=in_trls_way)[0]["reward"] == 1
+    assert seen(rewards=with_an_alarm, data=None)[0]["reward"] == 1
     with pytest.raises(ValueError, match=r"Set Data\.reward_workers = 0"):
-        seen(rewards=with_an_alarm, data=None)
+        seen("Data.reward_workers = 4", rewards=with_an_alarm, data=None)
 
 
 def scheduled(*, lag=0, needs_algebra=False, budget=12):

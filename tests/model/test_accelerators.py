@@ -52,7 +52,9 @@ def test_under_bfloat16_no_product_is_float32(llama_folder, lora_rank):
     prompts, _ = sample(engine, params, [[*range(4, 14), *ids] for ids in naive.PROMPTS], 1)
     learned, frozen = split(params)
     gradient = Gradient(model.network, distribution, Objective(kl=0.1), 4, jit=lowering)
-    gradient(learned, learned, naive.random_batch([3, 3])._replace(prompts=prompts), frozen)
+    gradient(
+        learned, learned, naive.random_batch([3, 3])._replace(prompts=prompts).experience(), frozen
+    )
     programs = ("prefill", "prefill_shared", "decode", "compute_shared", "add_bundle", "add_shared")
     assert operands == {name: {"bf16"} for name in programs}
 

@@ -8,13 +8,13 @@ import torch
 
 from adaroll_jax import Objective
 from adaroll_jax.base.randomness import Stream, sampling_key
-from adaroll_jax.grpo.batch import Batch
 from adaroll_jax.grpo.gradient import Gradient
 from adaroll_jax.model.tokenizer import Tokenizer
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import Prompts
 from adaroll_jax.sampling.slots.engine import SlotEngine
 from adaroll_jax.sampling.stop_strings import StopStrings
+from tests.grpo.naive import Batch
 from tests.models import WORDS, load_reference, make_sampler, sample
 
 PROMPTS = [[0, 7, 8, 9, 10, 11], [5], [0, 2, 1, 12]]  # stop tokens inside one, and no prefix in one
@@ -113,7 +113,7 @@ def test_the_ratio_is_one_before_any_update(llama, temperature, top_p, pads):
 
     def gap(distribution):
         gradient = Gradient(model.network, distribution, Objective(), micro_batch=4)
-        return gradient(params, None, batch)[0]["logprob_gap"]
+        return gradient(params, None, batch.experience())[0]["logprob_gap"]
 
     assert gap(distribution) < 2e-6
     assert gap(TokenDistribution(len(WORDS), 0.9)) > 1e-2

@@ -10,11 +10,13 @@ import pytest
 import torch
 
 from adaroll_jax import Objective, Tally, TrainingSet, train
-from adaroll_jax.grpo.batch import Batch, thinned
+from adaroll_jax.grpo.experience import thinned
 from adaroll_jax.sampling.prompts import Prompts
+from adaroll_jax.training.loop import take_step
 from adaroll_solver import Outcomes
 from adaroll_solver.allocation.curriculum import CurriculumAllocator
 from tests.grpo import naive
+from tests.grpo.naive import Batch
 from tests.grpo.test_loss import gradient_of
 from tests.models import load_reference
 from tests.runs import quick_config, untimed
@@ -53,7 +55,7 @@ def test_the_updates_expected_gradient_is_the_weighted_gradient_of_the_pass_rate
         baselines = allocator.update(state, questions, tally, outcomes)[1].baselines
         rows = tokens[:, None], np.ones((3, 1), bool), np.log(chance)[:, None]
         batch = Batch(padded, group_id, *rows, rewards, np.ones(3, bool), baselines=baselines)
-        found = gradient(params, None, batch)[1]
+        found = gradient(params, None, batch.experience())[1]
         expected = optax.tree.add_scale(expected, chance.prod(), found)
     wanted = naive.as_params(gradients, model.network, tmp_path)
     assert max(abs(x).max() for x in jax.tree.leaves(wanted)) > 0.01
@@ -74,11 +76,11 @@ def test_it_learns_what_is_hopeless_skips_rollouts_and_compiles_once(
     rows.write_text("".join(f'{{"question": "{n}+0", "answer": {n}}}\n' for n in range(10, 90)))
     changes = f"Data.source = '{rows}'", "Sampling.slots = 8", "Allocation.focus = 3"
     trainer, state = start(llama_folder, *CURRICULUM, *changes)
-    state, _, _ = trainer.step(state)
+    state, _, _ = take_step(trainer, state)
     compilations.clear()
     log = []
     for _ in range(60):
-        state, metrics, _ = trainer.step(state)
+        state, metrics, _ = take_step(trainer, state)
         log.append(metrics)
     assert compilations == []
     assert all(sum(row["group_sizes"]) == 32 for row in log)

@@ -13,16 +13,19 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from adaroll_jax import train
+from adaroll_jax.base.timing import CompileTimer
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.logs import Log
 from adaroll_jax.runs.trackers import trackers
 from adaroll_jax.study.report import render_report
 from adaroll_jax.study.run_log import RunLog
 from adaroll_jax.training.callbacks import Reporting
-from adaroll_jax.training.compiling import CompileTimer
-from adaroll_jax.training.diagnostics import LONGEST_TEXT, is_snapshot_step
-from adaroll_jax.training.question_counts import QuestionCounts
-from adaroll_jax.training.rollout_rows import rollout_row
+from adaroll_jax.training.diagnostics import (
+    LONGEST_TEXT,
+    QuestionCounts,
+    is_snapshot_step,
+    rollout_row,
+)
 from tests.runs import quick_config
 
 ROWS = [{"question": f"{n}+0", "answer": str(n)} for n in range(12)]

@@ -24,6 +24,7 @@ from adaroll_jax.base.progress import Progress
 from adaroll_jax.model.architecture import TINY_ARCHITECTURE
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
+from adaroll_jax.training.loop import take_step
 from adaroll_jax.training.trainer import Trainer
 from tests.allocation.waves import InOrder, play
 from tests.episodes.actor import Actor
@@ -79,21 +80,28 @@ def stop(step):
 def stepped(config, stand_in=None):
     trainer = Trainer(config)
     if stand_in:
-        trainer.update.step = functools.partial(stand_in, trainer.update)
-    return trainer.step(trainer.initial_state(Progress()))
+        trainer.update.learn = functools.partial(stand_in, trainer.update)
+    return take_step(trainer, trainer.initial_state(Progress()))
 
 
 def rollouts(config, _):
     seen = []
-    _, metrics, _ = stepped(config, lambda _, learner, batch: (learner, seen.append(batch) or {}))
-    return seen[0].logprobs.tolist(), str(seen[0].rewards.tolist()), metrics["occupancy"]
+    _, metrics, _ = stepped(
+        config, lambda _, learner, experience: (learner, seen.append(experience) or {})
+    )
+    return (
+        seen[0].logprobs.tolist(),
+        seen[0].advantages.tolist(),
+        metrics["occupancy"],
+        metrics["reward"],
+    )
 
 
 def arithmetic(config, _):
     """The update's programs and their inputs, traced and not compiled."""
     seen = []
 
-    def trace(update, learner, batch):
+    def trace(update, learner, experience):
         gradient = copy.copy(update.gradient)
 
         def add_bundle(totals, *others):
@@ -102,7 +110,7 @@ def arithmetic(config, _):
             return totals
 
         gradient.add_bundle = add_bundle
-        gradient(learner.params, learner.reference, batch, learner.frozen)
+        gradient(learner.params, learner.reference, experience, learner.frozen)
         return learner, {}
 
     stepped(config, trace)
@@ -165,7 +173,7 @@ def episodes(config, _):
 
     trainer_model = Trainer(config).model
     with mock.patch("adaroll_jax.sampling.sampler.SlotEngine", make):
-        metrics = stepped(config, lambda _, learner, batch: (learner, {}))[1]
+        metrics = stepped(config, lambda _, learner, experience: (learner, {}))[1]
     return metrics["turns"], metrics["reward"], metrics["ungraded"], metrics["occupancy"]
 
 
@@ -215,10 +223,10 @@ CHANGES = [
     (rollouts, "Run.seed = 1"),
     (rollouts, "Model.source = 'other'"),
     (rollouts, "Model.dtype = 'bfloat16'"),
-    (rollouts, "Data.reward = 'operator:ne'"),
+    (rollouts, f"Data.reward = '{__name__}:in_main_thread'"),
     (rollouts, "Data.reward_weights = {'a': 0.5}", TWO),
     (rollouts, "Data.success = 'b'", TWO),
-    (rollouts, "Data.reward_workers = 0", TWO),
+    (rollouts, "Data.reward_workers = 2", TWO),
     (rollouts, "Data.reward_seconds = 0.01", f"Data.reward = '{__name__}:hangs_on_a_7'"),
     (rollouts, "Data.reward_lag = 32"),
     (rollouts, "Sampling.stop = ['1', '2']"),
@@ -303,7 +311,7 @@ EFFECTS = {
     "Run.max_failed_steps": lambda before, after: "1 to 4" in before and "1 to 2" in after,
     "Data.grading_seconds": lambda *x: [grades for grades, _ in x] == [[(1, 0)] * 2, [(0, 1)] * 2],
     "Data.grading_workers": lambda before, after: (before[1], after) == (2, (before[0], 1)),
-    "Data.reward_workers": lambda before, after: sum(json.loads(after[1])) >= 32,
+    "Data.reward_workers": lambda before, after: before[3] == after[3] + 1,
     "Allocation.batch_size": lambda _, after: {len(sizes) for sizes in after} == {5},
     "Allocation.group_size": lambda _, after: {sum(sizes) for sizes in after} == {24},
     "Allocation.min_group": lambda *x: [np.min(sizes) for sizes in x] == [2, 3],

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from adaroll_jax import train
+from adaroll_jax.grpo.update import Update
 from adaroll_jax.runs.checkpoints import Checkpoints
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.training.trainer import Trainer
@@ -132,10 +133,12 @@ def test_a_half_written_checkpoint_is_named_and_passed_over(unbroken, llama_fold
 def test_a_step_whose_gradient_is_not_finite_is_skipped_and_reported(
     llama_folder, tmp_path, monkeypatch, caplog
 ):
-    batch = Trainer.batch
+    learn = Update.learn
     infinite = np.append(np.inf, np.zeros(31))
     train(quick_config(llama_folder, "Run.steps = 1"), tmp_path)
-    monkeypatch.setattr(Trainer, "batch", lambda *x: batch(*x)._replace(rewards=infinite))
+    monkeypatch.setattr(
+        Update, "learn", lambda *x: learn(*x[:2], x[2]._replace(advantages=infinite))
+    )
     config = quick_config(llama_folder, "Run.steps = 2")
     assert train(config, tmp_path).metrics[1]["grad_norm"] is None
     assert "Step 2 made no update" in caplog.text

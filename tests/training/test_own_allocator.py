@@ -5,6 +5,7 @@ import pytest
 
 from adaroll_jax import Allocator, Feedback, InputError, TrainingSet, train
 from adaroll_jax.config.gin_loader import load_config
+from adaroll_jax.training.loop import take_step
 from adaroll_solver import Outcomes
 from adaroll_solver.allocation.driver import AllocatorStep, initial_state
 from tests.runs import quick_config
@@ -48,7 +49,7 @@ def test_single_rollouts_without_a_baseline_get_a_warning(llama_folder, caplog):
     trainer, state = start(
         llama_folder, "Allocation.strategy = 'adaroll_jax:Allocator'", "Allocation.group_size = 1"
     )
-    assert trainer.step(state)[1]["grad_norm"] == 0
+    assert take_step(trainer, state)[1]["grad_norm"] == 0
     assert "Every group is one rollout" in caplog.text
 
 

@@ -11,6 +11,7 @@ from adaroll_jax.base.randomness import Stream
 from adaroll_jax.config.components import Objects
 from adaroll_jax.inference.accuracy import pass_at_k
 from adaroll_jax.sampling.prompts import Prompts
+from adaroll_jax.training.loop import take_step
 from adaroll_jax.training.trainer import Trainer
 from adaroll_solver.allocation.protocol import batch_at
 from tests.runs import quick_config
@@ -26,12 +27,12 @@ def test_groups_fill_the_budget_follow_the_rewards_and_compile_nothing(llama_fol
     trainer, state = start(llama_folder, "Allocation.min_group = 3", "Allocation.max_group = 13")
     jax.jit(lambda: 0)()
     assert compilations
-    state, _, _ = trainer.step(state)
+    state, _, _ = take_step(trainer, state)
 
     compilations.clear()
     sizes, unsolvable = [], []
     for step in range(2, 22):
-        state, metrics, _ = trainer.step(state)
+        state, metrics, _ = take_step(trainer, state)
         sizes.append(metrics["group_sizes"])
         questions = trainer.training.select(
             batch_at(0, Stream.TRAINING, step, 4, len(trainer.training))
@@ -40,7 +41,7 @@ def test_groups_fill_the_budget_follow_the_rewards_and_compile_nothing(llama_fol
         assert not np.array(metrics["successes"])[unsolvable[-1]].any()
         assert metrics["reward"] == sum(metrics["successes"]) / 32
         assert metrics["logprob_gap"] < 1e-5 if metrics["trained_tokens"] else not metrics["loss"]
-    trainer.evaluate(state, Progress())
+    trainer.held_out.evaluate(state.learner.weights, state.step, Progress())
 
     sizes, unsolvable = np.array(sizes), np.array(unsolvable)
     assert compilations == []
@@ -52,21 +53,21 @@ def test_groups_fill_the_budget_follow_the_rewards_and_compile_nothing(llama_fol
 
 def test_uniform_gives_equal_groups(llama_folder):
     trainer, state = start(llama_folder, "Allocation.strategy = 'uniform'", "Sampling.slots = 5")
-    assert trainer.step(state)[1]["group_sizes"] == [8] * 4
+    assert take_step(trainer, state)[1]["group_sizes"] == [8] * 4
 
 
 def test_accuracy_counts_only_the_rollouts_that_every_question_gets(llama_folder):
     calls = itertools.count()
     # The first wave succeeds, and pays min_group.
     trainer, state = start(llama_folder, rewards=lambda: next(calls) < 8)
-    _, metrics, _ = trainer.step(state)
+    _, metrics, _ = take_step(trainer, state)
     assert (metrics["accuracy"], metrics["reward"]) == (1, 0.25)
 
 
 def test_a_missing_reward_is_masked_and_counted(llama_folder):
     outcomes = itertools.cycle([1, 1, 1, None])
     trainer, state = start(llama_folder, rewards=lambda: next(outcomes))
-    _, metrics, _ = trainer.step(state)
+    _, metrics, _ = take_step(trainer, state)
     assert (metrics["ungraded"], metrics["reward"], metrics["grad_norm"]) == (8, 1, 0)
     assert sum(metrics["group_sizes"]) == 32
 
@@ -77,7 +78,7 @@ def test_two_questions_with_one_text_are_two_groups(llama_folder, tmp_path):
     source = f"Data.source = '{tmp_path}/rows.jsonl'"
     changes = source, "Run.eval_every = 0", "Allocation.batch_size = 2"
     trainer, state = start(llama_folder, *changes, rewards=lambda answer: int(answer))
-    _, metrics, _ = trainer.step(state)
+    _, metrics, _ = take_step(trainer, state)
     assert 0 < metrics["reward"] < 1
     assert metrics["grad_norm"] == 0
 
@@ -97,7 +98,7 @@ def test_every_held_out_question_counts_and_padding_does_not(llama_folder):
 
     trainer, state = start(llama_folder, rewards=reward)  # 5 questions in batches of 4
     answers, asked = [question.answer for question in trainer.held_out.sets[""].questions], []
-    evaluation = trainer.evaluate(state, Progress())[0]
+    evaluation = trainer.held_out.evaluate(state.learner.weights, 0, Progress())[0]
     assert sorted(asked) == sorted(answers * 8)
     assert evaluation["pass@1"] == evaluation["pass@8"] == answers.count(answers[-1]) / 5
 
@@ -117,7 +118,7 @@ def test_no_held_out_prompt_reaches_the_warm_start_or_a_step(llama_folder, tmp_p
     in_warm_start = seen.copy()
     seen.clear()
     for _ in range(10):
-        state, _, _ = trainer.step(state)
+        state, _, _ = take_step(trainer, state)
 
     held_out = set(map(tuple, trainer.held_out.sets[""].prompts))
     assert (len(held_out), len(in_warm_start), len(seen)) == (5, 20, 20)

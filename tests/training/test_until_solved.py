@@ -52,30 +52,39 @@ def test_the_expected_gradient_is_the_documented_one_when_the_budget_cuts_questi
         chances = (logits[0, -len(reply) - 1 : -1, :2] / naive.TEMPERATURE).softmax(-1)
         return chances[range(len(reply)), reply]
 
-    asked = trainer.questions.in_order(0, 3)
+    asked = trainer.collector.questions.in_order(0, 3)
     chances = [{x: token_chances(question, x) for x in REPLIES} for question in asked]
 
     def start_next(self, rollouts):
         for group, number in rollouts:
-            own = chances[group][reply := next(replies)].detach().numpy()
+            own = chances[group][reply := replies.pop(0)].detach().numpy()
             padded = (np.pad(x, (0, 2 - len(reply))) for x in (reply, np.log(own)))
             self.running.append((1, Finished(group, number, *padded, len(reply), True)))
 
+    def finish(*arguments, finish=AllocatorStep.finish):
+        state, feedback = finish(*arguments)
+        feedbacks.append(feedback)
+        return state, feedback
+
+    def collect(picks, draw):
+        replies[:] = (REPLIES[x] for x in picks)
+        draws = np.full(3, draw)
+        monkeypatch.setattr("adaroll_jax.training.collect.uniform_draws", lambda *_: draws)
+        return trainer.collector.collect(state.learner.weights, state.allocator, 1)
+
+    replies, feedbacks = [], []
     monkeypatch.setattr(ScriptedDecoding, "start", start_next)
+    monkeypatch.setattr(AllocatorStep, "finish", finish)
     gradient, params = gradient_of(llama[0].network, Objective(), 4, vocab_size=2), llama[1]
     expected, skipped = jax.tree.map(np.zeros_like, params), 0
     for picks in np.ndindex(3, 3, 3):
-        replies = (REPLIES[x] for x in picks)
-        step = AllocatorStep(trainer.allocator, state.allocator, trainer.questions, 1)
-        rollouts = trainer.sample(state, step, jax.random.key(0))
-        feedback = step.finish(trainer.outcomes(rollouts))[1]
-        batch = trainer.batch(rollouts, feedback, step.rule)
+        rollouts, feedback = collect(picks, 0).rollouts, feedbacks[-1]
         assert feedback.baselines.min() > 0.02
         # Each rollout's term depends on its own draw alone, so one draw can serve them all.
         edges = np.unique([0, *feedback.chances, 1])
         skipped += len(edges) > 2
         for draw, share in zip(edges[:-1] + np.diff(edges) / 2, np.diff(edges), strict=True):
-            found = gradient(params, None, batch._replace(draws=np.full(3, draw)))[1]
+            found = gradient(params, None, collect(picks, draw).experience)[1]
             chance = np.exp(rollouts.logprobs.sum()) * share
             expected = optax.tree.add_scale(expected, chance, found)
     assert skipped

@@ -8,6 +8,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from adaroll_jax import InputError, Objective, train
+from adaroll_jax.training.loop import take_step
 from adaroll_jax.training.trainer import Trainer
 from tests.runs import quick_config, untimed
 from tests.training.test_trainer import start
@@ -28,7 +29,7 @@ def misshapen(log_ratio, advantage, mask):
 def test_a_users_objective_and_advantage_are_named_in_a_config(llama_folder):
     def norm(*changes):
         trainer, state = start(llama_folder, *changes)
-        return trainer.step(state)[1]["grad_norm"]
+        return take_step(trainer, state)[1]["grad_norm"]
 
     own = norm(
         f"Objective.name = '{__name__}:reinforce'", f"Objective.advantage = '{__name__}:doubled'"
@@ -58,7 +59,7 @@ def test_dr_grpo_centres_its_advantage_unless_told_otherwise():
 
 def test_the_overlong_penalty_reaches_the_objective_and_not_the_allocator(llama_folder):
     trainer, state = start(llama_folder, "Objective.overlong_tokens = 3", rewards=lambda: 1)
-    _, metrics, _ = trainer.step(state)
+    _, metrics, _ = take_step(trainer, state)
     assert (metrics["reward"], metrics["mixed_groups"]) == (1, 0)
     assert metrics["grad_norm"] > 0
 

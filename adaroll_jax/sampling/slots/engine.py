@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from adaroll_jax.sampling.buckets import bucket
+from adaroll_jax.base.timing import Stopwatch
 from adaroll_jax.sampling.engine import Extension, Finished, Request
+from adaroll_jax.sampling.prompts import bucket
 from adaroll_jax.sampling.slots import pool
 from adaroll_jax.sampling.slots.passes import Piece, in_passes
 from adaroll_jax.sampling.slots.programs import Programs
 from adaroll_jax.sampling.slots.prompt_cache import PromptCache
 from adaroll_jax.sampling.stop_strings import StopStrings
-from adaroll_jax.sampling.stopwatch import Stopwatch
 
 # Decoding stops for a refill once finished slots have idled for this share of one step's work.
 IDLE_STEPS = 0.25

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adaroll_jax.sampling.buckets import prompts_at_once
-from adaroll_jax.sampling.prompts import pad_rows
+from adaroll_jax.sampling.prompts import pad_rows, prompts_at_once
 from adaroll_jax.sampling.slots.programs import PREFILL_TOKENS, Programs
 
 WIDTHS = (8, 64, PREFILL_TOKENS)

@@ -12,9 +12,8 @@ from adaroll_jax.model.decoder import DecodingWeights, decoding_weights
 from adaroll_jax.model.kernels import TILE
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.sharding import row_devices
-from adaroll_jax.sampling.buckets import prompts_at_once
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.prompts import prefill, prefill_shared
+from adaroll_jax.sampling.prompts import prefill, prefill_shared, prompts_at_once
 from adaroll_jax.sampling.settings import Sampling
 from adaroll_jax.sampling.slots import extension, pages, pool
 

@@ -1,9 +1,10 @@
 """Signals that would end a run, turned into a stop at one point that every process agrees on."""
 
+import contextlib
 import signal
 import threading
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any
 
 from adaroll_jax.base import hosts
 
@@ -26,31 +27,30 @@ class Preempted(SystemExit):
         super().__init__(128 + number)
 
 
-class DeferredSignals:
-    """Inside this context a signal is only noted. A second Ctrl-C interrupts at once.
+class Signals:
+    """The signal that a run has had, if any. Whatever may take long asks it whether to stop."""
 
-    A program's own handler is left in charge, and only the main thread can set one.
-    `on_preemption` is called just before `Preempted` is raised.
-    """
-
-    def __init__(self, on_preemption: Callable[[], None] = lambda: None) -> None:
-        self._on_preemption = on_preemption
+    def __init__(self) -> None:
         self.received = 0  # the signal's number, on this process
         self.stopped_by: str | None = None  # its name, once every process has agreed to stop
-        self._replaced: list[int] = []
 
-    def __enter__(self) -> Self:
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Inside this context a signal is only noted. A second Ctrl-C interrupts at once.
+
+        A program's own handler is left in charge, and only the main thread can set one.
+        """
+        replaced = []
         if threading.current_thread() is threading.main_thread():
-            self._replaced = [n for n, x in _DEFAULT_HANDLERS.items() if signal.getsignal(n) == x]
-        for number in self._replaced:
+            replaced = [n for n, x in _DEFAULT_HANDLERS.items() if signal.getsignal(n) == x]
+        for number in replaced:
             signal.signal(number, self._note)
-        return self
-
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        for number in self._replaced:
-            signal.signal(number, _DEFAULT_HANDLERS[number])
-        if failure is None:
-            self.stop_if_asked()  # one that came during the last save must still end the program
+        try:
+            yield
+        finally:
+            for number in replaced:
+                signal.signal(number, _DEFAULT_HANDLERS[number])
+        self.stop_if_asked()  # one that came during the last save must still end the program
 
     def stop_if_asked(self) -> None:
         """Raises on all processes once any has had a signal."""
@@ -58,7 +58,6 @@ class DeferredSignals:
             self.stopped_by = signal.Signals(number).name
             if number == signal.SIGINT:
                 raise KeyboardInterrupt
-            self._on_preemption()
             raise Preempted(number)
 
     def _note(self, number: int, _: Any) -> None:

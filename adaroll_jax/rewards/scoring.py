@@ -1,4 +1,4 @@
-"""A run's rewards: their weighted sum for the objective, and success for the allocator."""
+"""From a run's rewards to scores: their weighted sum, and success for the allocator."""
 
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -13,10 +13,9 @@ from adaroll_jax.episodes.rules import Rules
 from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.rewards.function import FunctionReward
 from adaroll_jax.rewards.maths import MathsGrader, grade
-from adaroll_jax.rewards.protocol import Grade, Reward
+from adaroll_jax.rewards.protocol import Grade, Pending, Reply, Reward, TrainerState
 from adaroll_jax.rewards.signature import Signature
 
-DEFAULT_WORKERS = 256
 FULL_SCORE = 1 - 1e-6  # ten tenths add up to less than 1
 
 
@@ -43,28 +42,20 @@ def success_of(values: Any) -> np.ndarray:
 class Rewards:
     """Named reward functions with their weights. Leaving it as a context ends their workers.
 
-    `only_in_config` says that the one function is a config's `Data.reward = "module:function"`.
-    With `tools` or an `environment`, what is scored is an episode that follows `rules`, and the
-    environment's own reward comes first.
+    With `rules`, what is scored is an episode, and the environment's own reward comes first.
     """
 
     def __init__(
         self,
         functions: Mapping[str, Any],
         settings: Data,
-        *,
-        only_in_config: bool = False,
-        tools: Sequence[Any] = (),
-        environment: Any = None,
+        calls: Calls | None = None,
+        rules: Rules | None = None,
     ) -> None:
         self.functions, self.lag = functions, settings.reward_lag
-        self.only_in_config = only_in_config
-        self.calls = Calls(settings.reward_workers or DEFAULT_WORKERS)
-        self._maths, self.rules = MathsGrader(settings), None
+        self._calls, self._maths = calls or Calls(settings.reward_workers), MathsGrader(settings)
         self.by_name: dict[str, Reward] = {}
-        if tools or environment is not None:
-            self.rules = Rules(tools, environment, settings, self.calls)
-        self.environment = self.rules.environment if self.rules else None
+        self.environment = rules.environment if rules else None
         if self.environment:
             if ENVIRONMENT in functions:
                 raise InputError(f"{ENVIRONMENT!r} names the environment's own reward")
@@ -74,9 +65,9 @@ class Rewards:
         for name, function in functions.items():
             self.by_name[name] = self._maths
             if function is not grade:
-                kind = {"only_in_config": only_in_config, "has_turns": bool(self.rules)}
-                self.signatures.append(signature := Signature(name, function, settings, **kind))
-                self.by_name[name] = FunctionReward(function, signature, settings, self.calls)
+                signature = Signature(name, function, settings, has_turns=bool(rules))
+                self.signatures.append(signature)
+                self.by_name[name] = FunctionReward(function, signature, settings, self._calls)
         self.has_maths_grader = len(self.signatures) < len(functions)
         self.reads_rows = bool(self.signatures or self.environment)  # a user's code does
 
@@ -90,7 +81,7 @@ class Rewards:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.calls.close()
+        self._calls.close()
         self._maths.workers.close()
 
     def why_answers_are_needed(self, columns: Container[str], *, from_file: bool) -> str:
@@ -125,3 +116,44 @@ class Rewards:
         total = np.nansum(self._weights[:, None] * values, axis=0)
         reward, success = np.where(ungraded, np.nan, [total, np.nan_to_num(success)])
         return Scores(reward, success, timed_out.any(axis=0), parts)
+
+
+class Scoresheet:
+    """Rollouts are known by an index. A reward that takes batches is called as late as can be."""
+
+    def __init__(self, rewards: Rewards, state: TrainerState) -> None:
+        self._rewards, self._state = rewards, state
+        self._replies: dict[int, Reply] = {}
+        self._pending: dict[str, dict[int, Pending]] = {name: {} for name in rewards.by_name}
+
+    def add(self, replies: Mapping[int, Reply]) -> None:
+        self._replies |= replies
+        single = [name for name, x in self._rewards.by_name.items() if not x.takes_batches]
+        self._start(single, list(replies))
+
+    def needs_algebra(self, index: int) -> bool:
+        pending = self._pending[self._rewards.success].get(index)
+        return pending is not None and pending.needs_algebra
+
+    def successes(self, indices: Sequence[int]) -> list[float]:
+        """Waits for the reward that decides success, and for no other."""
+        name = self._rewards.success
+        self._start([name], indices)
+        grades = [self._pending[name][i].wait() for i in indices]
+        # As in `Rewards.scores`, a None from one of TRL's is a failure if another reward may count.
+        fails = self._rewards.by_name[name].takes_batches and len(self._pending) > 1
+        values = [np.nan_to_num(x) if fails and not late else x for x, late in grades]
+        return success_of(values).tolist()
+
+    def grades(self, indices: Sequence[int]) -> list[list[Grade]]:
+        """Waits for every reward."""
+        self._start(list(self._pending), indices)
+        return [[pending[i].wait() for pending in self._pending.values()] for i in indices]
+
+    def _start(self, names: list[str], indices: Sequence[int]) -> None:
+        """Those that run in threads go first, so that they run beside the rest."""
+        rewards = self._rewards.by_name
+        for name in sorted(names, key=lambda name: rewards[name].blocks):
+            if new := [index for index in indices if index not in self._pending[name]]:
+                started = rewards[name].start([self._replies[i] for i in new], self._state)
+                self._pending[name] |= zip(new, started, strict=True)

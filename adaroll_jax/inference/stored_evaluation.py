@@ -1,35 +1,75 @@
-"""The rewards with which a stored model is evaluated."""
+"""The evaluation of a stored model on some rows, with its run's rewards or with others."""
 
 import dataclasses
 import logging
 from collections.abc import Mapping
-from typing import Any
 
 from adaroll_jax.base.errors import InputError
-from adaroll_jax.config.rewards import RewardFunctions, make_rewards, named_rewards
+from adaroll_jax.base.reuse import Reuse
+from adaroll_jax.config.components import Objects
+from adaroll_jax.config.config import Config
+from adaroll_jax.config.rewards import make_rewards, make_rules, named_rewards
+from adaroll_jax.data.layouts import Columns
+from adaroll_jax.data.reading import read_split
 from adaroll_jax.data.settings import Data
+from adaroll_jax.data.sources import Source
+from adaroll_jax.data.splits import sample_of, without_repeats
+from adaroll_jax.data.task import Task
 from adaroll_jax.episodes.environment import ENVIRONMENT
-from adaroll_jax.rewards.weighted import Rewards
+from adaroll_jax.inference.evaluation import StandaloneEvaluation
+from adaroll_jax.model.base_model import BaseModel
+from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 
-def rewards_for(
-    data: Data,
+def evaluation_of_rows(
+    model: BaseModel,
+    config: Config,
     run: RunFolder | None,
-    given: RewardFunctions | None,
+    source: Source,
+    objects: Objects,
     *,
     how_to_give: str,
     weights: Mapping[str, float] | None = None,
     success: str | None = None,
-    tools: Any = None,
-    environment: Any = None,
-) -> Rewards:
-    """Those that are `given` take the weights and the success of the settings' of the same name.
+    samples: int | None = None,
+    temperature: float | None = None,
+    prefer: str = "test",
+    split: str | None = None,
+    limit: int | None = None,
+    reuse: Reuse | None = None,
+) -> StandaloneEvaluation:
+    """`how_to_give` says how the caller takes rewards. What is left out is as the run evaluated."""
+    data = _with_weights(config.data, run, objects, how_to_give, weights, success)
+    calls = Calls(data.reward_workers)
+    rules = make_rules(data, calls, objects.tools, objects.environment)
+    rewards = make_rewards(data, objects.rewards, calls, rules)
+    questions = read_split(source, Columns.of(data), rewards, prefer=prefer, split=split)
+    questions = without_repeats(questions)
+    task = Task.encode(
+        sample_of(questions, limit) if limit else questions, model.tokenizer, data, rules
+    )
+    temperature = config.run.eval_temperature if temperature is None else temperature
+    if samples is None:
+        samples = 1 if temperature == 0 else config.run.eval_samples
+    return StandaloneEvaluation(model, config, task, rewards, samples, temperature, reuse)
+
+
+def _with_weights(
+    data: Data,
+    run: RunFolder | None,
+    objects: Objects,
+    how_to_give: str,
+    weights: Mapping[str, float] | None,
+    success: str | None,
+) -> Data:
+    """Rewards that are given take the weights and the success of the settings' of the same name.
 
     A run stores no code, so one that was passed its rewards in Python must be given them again.
     """
+    given, tools, environment = objects.rewards, objects.tools, objects.environment
     roles = run.record().passed() if run else []
     passed = [role.removeprefix("rewards/") for role in roles if role.startswith("rewards/")]
     if given is None and passed and run and data.reward == run.config().data.reward:
@@ -67,5 +107,4 @@ def rewards_for(
             )
         data = dataclasses.replace(data, reward_weights=kept, success=own)
     weights = data.reward_weights if weights is None else dict(weights)
-    data = dataclasses.replace(data, reward_weights=weights, success=success or data.success)
-    return make_rewards(data, functions, tools, environment)
+    return dataclasses.replace(data, reward_weights=weights, success=success or data.success)
