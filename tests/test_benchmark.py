@@ -3,9 +3,11 @@ import dataclasses
 import numpy as np
 import pytest
 
-from adaroll_jax import Model, Sampling
-from adaroll_jax.devices.random_steps import random_steps
+from adaroll_jax import Mesh, Model, Sampling
+from adaroll_jax.devices.benchmark import random_steps
 from adaroll_jax.model.architecture import LLAMA_3_2_3B, TINY_ARCHITECTURE
+from adaroll_jax.model.mesh import make_mesh
+from adaroll_jax.model.network import Network
 from experiments.speed.job import PHASES, Job
 from experiments.speed.race import WorkerFailedError, race
 from tests.cli.commands import adaroll
@@ -17,18 +19,18 @@ def test_the_llama_shapes_have_the_published_number_of_weights():
 
 
 def test_random_weights_give_answers_of_the_lengths_asked_for():
-    sizes = {"questions": 1, "micro_batch": 8, "seeds": [0]}
+    network = Network(TINY_ARCHITECTURE, Model(), make_mesh(Mesh()))
     sampling = Sampling(slots=8, max_new_tokens=6)
-    (step,) = random_steps(TINY_ARCHITECTURE, Model(), sampling, np.array([5]), **sizes)
+    step = next(random_steps(network, sampling, np.array([5]), questions=1, micro_batch=8))
     assert (step["tokens"], step["occupancy"]) == (40, 1)
 
 
 def test_bench_reports_shares_of_the_rates_that_it_measures(monkeypatch):
-    monkeypatch.setattr("adaroll_jax.devices.measure.matmul_rate", lambda _: 1e12)
-    monkeypatch.setattr("adaroll_jax.devices.measure.memory_rate", lambda: 1e10)
+    monkeypatch.setattr("adaroll_jax.devices.benchmark.matmul_rate", lambda _: 1e12)
+    monkeypatch.setattr("adaroll_jax.devices.benchmark.memory_rate", lambda: 1e10)
     step = {"tokens": 600, "occupancy": 1, "prefill": 1, "decode": 2, "update": 3}
     steps = [step | {"update_operations": n * 3e11, "decode_bytes": 5e9} for n in (9, 1, 4, 2)]
-    monkeypatch.setattr("adaroll_jax.devices.measure.random_steps", lambda *_, **__: steps)
+    monkeypatch.setattr("adaroll_jax.devices.benchmark.random_steps", lambda *_, **__: steps)
     status, output, _ = adaroll("bench")
     figures = [" ".join(line.split()[-4:]) for line in output.splitlines()[1:]]
     assert (status, figures) == (
@@ -36,6 +38,7 @@ def test_bench_reports_shares_of_the_rates_that_it_measures(monkeypatch):
         ["100 (100 to 100)", "300 (300 to 300)", "20% (10% to 40%)", "25% (25% to 25%)"],
     )
     assert adaroll("bench", "--slots", 0)[0] == 2
+    assert "one of tiny, smollm2-135m" in adaroll("bench", "--model", "llama")[2]
 
 
 @pytest.mark.slow

@@ -1,13 +1,11 @@
 """`adaroll bench`."""
 
 import argparse
-import dataclasses
 import json
 from typing import Any
 
 from adaroll_jax.cli import options
 
-MODELS = ["tiny", "smollm2-135m", "qwen3-0.6b", "qwen2.5-1.5b", "llama3.2-3b"]
 # Each flag's meaning, and its default on a CPU and on an accelerator.
 SIZES = {
     "questions": ("of 8 rollouts each", 4, 32),
@@ -22,7 +20,7 @@ def register(commands: Any) -> None:
     summary = "Time steps on random weights, on whatever devices there are. Nothing is downloaded."
     parser = commands.add_parser("bench", help=summary, description=summary)
     add = parser.add_argument
-    add("--model", choices=MODELS, help="its shapes (default: by the device's memory)")
+    add("--model", metavar="NAME", help="whose shapes, such as qwen3-0.6b (default: by the memory)")
     add("--layers", metavar="N", type=int, help="in place of the model's own number")
     for name, (meaning, on_cpu, elsewhere) in SIZES.items():
         default = f"{on_cpu} on a CPU, or else {elsewhere}" if on_cpu != elsewhere else on_cpu
@@ -35,32 +33,12 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import jax
 
-    from adaroll_jax.devices.measure import measure
-    from adaroll_jax.model import architecture as known
-    from adaroll_jax.model.mesh import device_memory, make_mesh
-    from adaroll_jax.model.settings import Mesh, Model
-    from adaroll_jax.sampling.settings import Sampling
+    from adaroll_jax.devices.benchmark import benchmark
 
     on_cpu, given = jax.default_backend() == "cpu", vars(arguments)
     options.require_at_least(arguments, **dict.fromkeys([*SIZES, "layers"], 1))
-    sizes: dict[str, int] = {
-        name: given[name] or (few if on_cpu else many) for name, (_, few, many) in SIZES.items()
-    }
-    gib = (device_memory(make_mesh(Mesh())) or 0) * jax.device_count() / 2**30
-    # Training holds 16 bytes a weight, and needs room for its cache and its activations.
-    name = arguments.model or MODELS[1 + sum(gib >= least for least in (28, 48, 70))]
-    shapes = [known.TINY_ARCHITECTURE, known.SMOLLM2_135M, known.QWEN_3_0_6B]
-    shape = [*shapes, known.QWEN_2_5_1_5B, known.LLAMA_3_2_3B][MODELS.index(name)]
-    found = {"model": name} | measure(
-        dataclasses.replace(shape, layers=arguments.layers or shape.layers),
-        Model(
-            dtype="float32" if on_cpu else "bfloat16",
-            remat=not on_cpu,
-            attention=arguments.attention,
-        ),
-        Sampling(slots=sizes.pop("slots"), max_new_tokens=sizes.pop("new_tokens")),
-        **sizes,
-    )
+    sizes = {x: given[x] or (few if on_cpu else many) for x, (_, few, many) in SIZES.items()}
+    found = benchmark(arguments.model, arguments.layers, arguments.attention, **sizes)
     print(json.dumps(found) if arguments.json else _as_text(found))
 
 

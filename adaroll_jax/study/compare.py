@@ -55,16 +55,15 @@ def compare(
         tuning_seeds: how many seeds each rate is tried on. They are never those of `seeds`.
         **objects: arguments of `train` that every arm takes, such as `data` and `rewards`.
     """
-    listed = list(
-        itertools.islice(range(seeds) if isinstance(seeds, int) else seeds, MOST_SEEDS + 1)
-    )
+    given = range(seeds) if isinstance(seeds, int) else seeds
+    listed = list(itertools.islice(given, MOST_SEEDS + 1))
     if not 1 <= len(listed) <= MOST_SEEDS:
         raise InputError(f"seeds must be from 1 to {MOST_SEEDS} seeds, not {seeds!r:.80}")
     if target is not None and not 0 <= target <= 1:
         raise InputError(f"target must be from 0 to 1, not {target}")
     named = configs if isinstance(configs, Mapping) else by_file_name(configs)
     folder, shared = any_path(workdir), {"reuse": Reuse()} | objects
-    arms = {name: _arm(name, given, shared).as_begun(folder) for name, given in named.items()}
+    arms = {name: _arm(name, x, shared).as_begun(folder) for name, x in named.items()}
     _check(list(arms.values()), listed)
 
     tuned = {}
@@ -98,9 +97,8 @@ def by_file_name(sources: Sequence[str | os.PathLike[str]]) -> dict[str, str]:
 
 def _arm(name: str, given: GivenArm, shared: dict[str, Any]) -> Arm:
     config, own = given if isinstance(given, tuple) else (given, {})
-    return Arm(
-        name, config if isinstance(config, Config) else load_config(config), {**shared, **own}
-    )
+    loaded = config if isinstance(config, Config) else load_config(config)
+    return Arm(name, loaded, {**shared, **own})
 
 
 def _check(arms: list[Arm], seeds: Sequence[int]) -> None:

@@ -40,7 +40,8 @@ async def awaiting(response: str, answer: str) -> bool:
 
 
 def seconds_added(settings: list[str], reuse: Reuse) -> list[str]:
-    config, seconds = load_config("tiny", ["Run.steps = 3", "Run.eval_every = 0", *settings]), []
+    config = load_config("tiny", ["Run.steps = 3", "Run.eval_every = 0", *settings])
+    config, seconds = config.replace({"Data.reward_workers": 256}), []
     for reward in (instant, instant, blocking, awaiting):  # the same steps, so the first compiles
         with tempfile.TemporaryDirectory() as folder:
             result = train(config, folder, rewards=reward, reuse=reuse)

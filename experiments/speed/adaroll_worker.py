@@ -66,7 +66,6 @@ def main() -> None:
         "Model.source": job.model,
         "Model.dtype": job.dtype,
         "Model.remat": False,
-        "Data.reward_workers": 0,
         "Allocation.strategy": job.strategy,
         "Allocation.batch_size": job.questions,
         "Allocation.group_size": job.group_size,

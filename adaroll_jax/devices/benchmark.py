@@ -1,0 +1,159 @@
+"""Times steps on random weights and prompts, against the best that the devices can do."""
+
+import dataclasses
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adaroll_jax.base.errors import check_name
+from adaroll_jax.base.timing import Stopwatch
+from adaroll_jax.grpo.experience import Experience
+from adaroll_jax.grpo.settings import Objective, Optimizer
+from adaroll_jax.grpo.update import Update
+from adaroll_jax.model import architecture
+from adaroll_jax.model.mesh import device_memory, make_mesh
+from adaroll_jax.model.network import Network
+from adaroll_jax.model.settings import Mesh, Model
+from adaroll_jax.sampling.distribution import TokenDistribution
+from adaroll_jax.sampling.engine import Request
+from adaroll_jax.sampling.prompts import PromptSet
+from adaroll_jax.sampling.scheduler import schedule
+from adaroll_jax.sampling.settings import Sampling
+from adaroll_jax.sampling.slots.engine import SlotEngine
+from adaroll_jax.sampling.slots.programs import Programs
+from adaroll_solver import Tally
+
+GROUP_SIZE = 8
+# Each with the GiB from which it is the default. Training holds 16 bytes a weight, and needs room
+# for its cache and its activations.
+MODELS = {
+    "tiny": (architecture.TINY_ARCHITECTURE, 0),
+    "smollm2-135m": (architecture.SMOLLM2_135M, 0),
+    "qwen3-0.6b": (architecture.QWEN_3_0_6B, 28),
+    "qwen2.5-1.5b": (architecture.QWEN_2_5_1_5B, 48),
+    "llama3.2-3b": (architecture.LLAMA_3_2_3B, 70),
+}
+
+
+def benchmark(
+    name: str | None,
+    layers: int | None,
+    attention: str,
+    *,
+    questions: int,
+    new_tokens: int,
+    slots: int,
+    micro_batch: int,
+    rounds: int,
+) -> dict[str, Any]:
+    """A figure that was timed is [median, least, most] over the rounds."""
+    devices, mesh, on_cpu = jax.device_count(), make_mesh(Mesh()), jax.default_backend() == "cpu"
+    gib = (device_memory(mesh) or 0) * devices / 2**30
+    name = name or [x for x, (_, least) in MODELS.items() if gib >= least][-1]
+    check_name("--model", name, MODELS)
+    shape = dataclasses.replace(MODELS[name][0], layers=layers or MODELS[name][0].layers)
+    model = Model(dtype="float32" if on_cpu else "bfloat16", remat=not on_cpu, attention=attention)
+    matmul, memory = devices * matmul_rate(model.dtype), devices * memory_rate()
+    sampling = Sampling(slots=slots, max_new_tokens=new_tokens)
+    lengths = uneven_lengths(0.3 * new_tokens, new_tokens)
+    endless = random_steps(Network(shape, model, mesh), sampling, lengths, questions, micro_batch)
+    steps = list(itertools.islice(endless, 1, rounds + 1))
+
+    def spread(figure: Callable[[dict[str, Any]], float]) -> list[float]:
+        return [pick(list(map(figure, steps))) for pick in (statistics.median, min, max)]
+
+    return {
+        "model": name,
+        "device": jax.devices()[0].device_kind,
+        "devices": devices,
+        "dtype": model.dtype,
+        "tokens": steps[0]["tokens"],
+        "occupancy": steps[0]["occupancy"],
+        "matmul_rate": matmul,
+        "memory_rate": memory,
+        "tokens_per_second": spread(
+            lambda x: x["tokens"] / (x["prefill"] + x["decode"] + x["update"])
+        ),
+        "decode_tokens_per_second": spread(lambda x: x["tokens"] / x["decode"]),
+        "update_share": spread(lambda x: x["update_operations"] / x["update"] / matmul),
+        "decode_share": spread(lambda x: x["decode_bytes"] / x["decode"] / memory),
+    }
+
+
+def uneven_lengths(median: float, most: int) -> np.ndarray:
+    """Log-normal: a tenth are under 0.4 of the median, and a tenth over 2.5 times it."""
+    drawn = np.random.default_rng(0).lognormal(np.log(median), 0.7, 10_000)
+    return drawn.clip(1, most).astype(int)
+
+
+def random_steps(
+    network: Network, sampling: Sampling, lengths: np.ndarray, questions: int, micro_batch: int
+) -> Iterator[dict[str, Any]]:
+    """Every step has the same prompts and lengths of answer, so only the first compiles."""
+    shape, rng, key = network.shape, np.random.default_rng(0), jax.random.key(0)
+    distribution = TokenDistribution(shape.vocab_size)
+    engine = SlotEngine(Programs(network, distribution, (-1,), sampling))
+    update = Update(network, distribution, Objective(), Optimizer(micro_batch=micro_batch))
+    learner = update.init(network.random_params(0))
+    layers, logits = shape.weights_multiplied
+    replicas = network.decoding_mesh.shape["data"]
+    sizes = rng.choice(uneven_lengths(90, 512), questions)
+    ids = [rng.integers(shape.vocab_size, size=int(size)).tolist() for size in sizes]
+    prompts, limits = PromptSet(ids, 512), rng.choice(lengths, (questions, GROUP_SIZE))
+
+    while True:
+        tally, timed = Tally(questions), Stopwatch()
+        tally.open(np.arange(questions), GROUP_SIZE)
+        request = Request(
+            learner.weights, prompts, key, tally, questions, limits.item
+        )
+        rollouts = schedule(engine, request, lambda tally, count: tally.fill(GROUP_SIZE, count))
+        rows = (rollouts.group_id, rollouts.tokens, rollouts.mask, rollouts.logprobs)
+        padded, advantages = prompts.padded(tally.questions, questions), rollouts.number % 2 - 0.5
+        experience = Experience(padded, *rows, advantages, np.ones_like(advantages))
+        with timed("update"):
+            learner, _ = update.learn(learner, experience)
+
+        tokens, length = int(rollouts.length.sum()), rollouts.length
+        cached = (sizes[rollouts.group_id] * length + length**2 / 2).sum()
+        cached *= 2 * shape.layers * shape.kv_heads * shape.head_size
+        # The least that decoding can read: each replica's weights once for a full pool, and
+        # each rollout's own cache.
+        read = (layers + logits) * replicas * tokens / sampling.slots + cached
+        yield {
+            **rollouts.seconds,
+            **timed.seconds,
+            "tokens": tokens,
+            "occupancy": tokens / rollouts.slot_steps,
+            "decode_bytes": read * network.dtype.itemsize,
+            "update_operations": 6 * (int(sizes.sum()) * layers + tokens * (layers + logits)),
+        }
+
+
+def matmul_rate(dtype: str) -> float:
+    """Operations a second on one device, in a large square product."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    x = jax.random.normal(jax.random.key(0), (size, size), dtype)
+    square = jax.jit(lambda x: jnp.matmul(x, x, precision="highest"))
+    return 2 * size**3 / _best_seconds(lambda _: square(x), x)
+
+
+def memory_rate() -> float:
+    """Bytes a second on one device, read and written in place."""
+    x = jnp.zeros(2**28)
+    return 2 * x.nbytes / _best_seconds(jax.jit(lambda x: x + 1, donate_argnums=0), x)
+
+
+def _best_seconds(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> float:
+    times = []
+    for _ in range(8):
+        started = time.perf_counter()
+        x = function(x).block_until_ready()
+        times.append(time.perf_counter() - started)
+    return min(times)
