@@ -10,7 +10,7 @@ ON_CPU := JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1
 # Most of the tests' time is compilation, which uses one core.
 PARALLEL ?= -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: quickstart install test test-all test-quick lint docs format
+.PHONY: quickstart install install-dev test test-quick lint docs format
 
 quickstart: install
 	@mkdir -p runs
@@ -18,9 +18,10 @@ quickstart: install
 
 install: $(VENV)/.installed
 
-test: SELECT := -m "not extra_seed"
-test test-all: $(VENV)/.installed-dev $(VENV)/tpu-compiler
-	$(ON_CPU) PYTHONPATH="$(abspath $(VENV))/tpu-compiler" $(BIN)/python -m pytest $(PARALLEL) $(SELECT)
+install-dev: $(VENV)/.installed-dev
+
+test: $(VENV)/.installed-dev $(VENV)/tpu-compiler
+	$(ON_CPU) PYTHONPATH="$(abspath $(VENV))/tpu-compiler" $(BIN)/python -m pytest $(PARALLEL)
 
 test-quick: $(VENV)/.installed-dev
 	$(ON_CPU) $(BIN)/python -m pytest $(PARALLEL) -m "not slow"

@@ -8,6 +8,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Small models spend their time compiling. Tests that compute for long ask for `optimised`.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
+import gc
 from pathlib import Path
 
 import jax
@@ -27,25 +28,43 @@ def _compile_each_program_once(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _trace_each_program_once():
-    """Every run of the session shares one `Reuse`, unless a test passes its own."""
-    from adaroll_jax import Reuse
+    """Runs share one `Reuse`, unless a test passes its own, and their optimiser's programs."""
+    from adaroll_jax.grpo.update import Update
+    from tests.runs import REUSE
 
-    shared = Reuse()
+    earlier = {}
+
+    def sharing(network, distribution, objective, optimizer, *, transformation, reuse):
+        given = (network, distribution, objective, optimizer)
+        update = Update(*given, transformation=transformation, reuse=reuse)
+        first = earlier.setdefault((network, objective.kl, optimizer, transformation), update)
+        update.init, update.apply, update._rates = first.init, first.apply, first._rates
+        return update
+
     with pytest.MonkeyPatch.context() as patch:
         for module in ("training.trainer", "inference.evaluation", "study.compare"):
-            patch.setattr(f"adaroll_jax.{module}.Reuse", lambda: shared)
+            patch.setattr(f"adaroll_jax.{module}.Reuse", lambda: REUSE)
+        patch.setattr("adaroll_jax.inference.language_model.Reuse", lambda: REUSE)
+        patch.setattr("adaroll_jax.training.trainer.Update", sharing)
         yield
 
 
 @pytest.fixture
 def scripted(monkeypatch):
     """Runs then use `tests.scripted` in place of the model. Gives what they learn from."""
-    from tests.scripted import ScriptedEngine, ScriptedGradient
+    from tests.scripted import scripting
 
-    monkeypatch.setattr("adaroll_jax.sampling.sampler.SlotEngine", ScriptedEngine.in_place_of_slots)
-    monkeypatch.setattr("adaroll_jax.grpo.update.Gradient", ScriptedGradient)
-    monkeypatch.setattr(ScriptedGradient, "batches", batches := [])
-    return batches
+    with scripting() as batches:
+        yield batches
+        monkeypatch.undo()  # first, since a test may have replaced the engine again
+
+
+@pytest.fixture
+def unsaved():
+    from tests.runs import without_checkpoints
+
+    with without_checkpoints():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +78,12 @@ def pytest_collection_modifyitems(items):
     """Files with slow tests go first, so that no process is left running one alone at the end."""
     slow = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in slow)
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each collection would walk all of torch and JAX again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def _public_data(name):

@@ -1,11 +1,17 @@
 """A run that takes seconds: a random Llama, and a reward that it earns by chance."""
 
 import zlib
+from unittest import mock
 
+from adaroll_jax import Reuse
 from adaroll_jax.config.gin_loader import load_config
+from adaroll_jax.data.arithmetic import arithmetic_rows
 
+REUSE = Reuse()  # of every test in a process
+ROWS = [row for _, row in arithmetic_rows()][::25]  # reading them all is slower than a run
 SETTINGS = [
     "WarmStart.steps = 0",
+    f"Data.source = 'python:{__name__}:ROWS'",
     f"Data.reward = '{__name__}:by_chance'",
     "Data.eval_size = 5",
     "Run.steps = 4",
@@ -28,6 +34,11 @@ def quick_settings(model, *changes):
 
 def quick_config(model, *changes):
     return load_config("tiny", quick_settings(model, *changes))
+
+
+def without_checkpoints():
+    """For a run that nothing opens again. A save takes longer than all of its steps."""
+    return mock.patch("adaroll_jax.runs.checkpoints.Checkpoints.save", return_value=None)
 
 
 def contents(folder):

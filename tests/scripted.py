@@ -1,8 +1,16 @@
-"""An engine and a gradient that run no model, for tests of all that lies above them."""
+"""An engine and a gradient that run no model, for tests of all that lies above them.
+
+`python -m tests.scripted` is the `adaroll` command with both in place.
+"""
+
+import contextlib
+import sys
+from unittest import mock
 
 import jax
 import numpy as np
 
+from adaroll_jax.cli.main import main
 from adaroll_jax.sampling.engine import Finished
 
 DIGITS = range(7, 17)  # in the tokenizer of tests/models.py
@@ -65,3 +73,28 @@ class ScriptedGradient:
             gradient,
             anchor,
         )
+
+
+def scripted_engine():
+    return mock.patch("adaroll_jax.sampling.sampler.SlotEngine", ScriptedEngine.in_place_of_slots)
+
+
+@contextlib.contextmanager
+def scripted_gradient():
+    """Gives a list, which grows by each `Experience` that is learnt from."""
+    with (
+        mock.patch("adaroll_jax.grpo.update.Gradient", ScriptedGradient),
+        mock.patch.object(ScriptedGradient, "batches", []) as batches,
+    ):
+        yield batches
+
+
+@contextlib.contextmanager
+def scripting():
+    with scripted_engine(), scripted_gradient() as batches:
+        yield batches
+
+
+if __name__ == "__main__":
+    with scripting():
+        sys.exit(main())

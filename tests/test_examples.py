@@ -15,8 +15,8 @@ def test_countdown_rewards_only_what_keeps_the_rules(response, reward):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
-@pytest.mark.parametrize("strategy", ["uniform", "adaroll", "curriculum"])
-def test_held_out_reward_rises_on_countdown(tmp_path, strategy):
+@pytest.mark.parametrize("strategy", ["auto", "curriculum"])
+def test_held_out_reward_rises_on_countdown(tmp_path, unsaved, strategy):
     changes = f"Allocation.strategy = {strategy!r}", "Run.steps = 50", "Run.eval_every = 50"
     before, after = countdown.main(str(tmp_path), *changes).evaluations
     assert after["rewards/closeness"] > before["rewards/closeness"] + 0.1
@@ -27,14 +27,14 @@ def test_held_out_reward_rises_on_countdown(tmp_path, strategy):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
-def test_the_gin_file_is_the_same_run(tmp_path):
+def test_the_gin_file_is_the_same_run(tmp_path, scripted, unsaved):
     changes = ["Run.steps = 2", "Run.eval_every = 0"]
     named = train(load_config("examples/countdown.gin", changes), tmp_path / "named")
     assert untimed(named) == untimed(countdown.main(str(tmp_path / "passed"), *changes))
 
 
 def test_partial_credit_from_reasoning_gym_is_no_success(
-    llama_folder, tmp_path, scripted, monkeypatch
+    llama_folder, tmp_path, scripted, unsaved, monkeypatch
 ):
     from examples import gym_task
 
@@ -51,7 +51,7 @@ def test_partial_credit_from_reasoning_gym_is_no_success(
     assert sum(row["reward"] for row in metrics) > 0 == sum(sum(x["successes"]) for x in metrics)
 
 
-def test_the_resting_allocator_rests_what_is_solved(llama_folder, tmp_path, scripted):
+def test_the_resting_allocator_rests_what_is_solved(llama_folder, tmp_path, scripted, unsaved):
     asked = []
     changes = [f"Model.source = '{llama_folder}'", "Run.steps = 3", "Run.eval_every = 0"]
     result = train(

@@ -64,7 +64,7 @@ def git_url(project, subdirectory=""):
 def project(tmp_path):
     project = tmp_path / "project"
     for name in ("adaroll_jax", "solver"):
-        shutil.copytree(ROOT / name, project / name)
+        shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, project)
     return project
@@ -92,11 +92,26 @@ def link_requirements(distribution, packages):
         link_requirements(needed, packages)
 
 
-@pytest.mark.parametrize("package", [wheel, pytest.param(git_url, marks=pytest.mark.extra_seed)])
-def test_the_solver_runs_with_its_own_requirements_alone(tmp_path, project, venv, package):
+def install(source, target):
+    options = [*OFFLINE, "--no-compile", "--target", target]
+    run(sys.executable, "-m", "pip", "install", *options, source, cwd=target.parent)
+
+
+@pytest.mark.parametrize("subdirectory", ["", "solver"])
+def test_a_git_url_installs_every_file_of_the_packages(tmp_path, project, subdirectory):
+    def files(folder):
+        return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
+
+    install(git_url(project, subdirectory), target := tmp_path / "installed")
+    expected = [project / "solver" / name for name in SOLVER_PACKAGES]
+    for package in expected + [project / "adaroll_jax"] * (not subdirectory):
+        assert files(target / package.name) == files(package)
+    assert (target / "bin/adaroll").exists() == (not subdirectory)
+
+
+def test_the_solver_runs_with_its_own_requirements_alone(tmp_path, project, venv):
     venv, packages = venv
-    source = package(project, "solver")
-    run(sys.executable, "-m", "pip", "install", *OFFLINE, "--target", packages, source, cwd=project)
+    install(wheel(project, "solver"), packages)
     shutil.rmtree(project)
     link_requirements(*metadata.distributions(path=[str(packages)]), packages)
 
@@ -105,18 +120,17 @@ def test_the_solver_runs_with_its_own_requirements_alone(tmp_path, project, venv
     assert 'pip install "trl' in training
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_the_installed_command_trains_tiny(tmp_path, project, venv, package):
+def test_the_installed_command_trains_tiny(tmp_path, project, venv):
     venv, packages = venv
     (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
 
     python = venv / "bin" / "python"
-    install = [python, "-m", "pip", "install", "--ignore-installed", *OFFLINE, package(project)]
-    run(*install, cwd=tmp_path)
+    options = [*OFFLINE, "--no-compile", "--ignore-installed"]
+    run(python, "-m", "pip", "install", *options, wheel(project), cwd=tmp_path)
     shutil.rmtree(project)
 
     where = run(python, "-c", "import adaroll_jax; print(adaroll_jax.__file__)", cwd=tmp_path)
     assert Path(where.strip()).is_relative_to(packages)
-    short = ["--gin_param", "WarmStart.steps = 0", "--gin_param", "Run.steps = 1"]
+    short = [f"--gin_param={x}" for x in ("WarmStart.steps=0", "Run.steps=1", "Data.eval_size=8")]
     command = [venv / "bin" / "adaroll", "train", "tiny", "--workdir", "run", *short]
     assert "after   pass@1" in run(*command, cwd=tmp_path)

@@ -80,16 +80,17 @@ def test_until_success_spares_solved_questions(words, tmp_path):
 def test_a_run_is_evaluated_at_its_checkpoint_with_its_own_settings(llama_folder, tmp_path):
     rows = "".join(f"{n}+1,{2 * n}\n" for n in range(4))
     (tmp_path / "held_out.csv").write_text("question,answer\n" + rows)
+    (tmp_path / "rows.csv").write_text("question,answer\n" + rows.replace("+1", "+2"))
     changes = f"Data.eval_source = '{tmp_path}/held_out.csv'", "Sampling.slots = 8"
+    changes += (f"Data.source = '{tmp_path}/rows.csv'",)
     logged = train(
         quick_config(llama_folder, *changes, "Run.steps = 2"), tmp_path / "run"
     ).evaluations
     words = ("--data", tmp_path / "held_out.csv", "--samples", 8, "--limit", 4, "--json")
     report = json.loads(adaroll("eval", tmp_path / "run", *words)[1])
     assert report["pass@1"] == logged[-1]["pass@1"] != logged[0]["pass@1"]
-    assert (
-        "trained on these" in adaroll("eval", tmp_path / "run", *words, "--data", "arithmetic")[2]
-    )
+    words += ("--data", tmp_path / "rows.csv")
+    assert "trained on these" in adaroll("eval", tmp_path / "run", *words)[2]
 
 
 @pytest.mark.parametrize("prior", [(0.05, 3), (0.5, 0.5), (1.0664, 0.3648), (30, 1)])

@@ -8,14 +8,10 @@ from tests.solver.brute_force import UTILITIES
 EQUAL_GROUPS = Utility(lambda successes, failures: -((successes + failures) ** 2))
 
 
-def test_every_utility_trains(llama_folder, tmp_path):
+def test_every_utility_trains(llama_folder, tmp_path, unsaved):
     sizes = {}
     for number, utility in enumerate([*UTILITIES, f"{__name__}:EQUAL_GROUPS"]):
-        changes = (
-            f"Allocation.utility = {utility!r}",
-            "Run.eval_every = 0",
-            "Run.checkpoint_every = 0",
-        )
+        changes = f"Allocation.utility = {utility!r}", "Run.eval_every = 0"
         options = [f"--gin_param={x}" for x in quick_settings(llama_folder, *changes)]
         folder = tmp_path / str(number)
         assert adaroll("train", "tiny", "--workdir", folder, *options)[0] == 0

@@ -1,15 +1,20 @@
 import asyncio
+import contextlib
+import functools
 import itertools
 import json
 import sys
 import threading
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 from adaroll_jax import InputError, load_config, load_model, train
+from adaroll_jax.model.network import Network
 from adaroll_jax.model.tokenizer import Tokenizer
 from tests.episodes.actor import Actor
-from tests.runs import untimed
+from tests.runs import untimed, without_checkpoints
 
 ROWS = [{"prompt": f"{n}+1", "secret": n + 1} for n in range(10)]
 SETTINGS = [
@@ -59,9 +64,16 @@ class Game:
         return 1 / self.heard if reply == "yes" else f"{self.secret} is not {reply}"
 
 
+drawn_once = functools.cache(Network.random_params)
+
+
 @pytest.fixture
 def act(scripted, monkeypatch, tmp_path_factory):
-    """Trains on the replies given, and returns the last step's metrics and first rollout."""
+    """Trains on the replies given, and returns the last step's metrics and first rollout.
+
+    It saves only in a `folder` that is given.
+    """
+    monkeypatch.setattr(Network, "random_params", lambda *x: jax.tree.map(jnp.copy, drawn_once(*x)))
 
     def act(replies, *settings, delay=lambda number: 1, folder=None, **objects):
         def make(programs, stops):
@@ -70,8 +82,9 @@ def act(scripted, monkeypatch, tmp_path_factory):
 
         monkeypatch.setattr("adaroll_jax.sampling.sampler.SlotEngine", make)
         config, steps = load_config("tiny", [*SETTINGS, *settings]), []
-        act.folder = folder or tmp_path_factory.mktemp("run")
-        act.result = train(config, act.folder, callbacks=[steps.append], **{"data": ROWS} | objects)
+        objects = {"data": ROWS, "callbacks": [steps.append]} | objects
+        with contextlib.nullcontext() if folder else without_checkpoints():
+            act.result = train(config, folder or tmp_path_factory.mktemp("run"), **objects)
         return steps[-1].metrics, steps[-1].rollouts[0]
 
     return act
@@ -91,8 +104,10 @@ def said(rollout):
         (call("add", a="two"), "a: Input should be a valid integer", "malformed_calls", None),
         (call("add", a=1, c=1), "c: Extra inputs", "malformed_calls", None),
         (call("exec", code="1"), "no tool 'exec'. The tools are add, fail", "unknown_tools", None),
-        (call("fail"), "fail raised KeyError: 'lost'", "tool_errors", 0),
+        (call("fail"), "fail raised KeyError: 'lost'", "tool_errors", None),
+        (call("fail"), "fail raised KeyError: 'lost'", "tool_errors", 2),
         (call("leave"), "leave raised SystemExit", "tool_errors", None),
+        (call("leave"), "leave raised SystemExit", "tool_errors", 2),
         (call("hang"), "hang took too long", "tool_timeouts", None),
         (call("hang"), "hang took too long", "tool_timeouts", 0),
     ],
@@ -146,18 +161,20 @@ def test_a_result_that_passes_the_models_context_ends_the_episode(act):
     assert (len(said(rollout)), metrics["unfinished_episodes"], metrics["reward"]) == (1, 4, 0.5)
 
 
-def test_an_environment_gives_the_prompt_the_turns_and_the_reward(act):
+def test_an_environment_gives_the_prompt_the_turns_and_the_reward(act, tmp_path):
     rows = [{"secret": n} for n in range(10)]
-    metrics, rollout = act(["no", "yes"], "Run.eval_every = 1", environment=Game, data=rows)
+    metrics, rollout = act(
+        ["no", "yes"], "Run.eval_every = 1", environment=Game, data=rows, folder=tmp_path
+    )
     assert said(rollout) == ["no", f"{rollout['row']['secret']} is not no", "yes"]
     assert (rollout["rewards"], rollout["success"]) == ({"environment": 0.5}, 0)
     assert metrics["tokens"] == 4 * len("no.yes.")
     assert act.result.evaluations[-1]["questions"] == 2  # though every row has the same prompt
     assert act.result.model.evaluate(rows, samples=2)["reward"] == 0.5
     with pytest.raises(InputError, match="was passed its environment in Python"):
-        load_model(act.folder).evaluate(rows)
+        load_model(tmp_path).evaluate(rows)
     with pytest.raises(InputError, match=r"was passed .*environment"):
-        act(["no"], data=ROWS, rewards=says_5, folder=act.folder)
+        act(["no"], data=ROWS, rewards=says_5, folder=tmp_path)
 
 
 def test_the_last_reply_and_one_that_is_cut_off_still_reach_the_environment(act):
@@ -196,7 +213,7 @@ def test_others_decode_while_a_tool_runs_until_too_many_wait(act, share, in_time
         return "5" if turn or number else call("wait")
 
     settings = ["Allocation.batch_size = 1", "Allocation.group_size = 8"]
-    settings.append(f"Sampling.waiting_share = {share}")
+    settings += [f"Sampling.waiting_share = {share}", "Data.reward_workers = 8"]
     _, rollout = act(script, *settings, delay=lambda n: 9 if n else 1, tools=[wait], rewards=says_5)
     assert said(rollout)[1] == in_time
 
@@ -214,7 +231,7 @@ def test_every_allocator_repeats_exactly_however_long_its_tools_take(act, strate
         act(
             lambda turn, n: call("slow", n=n) if turn <= n % 3 else str(5 + n % 2),
             *(f"Allocation.strategy = {strategy!r}", "Allocation.group_size = 8", "Run.steps = 2"),
-            *("Sampling.slots = 5", "Allocation.max_group = 12"),
+            *("Sampling.slots = 5", "Allocation.max_group = 12", "Data.reward_workers = 8"),
             tools=[slow],
             rewards=says_5,
         )
@@ -261,8 +278,8 @@ def test_a_reply_that_the_environment_starts_is_continued(act, caplog):
     assert "continues the last reply of 10 rows" in caplog.text
 
 
-def test_generate_answers_calls_and_gives_the_last_reply(act):
-    act([call("add", a=2), "It is 3"], tools=[add], rewards=says_5)
+def test_generate_answers_calls_and_gives_the_last_reply(act, tmp_path):
+    act([call("add", a=2), "It is 3"], tools=[add], rewards=says_5, folder=tmp_path)
     assert act.result.model.generate("2+1") == "It is 3"
 
 

@@ -1,5 +1,6 @@
 """GRPO as a loop over whole sequences, in torch and transformers."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -37,7 +38,8 @@ class Batch(NamedTuple):
     def experience(self, objective=None):
         rewards = np.where(self.valid, self.rewards, np.nan)
         rewarded = Rewarded(self.group_id, rewards, self.weights, self.baselines)
-        credit = _assign_credit(rewarded, len(self.prompts.last_token), objective or Objective())
+        objective = dataclasses.replace(objective or Objective(), name="grpo", kl=0)  # one program
+        credit = _assign_credit(rewarded, len(self.prompts.last_token), objective)
         return Experience(*self[:5], *jax.device_get(credit))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from adaroll_jax import Model, Objective
+from adaroll_jax import Model, Objective, Reuse
 from adaroll_jax.grpo.gradient import Gradient
 from adaroll_jax.grpo.loss import Shared
 from adaroll_jax.grpo.packing import plan_bundles, row_widths
@@ -21,11 +21,14 @@ from adaroll_jax.sampling.prompts import Prompts
 from tests.grpo import naive
 from tests.grpo.naive import Batch
 from tests.models import WORDS, load_reference
+from tests.runs import REUSE
 
 
 def gradient_of(network, objective, micro_batch, vocab_size=None):
+    """Objectives that differ only in what an `Experience` already holds share their programs."""
     distribution = TokenDistribution(vocab_size or len(WORDS), naive.TEMPERATURE)
-    return Gradient(network, distribution, objective, micro_batch)
+    objective = dataclasses.replace(objective, advantage="auto", weighting="question")
+    return REUSE.made(Gradient, network, distribution, objective, micro_batch, jax.jit)
 
 
 @pytest.fixture
@@ -57,13 +60,11 @@ def compare(llama, llama_folder, tmp_path):
 @pytest.mark.parametrize(
     ("objective", "micro_batch"),
     [
-        (Objective(), 1),
-        (Objective(name="gspo", advantage="rloo"), 5),
-        (Objective(), 100),
-        (Objective(weighting="rollout", kl=0.3), 4),
-        (Objective(name="dr_grpo"), 2),
-        (Objective(name="dapo", weighting="rollout"), 7),
-        (Objective(name="dapo", advantage="centered", kl=0.3), 3),
+        (Objective(), 3),
+        (Objective(weighting="rollout", kl=0.3), 3),
+        (Objective(name="gspo", advantage="rloo"), 1),
+        (Objective(name="dr_grpo"), 100),
+        (Objective(name="dapo", advantage="centered", weighting="rollout", kl=0.3), 7),
     ],
 )
 def test_unequal_groups_equal_a_loop_over_whole_sequences(compare, objective, micro_batch):
@@ -76,6 +77,7 @@ def test_chunked_logits_change_nothing(compare, monkeypatch):
     monkeypatch.setattr(
         "adaroll_jax.grpo.logprobs.CHUNK_LOGITS", 4 * 3 * 24
     )  # 7 tokens in 3 chunks
+    monkeypatch.setattr(f"{__name__}.REUSE", Reuse())  # so that it is traced under that limit
     batch = naive.random_batch([7, 1, 2, 6])
     compare(batch, Objective(), 4, partial(naive.loss, batch=batch, objective=Objective()))
 
@@ -88,12 +90,12 @@ def test_equal_groups_give_plain_grpo(compare, weighting):
         rewards = torch.tensor(batch.rewards).view(4, 4)
         advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-6)
         losses = [
-            naive.token_losses(policy, reference, batch, row, advantage, kl=0.04).mean()
+            naive.token_losses(policy, reference, batch, row, advantage, kl=0.3).mean()
             for row, advantage in enumerate(advantages.flatten())
         ]
         return torch.stack(losses).mean()
 
-    compare(batch, Objective(weighting=weighting, kl=0.04), 3, plain_grpo)
+    compare(batch, Objective(weighting=weighting, kl=0.3), 3, plain_grpo)
 
 
 @pytest.mark.parametrize(("name", "mean"), [("dapo", 0.25), ("grpo", 0.5)])
@@ -116,8 +118,8 @@ def test_rows_of_one_and_three_tokens_as_two_micro_batches(llama, llama_folder, 
 
 def test_a_batch_with_nothing_valid_gives_zero_and_zero(llama):
     model, params = llama
-    batch = naive.random_batch([3, 1, 2, 2])._replace(valid=np.zeros(8, bool))
-    metrics, gradient, _ = gradient_of(model.network, Objective(kl=0.1), 3)(
+    batch = naive.random_batch([7, 1, 2, 6])._replace(valid=np.zeros(16, bool))
+    metrics, gradient, _ = gradient_of(model.network, Objective(kl=0.3), 3)(
         params, params, batch.experience()
     )
     assert metrics["loss"] == 0

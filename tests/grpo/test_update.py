@@ -1,3 +1,5 @@
+import dataclasses
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -14,15 +16,22 @@ from adaroll_jax.runs.checkpoints import Checkpoints, RunState
 from adaroll_jax.sampling.distribution import TokenDistribution
 from tests.grpo import naive
 from tests.models import WORDS, load, load_reference, write_model
+from tests.runs import REUSE
 
 DISTRIBUTION = TokenDistribution(len(WORDS), naive.TEMPERATURE)
 
 
-def test_steps_equal_those_of_torchs_adamw(llama_folder, tmp_path):
-    model, params = load(llama_folder)
-    objective = Objective(kl=0.5)
+def update_of(model, objective, optimizer):
+    """In micro-batches of the size that tests/grpo/test_loss.py compiles."""
+    optimizer = dataclasses.replace(optimizer, micro_batch=3)
+    return Update(model.network, DISTRIBUTION, objective, optimizer, reuse=REUSE)
+
+
+def test_steps_equal_those_of_torchs_adamw(llama, llama_folder, tmp_path):
+    model, params = llama[0], llama[0].load_params()
+    objective = Objective(kl=0.3)
     settings = Optimizer(learning_rate=3e-3, warmup_steps=2, weight_decay=0.5, max_grad_norm=0.5)
-    update = Update(model.network, DISTRIBUTION, objective, settings)
+    update = update_of(model, objective, settings)
     learner = update.init(params)
     policy, reference = load_reference(llama_folder), load_reference(llama_folder)
     adamw = torch.optim.AdamW(policy.parameters(), weight_decay=0.5)
@@ -40,9 +49,9 @@ def test_steps_equal_those_of_torchs_adamw(llama_folder, tmp_path):
     chex.assert_trees_all_close(learner.params, expected, atol=1e-4)
 
 
-def test_a_gradient_that_is_not_finite_changes_nothing(llama_folder):
-    model, params = load(llama_folder)
-    update = Update(model.network, DISTRIBUTION, Objective(), Optimizer(learning_rate=0.1))
+def test_a_gradient_that_is_not_finite_changes_nothing(llama):
+    model, params = llama[0], llama[0].load_params()
+    update = update_of(model, Objective(), Optimizer(learning_rate=0.1))
     learner = update.init(params)
     before = jax.tree.map(np.array, learner)
     batch = naive.random_batch([7, 1, 2, 6])
@@ -57,7 +66,7 @@ def test_small_updates_add_up_on_bfloat16_weights_across_a_resume(tmp_path):
     params["final_norm"]["scale"] = jnp.ones_like(params["final_norm"]["scale"])
     # With no advantage anywhere, decay alone moves a weight of 1.0, by −1e-6 a step.
     settings = Optimizer(learning_rate=1e-6, weight_decay=1.0)
-    update = Update(model.network, DISTRIBUTION, Objective(), settings)
+    update = update_of(model, Objective(), settings)
     batch = naive.random_batch([2, 2, 2, 2])._replace(rewards=np.ones(8))
 
     learner = update.init(params)
@@ -74,15 +83,15 @@ def test_small_updates_add_up_on_bfloat16_weights_across_a_resume(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["grpo", "tic_grpo"])
-def test_later_updates_divide_by_the_weights_that_sampled(llama_folder, name):
-    model, params = load(llama_folder)
+def test_later_updates_divide_by_the_weights_that_sampled(llama, llama_folder, name):
+    model, params = llama[0], llama[0].load_params()
     batch, policy = naive.random_batch([7, 1, 2, 6]), load_reference(llama_folder)
     for row, mask in enumerate(batch.mask):
         batch.logprobs[row, mask] = naive.logprobs(policy, batch, row).detach()
 
     def after(batch, updates, steps):
         optimizer = Optimizer(learning_rate=1e-3, updates=updates)
-        update = Update(model.network, DISTRIBUTION, Objective(name=name), optimizer)
+        update = update_of(model, Objective(name=name), optimizer)
         learner = update.init(jax.tree.map(jnp.copy, params))
         for _ in range(steps):
             learner = update.apply(
@@ -95,12 +104,12 @@ def test_later_updates_divide_by_the_weights_that_sampled(llama_folder, name):
     chex.assert_trees_all_close(after(given, 3, 0), after(batch, 1, 3), atol=2e-5)
 
 
-def test_minibatches_and_epochs_equal_a_torch_loop(llama_folder, tmp_path):
-    model, params = load(llama_folder)
+def test_minibatches_and_epochs_equal_a_torch_loop(llama, llama_folder, tmp_path):
+    model, params = llama[0], llama[0].load_params()
     sizes = {"minibatches": 2, "updates": 2, "max_grad_norm": 100.0}
     settings = Optimizer(learning_rate=3e-3, beta1=0.8, beta2=0.9, epsilon=1e-4, **sizes)
-    update = Update(model.network, DISTRIBUTION, Objective(), settings)
-    batch, policy = naive.random_batch([7, 3, 4, 6]), load_reference(llama_folder)
+    update = update_of(model, Objective(), settings)
+    batch, policy = naive.random_batch([4, 3, 4, 5]), load_reference(llama_folder)
     learner, metrics = update.learn(update.init(params), batch.experience())
 
     adam = torch.optim.Adam(policy.parameters(), 3e-3, betas=(0.8, 0.9), eps=1e-4)
@@ -118,13 +127,15 @@ def test_minibatches_and_epochs_equal_a_torch_loop(llama_folder, tmp_path):
     )
 
 
-def test_minibatches_of_a_rollouts_ratio_all_divide_by_the_weights_that_sampled(llama_folder):
-    model, params = load(llama_folder)
-    batch, policy = naive.random_batch([7, 3, 4, 6]), load_reference(llama_folder)
+def test_minibatches_of_a_rollouts_ratio_all_divide_by_the_weights_that_sampled(
+    llama, llama_folder
+):
+    model, params = llama[0], llama[0].load_params()
+    batch, policy = naive.random_batch([4, 3, 4, 5]), load_reference(llama_folder)
     for row, mask in enumerate(batch.mask):
         batch.logprobs[row, mask] = naive.logprobs(policy, batch, row).detach()
     settings = Optimizer(learning_rate=1e-3, minibatches=2)
-    update = Update(model.network, DISTRIBUTION, Objective(name="tic_grpo"), settings)
+    update = update_of(model, Objective(name="tic_grpo"), settings)
 
     expected = update.init(jax.tree.map(jnp.copy, params))
     for turn in (0, 1):

@@ -1,21 +1,25 @@
+import contextlib
 import itertools
 
 import pytest
 
 from adaroll_jax import train
-from tests.runs import quick_config
+from tests.runs import quick_config, without_checkpoints
 
 ROWS = [{"question": f"{n}+{n}", "n": n, "digits": [n % 10, 7]} for n in range(30)]
 
 
 @pytest.fixture
 def run(llama_folder, tmp_path, scripted):
-    """`train` on the scripted engine, in a new folder unless one is named."""
+    """`train` on the scripted engine, in a new folder and with no save unless one is named."""
     numbers = itertools.count()
 
     def run(*changes, folder=None, data=ROWS, **objects):
-        config = quick_config(llama_folder, "Data.reward = None", *changes)
-        return train(config, tmp_path / (folder or str(next(numbers))), data=data, **objects)
+        config = quick_config(
+            llama_folder, "Data.reward = None", "Run.checkpoint_every = 0", *changes
+        )
+        with contextlib.nullcontext() if folder else without_checkpoints():
+            return train(config, tmp_path / (folder or str(next(numbers))), data=data, **objects)
 
     return run
 

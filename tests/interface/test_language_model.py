@@ -28,6 +28,7 @@ def has_digit(response, digits):
 def trained(llama_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     changes = ["Data.system_prompt = '9'", "Run.eval_temperature = 0", "Run.steps = 2"]
+    changes += ["Sampling.slots = 4"]  # so that every call shares its programs
     config = quick_config(llama_folder, *changes, "Optimizer.learning_rate = 1e-3")
     rewards = {"short": short, "digit": has_digit}
     return folder, train(config, folder, data=ROWS, rewards=rewards, reward_weights={"digit": 3})
@@ -61,7 +62,17 @@ def test_sampling_follows_its_seed(trained):
     model, prompts = trained[1].model, ["1+1"] * 9
     assert model.generate(prompts) == model.generate(prompts) != model.generate(prompts, seed=1)
     assert len(set(model.generate(prompts))) > 1
-    assert (model.generate([]), type(model.generate("1+1"))) == ([], str)
+
+
+def test_one_prompt_gives_one_reply_and_none_gives_none(trained, scripted):
+    assert (trained[1].model.generate([]), type(trained[1].model.generate("1+1"))) == ([], str)
+
+
+def evaluated(folder, *flags):
+    given = ["--reward", f"digit={__name__}:has_digit", "--reward", f"{__name__}:short"]
+    status, output, errors = adaroll("eval", folder, "--json", *given, *flags)
+    assert status == 0, errors
+    return json.loads(output)
 
 
 def test_python_and_the_command_repeat_the_runs_own_evaluation(trained):
@@ -69,18 +80,24 @@ def test_python_and_the_command_repeat_the_runs_own_evaluation(trained):
     rows = list(map(json.loads, (folder / "held_out.jsonl").read_text().splitlines()))
     names = ["pass@1", "reward", "rewards/digit", "questions"]
     logged = [pytest.approx(result.evaluations[-1][name]) for name in names]
-    assert [result.model.evaluate(rows)[name] for name in names] == logged
+    from_python = result.model.evaluate(rows)
+    assert [from_python[name] for name in names] == logged
     assert logged[2] != 0
 
-    given = ["--reward", f"digit={__name__}:has_digit", "--reward", f"{__name__}:short"]
-    status, output, errors = adaroll(
-        "eval", folder, "--samples", 1, "--temperature", 0, "--json", *given
-    )
-    assert status == 0, errors
-    assert [json.loads(output)[name] for name in names] == logged
+    from_command = evaluated(folder, "--samples", 1, "--temperature", 0)
+    assert [from_command[name] for name in names] == logged
 
 
-def test_evaluate_takes_other_rewards_and_samples(trained):
+def test_the_command_is_greedy_where_the_runs_own_evaluation_was(trained):
+    folder, result = trained
+    greedy = evaluated(folder, "--samples", 8)
+    assert greedy["pass@1"] == pytest.approx(greedy["pass@8"])
+    assert greedy["reward"] == pytest.approx(result.evaluations[-1]["reward"])
+    sampled = evaluated(folder, "--samples", 8, "--temperature", 1)
+    assert sampled["pass@1"] < sampled["pass@8"]
+
+
+def test_evaluate_takes_other_rewards_and_samples(trained, scripted):
     figures = trained[1].model.evaluate(ROWS[:4], rewards=lambda n: n / 3, samples=4, temperature=1)
     assert (figures["pass@1"], figures["pass@4"], figures["reward"]) == (
         0.25,

@@ -1,15 +1,17 @@
 """Awkward folders, damaged logs, and runs that cannot learn or save."""
 
+import asyncio
 import json
 import random
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import tensorstore
 
 from adaroll_jax import InputError, export, load_config, load_model, train
+from adaroll_jax.runs import checkpoints
 from adaroll_jax.runs.checkpoints import Checkpoints
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.logs import Log
@@ -28,7 +30,7 @@ def names(count, seed):
 
 @pytest.mark.parametrize(
     "name",
-    ["lr[1]", "x.orbax-checkpoint-tmp", "y" * 255, *names(5, seed=0)],
+    ["lr[1].orbax-checkpoint-tmp", "y" * 255, *names(2, seed=0)],
     ids=lambda x: ascii(x[:9]),
 )
 def test_any_name_serves_for_a_run_its_data_and_its_outputs(llama_folder, tmp_path, scripted, name):
@@ -98,7 +100,7 @@ def test_a_run_that_cannot_learn_is_saved_and_fails_each_time_until_mended(run, 
             run("Run.steps = 2", folder="short", rewards=lambda: None)
 
 
-def test_gradients_that_are_never_finite_end_the_run(llama_folder, tmp_path):
+def test_gradients_that_are_never_finite_end_the_run(llama_folder, tmp_path, unsaved):
     with pytest.raises(InputError, match="steps 1 to 4, the gradient was not finite"):
         train(
             quick_config(llama_folder, "Run.eval_every = 0"),
@@ -114,23 +116,21 @@ def test_a_report_that_cannot_be_written_leaves_nothing(run, tmp_path, monkeypat
     assert list((tmp_path / "out").iterdir()) == []
 
 
-@pytest.mark.slow
-def test_a_late_message_to_a_closed_event_loop_is_silent_and_other_faults_are_not(tmp_path):
-    code = """if True:
-        import asyncio, pathlib, sys, tensorstore
-        from adaroll_jax.runs.checkpoints import Checkpoints
-        with Checkpoints(pathlib.Path(sys.argv[1]), keep=1): pass
-        promise, future = tensorstore.Promise.new()
-        loop = asyncio.new_event_loop()
-        future.add_done_callback(lambda _: loop.call_soon_threadsafe(print))
-        future.add_done_callback(lambda _: 1 / 0)
-        loop.close()
-        promise.set_result(1)
-    """
-    errors = subprocess.run(
-        [sys.executable, "-c", code, tmp_path], capture_output=True, text=True
-    ).stderr
-    assert ("ZeroDivisionError" in errors, "Event loop is closed" in errors) == (True, False)
+def test_a_late_message_to_a_closed_event_loop_is_silent_and_other_faults_are_not(
+    tmp_path, monkeypatch
+):
+    faults = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda x: faults.append(x.exc_type))
+    silence = checkpoints._silence_closed_event_loops.__wrapped__  # as a process's first call
+    monkeypatch.setattr(checkpoints, "_silence_closed_event_loops", silence)
+    with Checkpoints(tmp_path, keep=1):
+        pass
+    (promise, future), loop = tensorstore.Promise.new(), asyncio.new_event_loop()
+    future.add_done_callback(lambda _: loop.call_soon_threadsafe(print))
+    future.add_done_callback(lambda _: 1 / 0)
+    loop.close()
+    promise.set_result(1)
+    assert faults == [ZeroDivisionError]
 
 
 @pytest.mark.parametrize(

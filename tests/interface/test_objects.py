@@ -34,21 +34,24 @@ def test_an_allocator_is_passed_as_an_instance_or_as_a_class(run):
     assert untimed(made) == untimed(passed)
 
 
-def test_an_advantage_is_a_function_and_a_redefined_one_is_not_stale(llama_folder):
-    def norm(*changes, **objects):
-        trainer, state = start(llama_folder, *changes, **objects)
-        return take_step(trainer, state)[1]["grad_norm"]
+def test_an_advantage_is_a_function_and_a_redefined_one_is_not_stale(llama_folder, scripted):
+    def advantages(*changes, **objects):
+        take_step(*start(llama_folder, *changes, **objects))
+        return scripted[-1].advantages
 
     def scaled(rewards, groups):
         return scale * (rewards - groups.mean(rewards))
 
-    centred = norm("Objective.advantage = 'centered'")
+    centred = advantages("Objective.advantage = 'centered'")
+    assert centred.any()
     for scale in (2, 3):
-        assert norm(advantage=scaled) == pytest.approx(scale * centred, rel=1e-4)
+        assert advantages(advantage=scaled) == pytest.approx(scale * centred, rel=1e-4)
 
 
 def test_an_optax_optimiser_gets_the_clipped_gradient(run, llama, scripted):
-    result = run("Optimizer.max_grad_norm = 0.5", rewards=length, optimizer=optax.sgd(2.0))
+    result = run(
+        "Optimizer.max_grad_norm = 0.5", folder="run", rewards=length, optimizer=optax.sgd(2.0)
+    )
     count = sum(x.size for x in jax.tree.leaves(llama[1]))
     moved = jax.tree.map(lambda x: x - 4 * 2.0 * 0.5 / count**0.5, llama[1])
     chex.assert_trees_all_close(weights(result), moved, atol=1e-5)
@@ -58,7 +61,7 @@ def test_an_optax_optimiser_gets_the_clipped_gradient(run, llama, scripted):
 def test_an_optimisers_state_resumes_exactly(run, optimizer):
     objects = {"rewards": length, "optimizer": optimizer}
     run("Run.steps = 2", folder="broken", **objects)
-    chex.assert_trees_all_equal(weights(run(folder="broken", **objects)), weights(run(**objects)))
+    chex.assert_trees_all_equal(*(weights(run(folder=x, **objects)) for x in ("broken", "whole")))
 
 
 def test_a_callback_sees_each_step_and_evaluation_and_can_stop_the_run(run, tmp_path):
@@ -164,7 +167,7 @@ def test_a_fingerprint_is_the_same_in_another_process():
 
 
 def test_one_run_leaves_nothing_to_the_next_unless_they_share_a_reuse(
-    llama_folder, tmp_path, monkeypatch, scripted
+    llama_folder, tmp_path, monkeypatch, scripted, unsaved
 ):
     warm_starts = []
 

@@ -185,7 +185,7 @@ def test_none_leaves_a_reward_out_and_without_success_the_rollout_is_ungraded(se
 
 
 @pytest.mark.parametrize(
-    ("late", "cause"),
+    ("bad", "cause"),
     [
         (lambda n: "1", "returned '1' for data row"),
         (lambda n: math.inf, "returned inf for data row"),
@@ -195,11 +195,15 @@ def test_none_leaves_a_reward_out_and_without_success_the_rollout_is_ungraded(se
         (lambda n: exit(0), "raised SystemExit"),
     ],
 )
-def test_a_bad_value_names_the_reward_and_row_and_loses_no_step(run, tmp_path, late, cause):
-    steps = []
-    changes = ("Run.eval_every = 0", "Run.checkpoint_every = 0")
-    rewards = {"odd": odd, "moody": lambda n: late(n) if len(steps) == 3 else 0}
+def test_a_bad_value_names_the_reward_and_row(seen, bad, cause):
     with pytest.raises(InputError, match=f"'moody' .*{cause}"):
+        seen(rewards={"odd": odd, "moody": bad})
+
+
+def test_a_bad_value_loses_no_step(run, tmp_path):
+    steps, changes = [], ["Run.eval_every = 0"]
+    rewards = {"odd": odd, "moody": lambda n: math.inf if len(steps) == 3 else 0}
+    with pytest.raises(InputError, match="'moody'"):
         run(*changes, folder="run", rewards=rewards, callbacks=[steps.append])
     assert [x.name for x in (tmp_path / "run/checkpoints").iterdir()] == ["3"]
 
@@ -234,7 +238,7 @@ def test_a_bad_value_names_the_reward_and_row_and_loses_no_step(run, tmp_path, l
         ({}, "data row 1 must have one 'answer'"),
     ],
 )
-def test_a_mistake_is_named_and_the_folder_stays_usable(run, objects, cause):
+def test_a_mistake_is_named_and_the_folder_stays_usable(run, unsaved, objects, cause):
     with pytest.raises(InputError, match=cause):
         run(folder="run", **objects)
     assert len(run(folder="run", rewards=length).metrics) == 4

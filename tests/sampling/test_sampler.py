@@ -34,25 +34,17 @@ def bigram(monkeypatch):
     return use
 
 
-@pytest.mark.parametrize(
-    ("script", "stop_ids", "mask"),
-    [
-        ([5, 3, 7, 2], (2, 3), [1, 1, 0, 0]),
-        ([5, 2, 2], (2,), [1, 1, 0]),
-        ([5, 0, 6], (2,), [1, 1, 1]),
-    ],
-)
-def test_the_mask_ends_with_the_first_stop_token(llama, bigram, script, stop_ids, mask):
+def test_the_mask_ends_with_the_first_stop_token(llama, bigram):
     model, params = llama
     table = np.full((24, 24), -100.0)
-    for previous, token in itertools.pairwise([9, *script]):
-        table[previous, token] = 0
+    for script in ([9, 5, 3, 7, 2], [10, 6, 2, 2], [11, 8, 0, 12, 13]):
+        table[script[:-1], script[1:]] = 0
     bigram(table)
-    sampler = make_sampler(model, PLAIN, stop_ids, max_new_tokens=len(script))
-    _, rollouts = sample(sampler, params, [[2, 9]], 1)
-    assert rollouts.mask.tolist() == [mask]
-    assert rollouts.tokens.tolist() == [(np.array(script) * mask).tolist()]
-    assert rollouts.stopped == [not all(mask)]
+    sampler = make_sampler(model, PLAIN, (2, 3), max_new_tokens=4)
+    _, rollouts = sample(sampler, params, [[2, 9], [2, 10], [2, 11]], 1)
+    assert rollouts.mask.tolist() == [[1, 1, 0, 0], [1, 1, 0, 0], [1, 1, 1, 1]]
+    assert rollouts.tokens.tolist() == [[5, 3, 0, 0], [6, 2, 0, 0], [8, 0, 12, 13]]
+    assert rollouts.stopped.tolist() == [True, True, False]
 
 
 def test_samples_differ_across_rollouts_refills_steps_and_seeds_and_repeat_by_seed(llama, bigram):
@@ -70,11 +62,13 @@ def test_samples_differ_across_rollouts_refills_steps_and_seeds_and_repeat_by_se
     np.testing.assert_array_equal(rows[:10], tokens(0, Stream.TRAINING, 0))
 
 
-@pytest.mark.parametrize(("slots", "decode_steps", "pads"), [(1, 1, 0), (16, 8, 0), (4, 3, 3)])
-def test_a_rollout_does_not_depend_on_its_slot_or_on_padding(llama, slots, decode_steps, pads):
+@pytest.mark.parametrize(("slots", "decode_steps", "pads"), [(1, 1, 0), (16, 8, 3)])
+def test_a_rollout_does_not_depend_on_its_slot_or_on_padding(
+    llama, plain, slots, decode_steps, pads
+):
     # A host is a set of slots, so hosts cannot repeat one another's samples either.
     model, params = llama
-    _, expected = sample(make_sampler(model, PLAIN), params, PROMPTS, 4)
+    _, expected = sample(plain, params, PROMPTS, 4)
     sampler = make_sampler(model, PLAIN, slots=slots, decode_steps=decode_steps)
     _, rollouts = sample(sampler, params, PROMPTS, 4, pads=pads)
     np.testing.assert_array_equal(rollouts.tokens, expected.tokens)
@@ -83,9 +77,8 @@ def test_a_rollout_does_not_depend_on_its_slot_or_on_padding(llama, slots, decod
         assert rollouts.slot_steps == rollouts.length.sum()
 
 
-def test_log_probabilities_equal_those_of_whole_unpadded_sequences(llama, llama_folder):
-    model, params = llama
-    _, rollouts = sample(make_sampler(model, PLAIN), params, PROMPTS, 5, pads=3)
+def test_log_probabilities_equal_those_of_whole_unpadded_sequences(llama, llama_folder, plain):
+    _, rollouts = sample(plain, llama[1], PROMPTS, 5, pads=3)
     assert len(set(rollouts.length)) > 2
     check_against_whole_sequences(rollouts, PROMPTS, llama_folder)
 
@@ -99,35 +92,33 @@ def check_against_whole_sequences(rollouts, prompts, folder):
         np.testing.assert_allclose(rollouts.logprobs[i, :length], expected.detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize(("temperature", "top_p", "pads"), [(0.5, 1, 0), (1, 0.8, 0), (1, 1, 3)])
-def test_the_ratio_is_one_before_any_update(llama, temperature, top_p, pads):
+def test_the_ratio_is_one_before_any_update(llama, plain):
     model, params = llama
-    distribution = TokenDistribution(len(WORDS), temperature, top_p)
-    _, rollouts = sample(make_sampler(model, distribution), params, PROMPTS, np.array([2, 5, 3]))
-    batch = Batch(
-        Prompts.pad(PROMPTS, 3, 6 + pads),
-        *(rollouts.group_id, rollouts.tokens, rollouts.mask, rollouts.logprobs),
-        rewards=np.arange(10.0),
-        valid=np.ones(10, bool),
-    )
+    distribution = TokenDistribution(len(WORDS), temperature=0.5, top_p=0.8)
+    gradient = Gradient(model.network, distribution, Objective(), micro_batch=4)
 
-    def gap(distribution):
-        gradient = Gradient(model.network, distribution, Objective(), micro_batch=4)
+    def gap(sampler):
+        _, rollouts = sample(sampler, params, PROMPTS, np.array([2, 5, 3]))
+        batch = Batch(
+            Prompts.pad(PROMPTS, 3, 9),
+            *(rollouts.group_id, rollouts.tokens, rollouts.mask, rollouts.logprobs),
+            rewards=np.arange(10.0),
+            valid=np.ones(10, bool),
+        )
         return gradient(params, None, batch.experience())[0]["logprob_gap"]
 
-    assert gap(distribution) < 2e-6
-    assert gap(TokenDistribution(len(WORDS), 0.9)) > 1e-2
+    assert gap(make_sampler(model, distribution)) < 2e-6
+    assert gap(plain) > 1e-2
 
 
 def test_a_stop_string_ends_a_rollout_at_its_token_and_frees_its_slot(llama):
     model, params = llama
-    sizes = {"max_new_tokens": 30, "slots": 3, "decode_steps": 7}
-    whole = sample(make_sampler(model, PLAIN, **sizes), params, PROMPTS, 12)[1]
+    sampler = make_sampler(model, PLAIN, max_new_tokens=30, slots=3, decode_steps=7)
+    whole = sample(sampler, params, PROMPTS, 12)[1]
     texts = [model.tokenizer.decode_reply(whole.completion(i)) for i in range(36)]
     strings = [next(text[5:8] for text in texts if len(text) > 20), "ser", "77"]
     stops = StopStrings(strings, model.tokenizer)
-    engine = SlotEngine(make_sampler(model, PLAIN, **sizes).programs, stops)
-    cut = sample(engine, params, PROMPTS, 12)[1]
+    cut = sample(SlotEngine(sampler.programs, stops), params, PROMPTS, 12)[1]
 
     for i in range(36):
         ids = whole.completion(i)

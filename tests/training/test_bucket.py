@@ -27,7 +27,9 @@ def bucket():
         server.shutdown()
 
 
-def test_a_run_in_a_bucket_resumes_and_is_read_as_a_local_one_is(bucket, llama_folder, tmp_path):
+def test_a_run_in_a_bucket_resumes_and_is_read_as_a_local_one_is(
+    bucket, llama_folder, tmp_path, scripted
+):
     run, extras = "gs://bucket/a run", ["Run.tensorboard = True", "Run.profile_step = 1"]
     local = train(quick_config(llama_folder, "Run.steps = 6"), tmp_path / "local")
     train(quick_config(llama_folder, *extras), run)

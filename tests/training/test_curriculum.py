@@ -93,12 +93,13 @@ def test_it_learns_what_is_hopeless_skips_rollouts_and_compiles_once(
 
 
 @pytest.mark.parametrize("strategy", ["curriculum", "spo", "mopps"])
-def test_a_run_resumes_exactly(llama_folder, tmp_path, strategy):
+def test_a_run_resumes_exactly(llama_folder, tmp_path, scripted, strategy):
     def run(folder, steps):
         changes = (
             f"Allocation.strategy = '{strategy}'",
             f"Run.steps = {steps}",
             "Run.eval_every = 0",
+            "Run.checkpoint_every = 0",
         )
         return train(quick_config(llama_folder, *CURRICULUM, *changes), tmp_path / folder)
 

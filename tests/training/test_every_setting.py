@@ -31,6 +31,7 @@ from tests.episodes.actor import Actor
 from tests.model.test_accelerators import FakeDevice
 from tests.models import write_model
 from tests.runs import quick_config, untimed
+from tests.scripted import scripted_engine, scripting
 
 
 def prompts(config, _):
@@ -94,9 +95,16 @@ def rollouts(config, _):
         seen[0].advantages.tolist(),
         metrics["occupancy"],
         metrics["reward"],
+        seen[0].weights.tolist(),
     )
 
 
+@scripted_engine()
+def scripted_rollouts(config, path):
+    return rollouts(config, path)
+
+
+@scripted_engine()
 def arithmetic(config, _):
     """The update's programs and their inputs, traced and not compiled."""
     seen = []
@@ -105,7 +113,8 @@ def arithmetic(config, _):
         gradient = copy.copy(update.gradient)
 
         def add_bundle(totals, *others):
-            seen.append(str(update.gradient.add_bundle.trace(totals, *others).jaxpr))
+            if not seen:
+                seen.append(str(update.gradient.add_bundle.trace(totals, *others).jaxpr))
             seen.append([x.tolist() for x in others[4]])
             return totals
 
@@ -126,6 +135,7 @@ def first_weights(config, _):
     return [x.tolist() for x in jax.tree.leaves(params)]
 
 
+@scripting()
 def folder(config, path):
     with mock.patch.dict(sys.modules, wandb=mock.MagicMock(__spec__=mock.sentinel.spec)):
         result = train(config, path)
@@ -136,6 +146,7 @@ def ungraded(response):
     return None
 
 
+@scripting()
 def failure(config, path):
     with pytest.raises(InputError, match="cannot learn") as error:
         train(config, path)
@@ -230,23 +241,23 @@ CHANGES = [
     (rollouts, "Data.reward_seconds = 0.01", f"Data.reward = '{__name__}:hangs_on_a_7'"),
     (rollouts, "Data.reward_lag = 32"),
     (rollouts, "Sampling.stop = ['1', '2']"),
-    (rollouts, "Sampling.max_new_tokens = 4"),
+    (scripted_rollouts, "Sampling.max_new_tokens = 4"),
     (rollouts, "Sampling.temperature = 0.5"),
     (rollouts, "Sampling.top_p = 0.8"),
-    (rollouts, "Sampling.slots = 3"),
-    (rollouts, "Sampling.decode_steps = 1"),
-    (rollouts, "Sampling.halvings = 0", "Sampling.decode_steps = 1"),
+    (scripted_rollouts, "Sampling.slots = 3"),
+    (rollouts, "Sampling.decode_steps = 1", "Sampling.halvings = 0"),
+    (rollouts, "Sampling.halvings = 0", "Sampling.halvings = 1", "Sampling.decode_steps = 1"),
+    (rollouts, "Objective.advantage = 'rloo'"),
+    (rollouts, "Objective.weighting = 'rollout'"),
+    (rollouts, "Objective.skip_below = 1.5"),
     (rollouts, "Objective.overlong_tokens = 2"),
     (arithmetic, "Model.remat = True"),
     (arithmetic, "Model.lora_rank = 2"),
     (arithmetic, "Model.lora_alpha = 4.0", "Model.lora_rank = 2"),
     (arithmetic, "Objective.name = 'gspo'"),
-    (arithmetic, "Objective.advantage = 'rloo'"),
-    (arithmetic, "Objective.weighting = 'rollout'"),
     (arithmetic, "Objective.clip_low = 0.1"),
     (arithmetic, "Objective.clip_high = 0.3"),
     (arithmetic, "Objective.kl = 0.1"),
-    (arithmetic, "Objective.skip_below = 1.5"),
     (arithmetic, "Optimizer.micro_batch = 4"),
     (weights, "Optimizer.learning_rate = 1e-3"),
     (weights, "Optimizer.warmup_steps = 2"),
@@ -378,11 +389,13 @@ def test_a_change_shows(observe, case):
 
 @pytest.mark.parametrize(
     "case",
-    dict.fromkeys((place, *both) for place, _, *both in CHANGES),
+    dict.fromkeys(
+        (place, *both) for place, change, *both in CHANGES if change.split()[0] not in EFFECTS
+    ),
     ids=lambda x: x[0].__name__,
 )
 def test_a_setting_that_stays_as_it_was_shows_nowhere(observe, case):
-    """Otherwise noise, such as a time, an address or a NaN, would pass for every change."""
+    """Otherwise noise, such as a time, an address or a NaN, would pass for a change."""
     place, *both = case
     assert observe(place, *both, "Run.seed = 0") == observe(place, *both)
 

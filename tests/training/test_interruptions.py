@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import chex
@@ -19,11 +20,13 @@ from experiments.robustness.kill_and_resume import differences, kill_repeatedly
 from tests import runs
 from tests.cli.test_train import run
 from tests.runs import quick_config, quick_settings
+from tests.scripted import scripting
 
 
 @pytest.fixture(scope="module")
 def unbroken(llama_folder, tmp_path_factory):
-    train(quick_config(llama_folder), folder := tmp_path_factory.mktemp("unbroken"))
+    with scripting():
+        train(quick_config(llama_folder), folder := tmp_path_factory.mktemp("unbroken"))
     return folder
 
 
@@ -41,7 +44,9 @@ def test_a_run_that_is_killed_ends_as_an_unbroken_one(llama_folder, tmp_path, mo
         "Allocation.max_group = 12",
     ]
     broken, whole = tmp_path / "broken", tmp_path / "whole"
-    assert kill_repeatedly(broken, quick_settings(llama_folder, *changes, "Run.steps = 999"), 3)
+    endless = quick_settings(llama_folder, *changes, "Run.steps = 999")
+    # A kill must leave a checkpoint half written, and now and then a save ends just before it.
+    assert any(kill_repeatedly(broken, endless, 2, seed, most_steps=3) for seed in range(3))
     steps = len(RunFolder(broken).metrics.rows()) + 2
     for folder in (broken, whole):
         train(quick_config(llama_folder, *changes, f"Run.steps = {steps}"), folder)
@@ -58,7 +63,7 @@ def test_a_run_that_is_killed_ends_as_an_unbroken_one(llama_folder, tmp_path, mo
     ids=["first evaluation", "step 2", "its evaluation", "last evaluation"],
 )
 def test_sigterm_saves_the_last_whole_step(
-    unbroken, llama_folder, tmp_path, monkeypatch, graded, saved
+    unbroken, llama_folder, tmp_path, scripted, monkeypatch, graded, saved
 ):
     reward, calls = runs.by_chance, []
 
@@ -93,7 +98,7 @@ def files_limited_to(size):
     ("size", "cause"), [(20_000, "cannot save a checkpoint"), (None, "metrics.jsonl")]
 )
 def test_a_full_disk_is_named_and_loses_nothing_saved(
-    unbroken, llama_folder, tmp_path, size, cause
+    unbroken, llama_folder, tmp_path, scripted, size, cause
 ):
     train(quick_config(llama_folder, "Run.steps = 2"), tmp_path)
     if not size:  # the log is made the largest file, with no room for another line
@@ -109,18 +114,21 @@ def test_a_full_disk_is_named_and_loses_nothing_saved(
     assert differences(tmp_path, unbroken) == []
 
 
-def test_a_failed_background_save_ends_the_run_before_the_next(llama_folder, tmp_path):
+def test_a_failed_background_save_ends_the_run_before_the_next(llama_folder, tmp_path, scripted):
     changes = ["Run.keep_checkpoints = 1", "Run.eval_every = 0", "Run.checkpoint_every = 100"]
     train(quick_config(llama_folder, *changes, "Run.steps = 99"), tmp_path)
     log = tmp_path / "metrics.jsonl"
     log.write_text("")  # so that the limit stops the checkpoint alone
+    longer = quick_config(llama_folder, *changes, "Run.steps = 199")
     with files_limited_to(60_000), pytest.raises(OSError, match="cannot save a checkpoint"):
-        train(quick_config(llama_folder, *changes, "Run.steps = 199"), tmp_path)
+        train(longer, tmp_path, callbacks=[lambda _: time.sleep(0.1)])  # or the steps outrun it
     assert len(RunFolder(tmp_path).metrics.rows()) < 100
     assert "99" in saved_steps(tmp_path)
 
 
-def test_a_half_written_checkpoint_is_named_and_passed_over(unbroken, llama_folder, tmp_path):
+def test_a_half_written_checkpoint_is_named_and_passed_over(
+    unbroken, llama_folder, tmp_path, scripted
+):
     folder = shutil.copytree(unbroken, tmp_path / "run")
     half = (folder / "checkpoints/4").rename(folder / "checkpoints/4.orbax-checkpoint-tmp")
     shutil.rmtree(half / "state/d")
@@ -148,13 +156,13 @@ def test_a_step_whose_gradient_is_not_finite_is_skipped_and_reported(
 
 
 @pytest.mark.parametrize("stop", [1, 2], ids=["mid-epoch", "at an epoch's end"])
-def test_a_resume_anywhere_in_an_epoch_is_exact(llama_folder, tmp_path, stop):
+def test_a_resume_anywhere_in_an_epoch_is_exact(llama_folder, tmp_path, scripted, stop):
     rows = [f'{{"question": "{n}+1", "answer": {2 * n}}}\n' for n in range(8)]
     (tmp_path / "rows.jsonl").write_text("".join(rows))
     (tmp_path / "held.jsonl").write_text('{"question": "9+9", "answer": 18}')
     changes = [f"Data.source = '{tmp_path}/rows.jsonl'", "Allocation.history_discount = 0.5"]
     changes += [f"Data.eval_source = '{tmp_path}/held.jsonl'", "Run.eval_every = 0"]
-    changes += ["Allocation.max_group = 12"]
+    changes += ["Allocation.max_group = 12", "Run.checkpoint_every = 0"]
     for folder, steps in (("broken", stop), ("broken", 4), ("whole", 4)):
         train(quick_config(llama_folder, *changes, f"Run.steps = {steps}"), tmp_path / folder)
     assert differences(tmp_path / "broken", tmp_path / "whole") == []

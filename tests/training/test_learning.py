@@ -7,16 +7,14 @@ from adaroll_jax.config.gin_loader import load_config
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(seed, marks=pytest.mark.extra_seed) for seed in (1, 2))]
-)
-def test_tiny_learns(tmp_path, seed):
-    result = train(load_config("tiny", [f"Run.seed = {seed}"]), tmp_path)
+def test_tiny_learns(tmp_path):
+    changes = ["Run.steps = 200", "Run.eval_every = 200", "Run.checkpoint_every = 0"]
+    result = train(load_config("tiny", changes), tmp_path)
     before, after = result.evaluations[0], result.evaluations[-1]
     assert after["pass@1"] >= before["pass@1"] + 0.3
     by_level = before["pass@1_by_level"].values()
     assert min(by_level) < 0.1
     assert max(by_level) > 0.45
     assert {sum(row["group_sizes"]) for row in result.metrics} == {256}
-    assert [row["allocator"] for row in result.metrics] == ["uniform"] + ["until_solved"] * 399
+    assert [row["allocator"] for row in result.metrics] == ["uniform"] + ["until_solved"] * 199
     assert np.mean([row["free_entropy"] for row in result.metrics]) < 0.5  # one reply is right

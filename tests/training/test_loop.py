@@ -58,7 +58,7 @@ def test_a_broken_run_resumes_exactly_and_keeps_its_reference(finished, folder, 
     assert finished[1].metrics[0]["kl"] == 0 < finished[1].metrics[-1]["kl"]
 
 
-def test_a_run_whose_prior_follows_the_model_resumes_exactly(config, tmp_path):
+def test_a_run_whose_prior_follows_the_model_resumes_exactly(config, tmp_path, scripted):
     following = config(
         *("Allocation.refit_every = 2", "Allocation.history_discount = 0.5"),
         *("Allocation.max_group = 12", "Run.eval_every = 0", "Run.steps = 6"),
@@ -113,8 +113,12 @@ def test_a_second_run_in_the_same_folder_is_refused(folder, config):
         train(config(), folder)
 
 
-def test_a_stored_run_of_format_1_resumes(tmp_path, monkeypatch):
+@pytest.fixture
+def format_1(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "stored"))
+
+
+def test_a_stored_run_of_format_1_resumes(format_1):
     stored = RunFolder("run").metrics.rows()
     shutil.rmtree("run/checkpoints/2")
     metrics = train(load_config("run/config.gin", ["Run.steps = 3"]), "run").metrics
@@ -123,3 +127,17 @@ def test_a_stored_run_of_format_1_resumes(tmp_path, monkeypatch):
     for name in ("kl", "grad_norm"):
         assert metrics[1][name] == pytest.approx(stored[1][name], rel=1e-3)
     assert len(metrics) == 3
+
+
+@pytest.mark.parametrize(
+    "changes", [[], ["Data.reward = 'adaroll_jax.rewards.maths:grade_without_algebra'"]]
+)
+def test_a_stored_run_that_names_a_moved_reward_resumes_under_either_name(
+    format_1, scripted, monkeypatch, changes
+):
+    for name in ("config.gin", "run.json"):
+        rewrite(Path("run", name), "tests.runs:by_chance", "adaroll_jax.tasks.grading:grade")
+    stored = RunFolder("run").metrics.rows()
+    monkeypatch.setattr("adaroll_jax.rewards.maths.quick_grade", lambda *_: 1)
+    *earlier, new = train(load_config("run/config.gin", ["Run.steps = 3", *changes]), "run").metrics
+    assert (earlier, new["step"], new["reward"]) == (stored, 3, 1)

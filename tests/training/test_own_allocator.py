@@ -9,6 +9,7 @@ from adaroll_jax.training.loop import take_step
 from adaroll_solver import Outcomes
 from adaroll_solver.allocation.driver import AllocatorStep, initial_state
 from tests.runs import quick_config
+from tests.scripted import scripted_engine
 from tests.training.test_trainer import start
 
 
@@ -46,9 +47,9 @@ def test_its_settings_state_baselines_and_metrics_reach_the_run(llama_folder, tm
 
 
 def test_single_rollouts_without_a_baseline_get_a_warning(llama_folder, caplog):
-    trainer, state = start(
-        llama_folder, "Allocation.strategy = 'adaroll_jax:Allocator'", "Allocation.group_size = 1"
-    )
+    changes = "Allocation.strategy = 'adaroll_jax:Allocator'", "Allocation.group_size = 1"
+    with scripted_engine():
+        trainer, state = start(llama_folder, *changes)
     assert take_step(trainer, state)[1]["grad_norm"] == 0
     assert "Every group is one rollout" in caplog.text
 

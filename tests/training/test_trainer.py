@@ -15,11 +15,11 @@ from adaroll_jax.training.loop import take_step
 from adaroll_jax.training.trainer import Trainer
 from adaroll_solver.allocation.protocol import batch_at
 from tests.runs import quick_config
+from tests.scripted import scripted_engine, scripted_gradient
 
 
 def start(model, *changes, **objects):
-    """Rewards are called in order, so a test's own may count its calls."""
-    trainer = Trainer(quick_config(model, "Data.reward_workers = 0", *changes), Objects(**objects))
+    trainer = Trainer(quick_config(model, *changes), Objects(**objects))
     return trainer, trainer.initial_state(Progress())
 
 
@@ -51,12 +51,12 @@ def test_groups_fill_the_budget_follow_the_rewards_and_compile_nothing(llama_fol
     assert sizes[unsolvable].mean() > sizes[~unsolvable].mean() + 2
 
 
-def test_uniform_gives_equal_groups(llama_folder):
+def test_uniform_gives_equal_groups(llama_folder, scripted):
     trainer, state = start(llama_folder, "Allocation.strategy = 'uniform'", "Sampling.slots = 5")
     assert take_step(trainer, state)[1]["group_sizes"] == [8] * 4
 
 
-def test_accuracy_counts_only_the_rollouts_that_every_question_gets(llama_folder):
+def test_accuracy_counts_only_the_rollouts_that_every_question_gets(llama_folder, scripted):
     calls = itertools.count()
     # The first wave succeeds, and pays min_group.
     trainer, state = start(llama_folder, rewards=lambda: next(calls) < 8)
@@ -77,22 +77,24 @@ def test_two_questions_with_one_text_are_two_groups(llama_folder, tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(rows))
     source = f"Data.source = '{tmp_path}/rows.jsonl'"
     changes = source, "Run.eval_every = 0", "Allocation.batch_size = 2"
-    trainer, state = start(llama_folder, *changes, rewards=lambda answer: int(answer))
+    with scripted_engine():
+        trainer, state = start(llama_folder, *changes, rewards=lambda answer: int(answer))
     _, metrics, _ = take_step(trainer, state)
     assert 0 < metrics["reward"] < 1
     assert metrics["grad_norm"] == 0
 
 
 def test_a_limit_shorter_than_any_answer_warns_with_the_share_cut_off(
-    llama_folder, tmp_path, caplog
+    llama_folder, tmp_path, unsaved, caplog
 ):
     changes = "Sampling.max_new_tokens = 1", "Run.steps = 1", "Run.eval_every = 0"
-    (metrics,) = train(quick_config(llama_folder, *changes), tmp_path).metrics
+    with scripted_gradient():
+        (metrics,) = train(quick_config(llama_folder, *changes), tmp_path).metrics
     assert metrics["cut_off"] > 0.5
     assert f"max_new_tokens cut off {metrics['cut_off']:.0%}" in caplog.text
 
 
-def test_every_held_out_question_counts_and_padding_does_not(llama_folder):
+def test_every_held_out_question_counts_and_padding_does_not(llama_folder, scripted):
     def reward(answer):
         return asked.append(answer) or answer == answers[-1]
 
@@ -103,7 +105,9 @@ def test_every_held_out_question_counts_and_padding_does_not(llama_folder):
     assert evaluation["pass@1"] == evaluation["pass@8"] == answers.count(answers[-1]) / 5
 
 
-def test_no_held_out_prompt_reaches_the_warm_start_or_a_step(llama_folder, tmp_path, monkeypatch):
+def test_no_held_out_prompt_reaches_the_warm_start_or_a_step(
+    llama_folder, tmp_path, scripted, monkeypatch
+):
     rows = [json.dumps({"question": f"{n}+1", "answer": n + 1}) for n in range(25)]
     (tmp_path / "rows.jsonl").write_text("\n".join(rows))
     seen, pad = set(), Prompts.pad

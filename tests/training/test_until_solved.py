@@ -21,7 +21,8 @@ from tests.runs import by_chance, quick_config, untimed
 from tests.scripted import ScriptedDecoding
 from tests.training.test_trainer import start
 
-AUTO, NO_EVALUATION = "Allocation.strategy = 'auto'", "Run.eval_every = 0"
+AUTO = "Allocation.strategy = 'auto'"
+NO_EVALUATION, ONE_SAVE = "Run.eval_every = 0", "Run.checkpoint_every = 0"
 SHORT = "Sampling.max_new_tokens = 1"  # so a random model's free entropy is low
 END, RIGHT = 1, (1,)
 # Over a vocabulary of 0 and the stop token, at two tokens at most.
@@ -109,8 +110,8 @@ def test_the_default_says_its_rule_fills_its_slots_and_resumes_exactly(
     llama_folder, tmp_path, capsys
 ):
     def run(folder, steps):
-        config = quick_config(llama_folder, AUTO, SHORT, NO_EVALUATION, f"Run.steps = {steps}")
-        return train(config, tmp_path / folder)
+        changes = (AUTO, SHORT, NO_EVALUATION, ONE_SAVE, f"Run.steps = {steps}")
+        return train(quick_config(llama_folder, *changes), tmp_path / folder)
 
     unbroken = run("unbroken", 6)
     assert 'From step 2 the rule is "until_solved", because' in "".join(capsys.readouterr())
@@ -122,7 +123,7 @@ def test_the_default_says_its_rule_fills_its_slots_and_resumes_exactly(
     assert untimed(run("broken", 6)) == untimed(unbroken)
 
 
-def test_with_long_replies_the_default_is_plain_grpo(llama_folder, tmp_path):
+def test_with_long_replies_the_default_is_plain_grpo(llama_folder, tmp_path, unsaved):
     auto, uniform = (
         train(quick_config(llama_folder, f"Allocation.strategy = '{x}'"), tmp_path / x)
         for x in ("auto", "uniform")
@@ -148,7 +149,7 @@ def graded(response):
     ],
 )
 def test_the_default_honours_what_was_chosen(
-    llama_folder, tmp_path, scripted, changes, objects, rule, reason
+    llama_folder, tmp_path, scripted, unsaved, changes, objects, rule, reason
 ):
     config = quick_config(llama_folder, AUTO, NO_EVALUATION, *changes)
     last = train(config, tmp_path, **objects).metrics[-1]
@@ -174,7 +175,9 @@ def test_a_run_that_was_stored_under_the_first_defaults_keeps_them(
     llama_folder, tmp_path, scripted, caplog, then, now
 ):
     def run(folder, steps, *changes):
-        config = quick_config(llama_folder, NO_EVALUATION, f"Run.steps = {steps}", *changes)
+        config = quick_config(
+            llama_folder, NO_EVALUATION, ONE_SAVE, f"Run.steps = {steps}", *changes
+        )
         return train(config, tmp_path / folder)
 
     unbroken = run("unbroken", 6, *then, "Allocation.focus = 3.0")

@@ -27,14 +27,15 @@ def misshapen(log_ratio, advantage, mask):
 
 
 def test_a_users_objective_and_advantage_are_named_in_a_config(llama_folder):
-    def norm(*changes):
-        trainer, state = start(llama_folder, *changes)
+    def norm(*changes, **objects):
+        trainer, state = start(llama_folder, *changes, **objects)
         return take_step(trainer, state)[1]["grad_norm"]
 
     own = norm(
         f"Objective.name = '{__name__}:reinforce'", f"Objective.advantage = '{__name__}:doubled'"
     )
-    assert own == pytest.approx(2 * norm("Objective.advantage = 'centered'"), rel=1e-4)
+    centred = norm(advantage=lambda rewards, groups: rewards - groups.mean(rewards))
+    assert own == pytest.approx(2 * centred, rel=1e-4)
     assert own > 0
 
 
@@ -57,21 +58,21 @@ def test_dr_grpo_centres_its_advantage_unless_told_otherwise():
     assert Objective(name="dr_grpo", advantage="grpo").advantage == Objective().advantage == "grpo"
 
 
-def test_the_overlong_penalty_reaches_the_objective_and_not_the_allocator(llama_folder):
+def test_the_overlong_penalty_reaches_the_objective_and_not_the_allocator(llama_folder, scripted):
     trainer, state = start(llama_folder, "Objective.overlong_tokens = 3", rewards=lambda: 1)
     _, metrics, _ = take_step(trainer, state)
     assert (metrics["reward"], metrics["mixed_groups"]) == (1, 0)
-    assert metrics["grad_norm"] > 0
+    assert scripted[0].advantages.any()
 
 
 @pytest.mark.parametrize("strategy", ["reinforce_ada", "dynamic_sampling"])
-def test_a_rival_is_charged_for_every_rollout_and_resumes(llama_folder, tmp_path, strategy):
+def test_a_rival_is_charged_for_every_rollout_and_resumes(
+    llama_folder, tmp_path, scripted, strategy
+):
     def run(folder, rollouts):
         changes = f"Allocation.strategy = '{strategy}'", f"Run.rollouts = {rollouts}"
-        return train(
-            quick_config(llama_folder, *changes, "Run.steps = 50", "Run.eval_every = 0"),
-            tmp_path / folder,
-        )
+        changes += ("Run.steps = 50", "Run.eval_every = 0", "Run.checkpoint_every = 0")
+        return train(quick_config(llama_folder, *changes), tmp_path / folder)
 
     with mock.patch(
         "tests.runs.by_chance", autospec=True, side_effect=sys.modules["tests.runs"].by_chance
@@ -80,12 +81,14 @@ def test_a_rival_is_charged_for_every_rollout_and_resumes(llama_folder, tmp_path
     spent = np.cumsum([sum(row["group_sizes"]) for row in unbroken.metrics])
     assert graded.call_count == spent[-1] >= 200 > spent[-2]
     assert spent[0] > 32
-    assert all(0 < row["trained_tokens"] <= 32 * 5 for row in unbroken.metrics)
+    assert all(0 < np.count_nonzero(x.weights * x.advantages) <= 32 for x in scripted)
     run("broken", 1)
     assert untimed(run("broken", 200)) == untimed(unbroken)
 
 
-def test_trackers_get_each_figure_and_the_profiler_a_trace(llama_folder, tmp_path, monkeypatch):
+def test_trackers_get_each_figure_and_the_profiler_a_trace(
+    llama_folder, tmp_path, scripted, monkeypatch
+):
     wandb = mock.MagicMock(__spec__=mock.sentinel.spec)
     monkeypatch.setitem(sys.modules, "wandb", wandb)
     # Both starts then fall in one second, which is all that tensorboardX names a file by.

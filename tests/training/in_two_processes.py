@@ -1,0 +1,52 @@
+"""A program that each of two processes runs. A test makes the same runs in one."""
+
+import argparse
+from pathlib import Path
+
+from adaroll_jax import InputError, train
+from adaroll_jax.cli import cluster
+from tests.runs import quick_config
+from tests.scripted import scripted_gradient, scripting
+
+# 3 slots do not divide between two devices, and a step's last rollouts leave one of them idle.
+SETTINGS = ["Sampling.slots = 3", "Allocation.group_size = 4", "Run.eval_every = 0"]
+
+
+class ThreeTurns:
+    def __init__(self, row):
+        self.question, self.replies = row["question"], []
+
+    def prompt(self):
+        return self.question
+
+    def step(self, reply):
+        self.replies.append(reply)
+        return f"{len(reply)} + 2" if len(self.replies) < 3 else len("".join(self.replies)) / 10
+
+
+@scripting()
+def refitting(model, folder, steps=8, seed=0):
+    changes = ["Allocation.refit_every = 2", "Allocation.max_group = 8", "Run.eval_every = 50"]
+    changes += [f"Run.steps = {steps}", f"Run.seed = {seed}", "Run.checkpoint_every = 0"]
+    return train(quick_config(model, *SETTINGS, *changes), folder)
+
+
+@scripted_gradient()
+def episodes(model, folder):
+    changes = ["Data.reward = None", "Sampling.max_episode_tokens = 48", "Run.steps = 2"]
+    return train(quick_config(model, *SETTINGS, *changes), folder, environment=ThreeTurns)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("model")
+    parser.add_argument("workdir", type=Path)
+    cluster.add_arguments(parser)
+    given = parser.parse_args()
+    with cluster.joined(given):
+        try:
+            refitting(given.model, given.workdir / "differing", seed=given.process_id)
+        except InputError as error:
+            print(error)
+        refitting(given.model, given.workdir / "refitting")
+        episodes(given.model, given.workdir / "episodes")
