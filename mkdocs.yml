@@ -29,32 +29,23 @@ plugins:
 nav:
   - index.md
   - tutorial.md
-  - How-to:
-      - training.md
-      - strategies.md
+  - training.md
+  - The task:
       - data.md
       - rewards.md
       - episodes.md
-      - grading.md
-      - python.md
-      - recipes.md
-      - objectives.md
-      - allocators.md
-      - models.md
-      - evaluation.md
-      - diagnostics.md
-      - comparing.md
-      - speed.md
-      - pods.md
-      - solver.md
-      - trl.md
-      - other-trainers.md
-  - Reference:
-      - reference.md
-      - settings.md
-      - glossary.md
   - The method:
-      - curriculum.md
+      - strategies.md
       - method.md
+      - allocators.md
+      - objectives.md
+  - evaluation.md
+  - devices.md
+  - Other trainers:
+      - trl.md
+      - solver.md
+  - Reference:
+      - settings.md
+      - reference.md
       - architecture.md
       - measurements.md

@@ -1,4 +1,4 @@
-"""Installs, starts, watches and stops a run on every host of a Cloud TPU pod. See docs/pods.md.
+"""Installs, starts, watches and stops a run on every host of a Cloud TPU pod. See docs/devices.md.
 
 python -m experiments.pod NAME --zone ZONE install
 python -m experiments.pod NAME --zone ZONE train llama3.2-3b-math --workdir gs://BUCKET/RUN

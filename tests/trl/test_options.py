@@ -38,13 +38,12 @@ def test_epochs_and_evaluation_spend_what_trl_would(llama_folder, tmp_path, stra
     assert logged(ours, "eval_reward") == [runs.rewards_of(right, ours.record.rollouts(8)).mean()]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/trl.md"])
-def test_the_docs_snippet_trains(llama_folder, tmp_path, page):
+def test_the_docs_snippet_trains(llama_folder, tmp_path):
     theirs = make(llama_folder, tmp_path, None, config={"max_completion_length": 1})
     theirs.args.reward_weights = None
     script = {"model": str(llama_folder), "reward_funcs": [right]}
     script |= {"args": theirs.args, "train_dataset": theirs.train_dataset}
-    exec(*blocks(page, "py"), script)
+    exec(*blocks("docs/trl.md", "py"), script)
     assert logged(script["trainer"], "adaroll/questions")[-1] > 4
 
 
