@@ -123,7 +123,7 @@ def given_prior(arguments: argparse.Namespace) -> "Prior | None":
 
 
 def solve(arguments: argparse.Namespace, utility: str, prior: "Prior", **more: Any) -> "Policy":
-    from adaroll_jax.config.utility import load_utility
+    from adaroll_jax.config.allocation import load_utility
     from adaroll_solver import solve_policy
 
     find_user_modules(utility)

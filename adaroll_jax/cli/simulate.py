@@ -93,16 +93,9 @@ def _simulate(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
 
 def _describe(report: dict[str, Any], prior: str) -> str:
     budget, uniform, waves = report["budget"], report["uniform"], report["waves"]
+    in_waves = f"in {waves} waves"
     rows = [
-        [
-            "utility",
-            "gradient",
-            "gain",
-            f"in {waves} waves",
-            "solved",
-            "uniform needs",
-            "own value",
-        ],
+        ["utility", "gradient", "gain", in_waves, "solved", "uniform needs", "own value"],
         ["uniform", f"{uniform['mixed']:.3f}", "", "", f"{uniform['solved']:.3f}", "", ""],
     ]
     for name, x in report["utilities"].items():

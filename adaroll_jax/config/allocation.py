@@ -9,9 +9,8 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, PlainValidator, PositiveInt
 
 from adaroll_jax.base.errors import InputError, as_input_error
-from adaroll_jax.base.references import check_reference, find_named
+from adaroll_jax.base.references import check_reference, find_named, import_named
 from adaroll_jax.base.settings import Options, Settings, Share
-from adaroll_jax.config.utility import check_utility, load_utility
 from adaroll_solver import Allocator, Beta, Mixture, Utility
 from adaroll_solver.allocation.adaroll import AdaRoll
 from adaroll_solver.allocation.auto import Auto
@@ -24,6 +23,7 @@ from adaroll_solver.allocation.spo import SingleStream
 from adaroll_solver.allocation.uniform import Uniform
 from adaroll_solver.allocation.until_solved import UntilSolved
 from adaroll_solver.bamdp.solve import DEFAULT_PRIOR
+from adaroll_solver.bamdp.utilities import UTILITY_NAMES
 
 logger = logging.getLogger(__name__)
 
@@ -41,18 +41,23 @@ STRATEGIES: dict[str, type[Allocator]] = {
     "spo": SingleStream,
     "mopps": MoPPS,
 }
-WITH_OWN_BASELINES = ("until_solved", "curriculum", "spo")  # so a group may be a single rollout
-# Changing one of these asks for the paper's method, so "auto" follows that.
-_OF_ADAROLL = (
-    *("utility", "prior", "min_group", "max_group"),
-    *("block_size", "refit_every", "history_discount"),
-)
 
 
 def name_of(allocator: Allocator) -> str:
     """Its strategy's, or else its class's."""
     kind = type(allocator)
     return next((name for name, x in STRATEGIES.items() if x is kind), kind.__name__)
+
+
+def load_utility(what: str, name: str) -> str | Utility:
+    """As `solve_policy` takes it. A plain function of (successes, failures) is summed."""
+    check_reference(what, name, UTILITY_NAMES)
+    if name in UTILITY_NAMES:
+        return name
+    found = import_named(what, name)
+    if not isinstance(found, Utility) and not callable(found):
+        raise InputError(f"{what} {name!r} must be a Utility or a function, not {found!r}")
+    return found if isinstance(found, Utility) else Utility(found)
 
 
 def _prior(value: Any) -> Beta | Mixture:
@@ -99,7 +104,7 @@ class Allocation(Settings):
 
     def check(self) -> None:
         check_reference("Allocation.strategy", self.strategy, STRATEGIES)
-        check_utility("Allocation.utility", self.utility)
+        check_reference("Allocation.utility", self.utility, UTILITY_NAMES)
         if self.block_size and self.history_discount:
             raise InputError(
                 "Allocation: an exact block's questions share one prior, so block_size and "
@@ -108,18 +113,8 @@ class Allocation(Settings):
         budget = f"a budget of {self.budget} rollouts (batch_size × group_size)"
         if self.budget > LARGEST_BUDGET:
             raise InputError(f"Allocation: {budget} is past the limit of {LARGEST_BUDGET}")
-        reach = {
-            "dynamic_sampling": ("max_draws", self.budget * self.max_draws),
-            "reinforce_ada": ("max_group", self.batch_size * self.largest_group),
-            "knapsack": ("max_group", self.batch_size * self.largest_group),
-        }
-        if self.strategy in reach:
-            name, most = reach[self.strategy]
-            self.require(
-                name, most <= 4 * LARGEST_BUDGET, f"within {4 * LARGEST_BUDGET} rollouts in all"
-            )
-        needs_groups = self.strategy in STRATEGIES and self.strategy not in WITH_OWN_BASELINES
-        if needs_groups and self.min_group > self.group_size:
+        built_in = STRATEGIES.get(self.strategy)
+        if built_in and not built_in.gives_baselines and self.min_group > self.group_size:
             raise InputError(
                 f"Allocation: {budget} cannot give {self.batch_size} questions min_group = "
                 f"{self.min_group} each. Lower min_group, or raise group_size. Single rollouts "
@@ -136,13 +131,9 @@ class Allocation(Settings):
         return self.batch_size * self.group_size
 
     @property
-    def largest_group(self) -> int:
-        return self.max_group or 4 * self.group_size
-
-    @property
     def why_adaroll(self) -> str:
         """Why "auto" stands for "adaroll" here; empty if it does not."""
-        changed = [name for name in _OF_ADAROLL if getattr(self, name) != getattr(Allocation, name)]
+        changed = [x for x in AdaRoll.implied_by if getattr(self, x) != getattr(Allocation, x)]
         return f"Allocation.{changed[0]} is set" if changed and self.strategy == "auto" else ""
 
     def taken_settings(self, kind: type[Allocator]) -> list[str]:

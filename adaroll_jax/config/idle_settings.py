@@ -1,16 +1,11 @@
 """Settings that others switch off. They are not refused, since a comparison's arms share them."""
 
-from adaroll_jax.config.allocation import WITH_OWN_BASELINES
+from adaroll_jax.config.allocation import Allocation
 from adaroll_jax.config.components import NO_OBJECTS, Objects
 from adaroll_jax.config.config import Config
 
 # (a setting, the value at which it switches others off, those others)
 _SWITCHES = [
-    *(
-        ("Allocation.strategy", strategy, ["Objective.advantage", "Objective.weighting"])
-        for strategy in WITH_OWN_BASELINES
-    ),
-    ("Allocation.strategy", "until_solved", ["Objective.skip_below"]),
     ("Allocation.refit_every", 0, ["Allocation.refit_window"]),
     ("Optimizer.schedule", "constant", ["Optimizer.decay_steps", "Optimizer.final_rate_ratio"]),
     ("Run.eval_temperature", 0, ["Run.eval_samples"]),
@@ -24,14 +19,9 @@ def idle_settings(config: Config, objects: Objects = NO_OBJECTS) -> dict[str, st
     given, allocation = config.bindings(), config.allocation
     # The default advantage follows the objective's name.
     defaults = Config.from_bindings({"Objective.name": config.objective.name}).bindings()
-    kind = allocation.allocator_class()
-    read = ["strategy", "options", *allocation.taken_settings(kind)]
-    if allocation.strategy not in WITH_OWN_BASELINES:
-        read.append("min_group")  # by the log's accuracy
-    unread = [f"Allocation.{name}" for name in vars(allocation) if name not in read]
-    switches = [("Allocation.strategy", allocation.strategy, unread), *_SWITCHES]
-    if objects.allocator is not None:  # the strategy is not in force, and so switches nothing off
-        switches = [switch for switch in switches if switch[0] != "Allocation.strategy"]
+    switches = list(_SWITCHES)
+    if objects.allocator is None:  # or else the strategy is not in force
+        switches.insert(0, ("Allocation.strategy", allocation.strategy, _unread(allocation)))
     if not config.objective.skips_rollouts:
         cause = "Objective.kl" if config.objective.kl else "Objective.name"
         switches.append((cause, given[cause], ["Objective.skip_below"]))
@@ -45,6 +35,19 @@ def idle_settings(config: Config, objects: Objects = NO_OBJECTS) -> dict[str, st
         for name in names
         if given[switch] == off and given[name] != defaults[name]
     }
-    if objects.advantage and not objects.allocator and allocation.strategy in WITH_OWN_BASELINES:
+    if objects.advantage and not objects.allocator and allocation.allocator_class().gives_baselines:
         idle["advantage"] = f"Allocation.strategy = {allocation.strategy!r}"
     return idle
+
+
+def _unread(allocation: Allocation) -> list[str]:
+    """The settings that have no effect under its strategy."""
+    kind = allocation.allocator_class()
+    read, unread = ["strategy", "options", *allocation.taken_settings(kind)], []
+    if kind.gives_baselines:
+        unread += ["Objective.advantage", "Objective.weighting"]
+    else:
+        read.append("min_group")  # by the log's accuracy
+    if kind.gives_chances:
+        unread.append("Objective.skip_below")
+    return unread + [f"Allocation.{name}" for name in vars(allocation) if name not in read]

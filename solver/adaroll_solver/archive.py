@@ -7,7 +7,7 @@ import json
 import os
 import uuid
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
@@ -85,3 +85,11 @@ class Format(NamedTuple):
             if whole_number("format_version", header["format_version"], 1) > self.version:
                 raise _NewerFormat(header["format_version"])
             return unpack(header, array)
+
+
+def read_state(names: Iterable[str], array: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
+    """For an `Unpack` whose file holds an allocator's state."""
+    state = {name: array(name) for name in names}
+    if not all(np.isfinite(values).all() for values in state.values()):
+        raise ValueError("it holds numbers that are not finite")
+    return state

@@ -40,8 +40,7 @@ def fit_prior(successes: ArrayLike, attempts: ArrayLike, *, components: int = 1)
     """
     from scipy import optimize  # slow to import, and solving needs none of it
 
-    if whole_number("components", components, 1) > MOST_COMPONENTS:
-        raise InputError(f"components must be at most {MOST_COMPONENTS}, not {components}")
+    components = whole_number("components", components, 1, MOST_COMPONENTS)
     outcomes, share = _distinct_outcomes(successes, attempts)
     bounds = [(-20, 20)] * components + [tuple(np.log(SHAPE_RANGE))] * 2 * components
     means = (np.arange(components) + 0.5) / components

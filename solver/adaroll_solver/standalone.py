@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from adaroll_solver.allocation.curriculum import DEFAULT_FOCUS, CurriculumAllocator, beliefs_of
-from adaroll_solver.allocation.protocol import Outcomes, Tally, TrainingSet
-from adaroll_solver.archive import Format
+from adaroll_solver.allocation.driver import AllocatorStep, initial_state, layout_of
+from adaroll_solver.allocation.protocol import Outcomes, TrainingSet
+from adaroll_solver.archive import Format, read_state
 from adaroll_solver.arguments import from_torch, numbers, whole_number
 from adaroll_solver.errors import InputError
 
@@ -80,7 +81,7 @@ class Curriculum:
             float(rollout_tokens),
         )
         self._allocator = CurriculumAllocator(batch_size=self.budget, group_size=1, focus=focus)
-        self._state, self.steps = self._allocator.init(self._questions), 0
+        self._state, self.steps = initial_state(self._allocator, self._questions), 0
 
     def __repr__(self) -> str:
         return (
@@ -108,17 +109,15 @@ class Curriculum:
         Raises:
             ValueError: if `roll_out` returns any other value, or the wrong number of them.
         """
-        tally = Tally(self.num_questions, self.steps + 1)
-        state = self._allocator.plan(self._state, self._questions, tally)
-        group_id = self._allocator.choose(state, self._questions, tally, self.budget)
-        rewards = _checked_rewards(roll_out(tally.questions[group_id]), self.budget)
+        step = AllocatorStep(self._allocator, self._state, self._questions, self.steps + 1)
+        group_id = step.choose(step.tally, self.budget)
+        questions = step.tally.questions[group_id]
+        rewards = _checked_rewards(roll_out(questions.copy()), self.budget)
         lengths = np.full(self.budget, self._questions.rollout_tokens)
-        self._state, feedback = self._allocator.update(
-            state, self._questions, tally, Outcomes(group_id, rewards, rewards, lengths)
-        )
-        self.steps = tally.step
+        self._state, feedback = step.finish(Outcomes(group_id, rewards, rewards, lengths))
+        self.steps += 1
         advantages = np.nan_to_num(rewards - np.asarray(feedback.baselines))
-        return CurriculumBatch(tally.questions[group_id], rewards, advantages, feedback.metrics)
+        return CurriculumBatch(questions, rewards, advantages, feedback.metrics)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the curriculum to one file at exactly `path`, atomically. `load` reads it."""
@@ -143,11 +142,9 @@ class Curriculum:
         def unpack(header: dict[str, Any], array: Callable[[str], np.ndarray]) -> Any:
             loaded = cls(**header["settings"], prompt_tokens=array("prompt_tokens"))
             loaded.steps = whole_number("steps", header["steps"], 0)
-            for name, blank in loaded._state.items():
-                loaded._state[name] = stored = array(name)
-                alike = (stored.shape, stored.dtype) == (blank.shape, blank.dtype)
-                if not alike or not np.isfinite(stored).all():
-                    raise InputError(f"its array {name!r} does not fit its settings")
+            blank, loaded._state = loaded._state, read_state(loaded._state, array)
+            if layout_of(loaded._state) != layout_of(blank):
+                raise InputError("its arrays do not fit its settings")
             return loaded
 
         return FORMAT.read(path, unpack)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adaroll_solver.allocation.curriculum import LARGEST_FOCUS
+from adaroll_solver.allocation.driver import layout_of
 from adaroll_solver.allocation.protocol import State
-from adaroll_solver.archive import Format
+from adaroll_solver.archive import Format, read_state
 from adaroll_solver.arguments import numbers, whole_number
 from adaroll_solver.errors import InputError
 from adaroll_trl.strategies import CurriculumStrategy, Strategy
@@ -30,7 +31,7 @@ class Saved(NamedTuple):
     fingerprint: str
     steps: int
     state: State
-    focus: float | None  # of a curriculum
+    focus: float  # of a curriculum, and otherwise 0
 
 
 def save(strategy: Strategy, folder: Path) -> None:
@@ -66,28 +67,22 @@ def restore(strategy: Strategy, saved: Saved) -> None:
         strategy.start_afresh()
         return
     strategy.state, strategy.steps = saved.state, saved.steps
-    if isinstance(strategy, CurriculumStrategy) and saved.focus is not None:
-        strategy.inherit_focus(saved.focus)
+    if isinstance(strategy, CurriculumStrategy) and "focus" not in strategy.given:
+        strategy.allocator.focus = saved.focus
 
 
 def _mismatch(strategy: Strategy, saved: Saved) -> str:
     if saved.fingerprint != strategy.fingerprint:
         return "holds beliefs about another train_dataset, or its rows in another order"
-    if _layout(saved.state) != _layout(strategy.state):
+    if layout_of(saved.state) != layout_of(strategy.state):
         return "was saved with other strategy_kwargs, or another generation_batch_size"
     return ""
 
 
 def _unpack(path: Path, header: dict[str, Any], array: Callable[[str], np.ndarray]) -> Saved:
-    state = {name: array(name) for name in header["arrays"]}
-    if not all(np.isfinite(values).all() for values in state.values()):
-        raise InputError("it holds numbers that are not finite")
-    steps, focus = whole_number("steps", header["steps"], 0), None
+    state = read_state(header["arrays"], array)
+    steps, focus = whole_number("steps", header["steps"], 0), 0.0
     if header["strategy"] == CurriculumStrategy.name:
         focus = FOCUS_OF_VERSION_1 if header["format_version"] == 1 else header["focus"]
         focus = float(numbers("focus", focus, shape=(), at_most=LARGEST_FOCUS))
     return Saved(path, str(header["strategy"]), header["fingerprint"], steps, state, focus)
-
-
-def _layout(state: State) -> dict[str, object]:
-    return {name: (values.shape, values.dtype) for name, values in state.items()}

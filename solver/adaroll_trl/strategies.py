@@ -1,6 +1,5 @@
-"""What the trainer asks of a strategy, and the curriculum and AdaRoll fitted to TRL."""
+"""The allocators, fitted to TRL: which rows a step asks, and what their advantages are."""
 
-import abc
 import hashlib
 import json
 import logging
@@ -12,43 +11,58 @@ from accelerate.utils import gather_object
 from datasets import Dataset
 from trl import GRPOConfig
 
-from adaroll_solver import Allocator, Feedback, Outcomes, Tally, TrainingSet
+from adaroll_solver import Allocator, Feedback, Outcomes, TrainingSet
 from adaroll_solver.allocation.adaroll import AdaRoll
-from adaroll_solver.allocation.curriculum import CurriculumAllocator, beliefs_of
-from adaroll_solver.allocation.protocol import State
+from adaroll_solver.allocation.auto import Auto
+from adaroll_solver.allocation.curriculum import CurriculumAllocator
+from adaroll_solver.allocation.driver import AllocatorStep, initial_state
+from adaroll_solver.allocation.recent import Recent
+from adaroll_solver.allocation.until_solved import UntilSolved
 from adaroll_solver.errors import InputError, check_name
 from adaroll_trl.replies import Replies
-from adaroll_trl.scores import Scores
+from adaroll_trl.rewards import StepRewards
 
 logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 FINGERPRINTED_ROWS = 256
+LOSSES_BY_OWN_LENGTH = ("grpo", "sapo")
 
 
-class Strategy(abc.ABC):
-    """An allocator and its state. A step calls `plan`, `choose` for each wave, and `finish`."""
+class Strategy:
+    """An allocator and its state. A step calls `plan`, `rows` and, after sampling, `finish`.
+
+    By default its own rows replace TRL's batch, and the advantage is reward − baseline.
+    """
 
     name: ClassVar[str]
     allocator_class: ClassVar[type[Allocator]]
     settings: ClassVar[tuple[str, ...]]  # the allocator's arguments that `strategy_kwargs` may hold
+    defaults: ClassVar[dict[str, Any]] = {}  # where they differ from the allocator's
+    chooses_rows = True
+    explanation = ""  # the last step's rule and its reason, if the strategy chooses one
 
     def __init__(
-        self, args: GRPOConfig, num_questions: int, given: Mapping[str, Any], tokens: float = 1.0
+        self, args: GRPOConfig, dataset: Any, given: Mapping[str, Any], obstacle: str
     ) -> None:
         for setting in given:
             check_name(f"a key of strategy_kwargs for {self.name!r}", setting, self.settings)
+        self._args, self._dataset, self.given = args, dataset, given
         self.allocator = self.allocator_class(
             batch_size=args.generation_batch_size // args.num_generations,
             group_size=args.num_generations,
-            **given,
+            **{**self.defaults, **given},
         )
-        self._questions = TrainingSet(num_questions, args.seed, rollout_tokens=tokens)
+        # A question that is not remembered is known only by its place in TRL's batch.
+        size, self.fingerprint = self.allocator.batch_size, ""
+        if obstacle:
+            self.rule_out(obstacle)
+        elif self.chooses_rows:
+            size, self.fingerprint = len(dataset), _fingerprint(dataset)
+        tokens = max((args.max_completion_length or 0) / 2, 1)
+        self._questions = TrainingSet(size, args.seed, rollout_tokens=tokens)
+        self._prepare()
         self.start_afresh()
-        self._planned = self.state  # a step that fails leaves `state` as it was
-        self.wave_size = self.allocator.max_in_flight
-        self.fingerprint = ""  # of the questions that the state describes
-        self.explanation = ""  # the last step's rule and its reason, if the strategy chooses one
 
     @property
     def reads_replies(self) -> bool:
@@ -60,98 +74,115 @@ class Strategy(abc.ABC):
         raise InputError(f"strategy={self.name!r} cannot be used, because {cause}.")
 
     def start_afresh(self) -> None:
-        self.state: State = self.allocator.init(self._questions)
-        self.steps = 0
+        self.state, self.steps = initial_state(self.allocator, self._questions), 0
 
-    @abc.abstractmethod
-    def plan(self, batch: list[Row]) -> tuple[Tally, list[Row]]:
-        """The step's groups and the row of each, given this process's part of TRL's own batch."""
+    def plan(self) -> AllocatorStep:
+        return AllocatorStep(self.allocator, self.state, self._questions, self.steps + 1)
 
-    def choose(self, tally: Tally, count: int) -> np.ndarray:
-        """The groups of the next wave. A question's rollouts are adjacent, as they are in TRL."""
-        return np.sort(self.allocator.choose(self._planned, self._questions, tally, count))
+    def rows(self, step: AllocatorStep, batch: list[Row]) -> list[Row]:
+        """Each group's row, given this process's part of TRL's own batch."""
+        columns = self._dataset[step.tally.questions.tolist()]
+        # TRL's rows have only the columns that remove_unused_columns has left.
+        return [{name: columns[name][i] for name in batch[0]} for i in range(len(step.tally))]
 
-    @abc.abstractmethod
     def finish(
-        self, tally: Tally, group_id: np.ndarray, scores: Scores, replies: Replies
+        self, step: AllocatorStep, group_id: np.ndarray, rewards: StepRewards, replies: Replies
     ) -> tuple[np.ndarray, dict[str, float]]:
         """Learns from the step. Returns each rollout's advantage [N], and figures for the log."""
+        feedback, advantages = self._update(step, group_id, rewards, replies), rewards.total
+        advantages[np.argsort(group_id, kind="stable")] -= np.asarray(feedback.baselines)
+        if feedback.usual_tokens and self._args.loss_type in LOSSES_BY_OWN_LENGTH:
+            advantages *= replies.tokens / feedback.usual_tokens  # cancels the loss's division
+        return np.nan_to_num(advantages), _loggable(self._report(feedback, replies))
 
-    def pass_rates(self) -> np.ndarray:
-        raise AttributeError(
-            f'Only strategy="curriculum" estimates pass rates, and this is "{self.name}"'
-        )
-
-    def _plan(self, state: State) -> Tally:
-        tally = Tally(self._questions.size, self.steps + 1)
-        self._planned = self.allocator.plan(state, self._questions, tally)
-        return tally
+    def _prepare(self) -> None:
+        """Meets the options that only this strategy minds."""
 
     def _update(
-        self, tally: Tally, group_id: np.ndarray, scores: Scores, replies: Replies
+        self, step: AllocatorStep, group_id: np.ndarray, rewards: StepRewards, replies: Replies
     ) -> Feedback:
         """The feedback's arrays are ordered by group."""
         order = np.argsort(group_id, kind="stable")
-        columns = (group_id, scores.success, scores.reward, replies.tokens)
-        logprobs = None if replies.logprobs is None else replies.logprobs[order]
-        outcomes = Outcomes._make([*(x[order] for x in columns), logprobs])
-        self.state, feedback = self.allocator.update(
-            self._planned, self._questions, tally, outcomes
-        )
-        self.steps = tally.step
+        columns = (group_id, rewards.success, rewards.total, *replies)
+        outcomes = Outcomes._make(None if x is None else x[order] for x in columns)
+        self.state, feedback = step.finish(outcomes)
+        self.steps += 1
         return feedback
+
+    def _report(self, feedback: Feedback, replies: Replies) -> Mapping[str, Any]:
+        return feedback.metrics
+
+
+class UntilSolvedStrategy(Strategy):
+    """Asks the rows of a shuffled order of its own, each until it is solved."""
+
+    name = "until_solved"
+    allocator_class: ClassVar[type[Allocator]] = UntilSolved
+    settings: ClassVar[tuple[str, ...]] = ("waves", "give_up_after")
+    # TRL computes the prompt for every rollout, so more waves would share nothing.
+    defaults: ClassVar[dict[str, Any]] = {"waves": 1}
+
+    @property
+    def reads_replies(self) -> bool:
+        return True
+
+    def _report(self, feedback: Feedback, replies: Replies) -> Mapping[str, Any]:
+        entropy = None if replies.logprobs is None else Recent.of(self.state).free_entropy
+        until_solved = int(feedback.baselines is not None)
+        return {**feedback.metrics, "until_solved": until_solved, "free_entropy": entropy}
+
+
+class AutoStrategy(UntilSolvedStrategy):
+    """Samples until solved when `Auto` says so. In the other steps it only watches TRL."""
+
+    name, allocator_class, settings = "auto", Auto, ("waves",)
+    allocator: Auto
+
+    @property
+    def follows_trl(self) -> bool:
+        """Whether the next step is plain GRPO."""
+        return not isinstance(self.allocator.in_charge(self.state), UntilSolved)
+
+    @property
+    def reads_replies(self) -> bool:
+        return not (self.allocator.groups_needed or self.state["graded"][0])
+
+    def rule_out(self, cause: str) -> None:
+        self.allocator.groups_needed = self.allocator.groups_needed or cause
+
+    def watch(self, rewards: StepRewards, replies: Replies) -> dict[str, float]:
+        """Learns from a step of TRL's own, and returns figures for the log."""
+        group_size = self.allocator.group_size
+        group_id = np.arange(len(replies.tokens)) // group_size
+        if reason := self.allocator.groups_needed:
+            feedback = Feedback(metrics={"allocator_reason": reason})
+        else:
+            feedback = self._update(self.plan(), group_id, rewards, replies)
+        sizes = {"questions": int(group_id[-1]) + 1, "largest_group": group_size}
+        return _loggable({**sizes, **self._report(feedback, replies)})
+
+    def _report(self, feedback: Feedback, replies: Replies) -> Mapping[str, Any]:
+        figures = super()._report(feedback, replies)
+        rules = ("follows plain GRPO", "samples each question until it is solved")
+        rule, reason = rules[figures["until_solved"]], figures["allocator_reason"]
+        self.explanation = f"{rule}, because {reason}"
+        return figures
 
 
 class CurriculumStrategy(Strategy):
-    """Replaces TRL's batch with rows of its own choice. The advantage is reward − belief."""
+    """Asks the rows that its beliefs choose, and takes the baselines from them."""
 
     name, allocator_class, settings = "curriculum", CurriculumAllocator, ("focus",)
     allocator: CurriculumAllocator
 
-    def __init__(self, args: GRPOConfig, dataset: Any, given: Mapping[str, Any]) -> None:
-        if not isinstance(dataset, Dataset):
-            raise InputError(
-                "The curriculum chooses rows by their index, so train_dataset must be a Dataset "
-                'and not an IterableDataset. strategy="adaroll" takes either.'
-            )
-        for option, value in (
-            ("multi_objective_aggregation", "normalize_then_sum"),
-            ("scale_rewards", "batch"),
-        ):
-            if getattr(args, option) == value:
-                raise InputError(
-                    f"The curriculum cannot honour {option}={value!r}. Its advantage is the reward "
-                    "minus a baseline from earlier steps, which need not be small when the step's "
-                    'standard deviation is. Leave that option out, or use strategy="adaroll".'
-                )
-        if args.scale_rewards == "group":  # TRL's default, and so it cannot be refused
+    def _prepare(self) -> None:
+        if self._args.scale_rewards == "group":  # TRL's default, and so it cannot be refused
             logger.warning(
                 "The curriculum's groups are mostly single rollouts, so advantages are not divided "
                 'by a standard deviation. Set scale_rewards="none" to say that you expect this.'
             )
-        if not args.shuffle_dataset:
+        if not self._args.shuffle_dataset:
             logger.warning("The curriculum chooses its own order, despite shuffle_dataset=False.")
-        super().__init__(args, len(dataset), given)
-        self._dataset, self.fingerprint = dataset, fingerprint_of(dataset)
-        self._has_own_focus = "focus" in given
-
-    def inherit_focus(self, focus: float) -> None:
-        if not self._has_own_focus:
-            self.allocator.focus = focus
-
-    def plan(self, batch: list[Row]) -> tuple[Tally, list[Row]]:
-        tally = self._plan(self.state)
-        return tally, rows_at(self._dataset, tally.questions, batch[0])
-
-    def finish(
-        self, tally: Tally, group_id: np.ndarray, scores: Scores, replies: Replies
-    ) -> tuple[np.ndarray, dict[str, float]]:
-        feedback = self._update(tally, group_id, scores, replies)
-        baselines = np.asarray(feedback.baselines)  # one wave is already ordered by group
-        return np.nan_to_num(scores.reward - baselines), figures_of(feedback.metrics)
-
-    def pass_rates(self) -> np.ndarray:
-        return beliefs_of(self.state).posterior(self.steps)[0]
 
 
 class AdaRollStrategy(Strategy):
@@ -162,48 +193,43 @@ class AdaRollStrategy(Strategy):
         *("min_group", "max_group", "waves", "utility", "prior", "block_size"),
         *("refit_every", "refit_window"),
     )
+    chooses_rows = False
+    allocator: AdaRoll
 
-    def __init__(self, args: GRPOConfig, dataset: Any, given: Mapping[str, Any]) -> None:
-        if args.scale_rewards not in ("group", "batch", "none"):
-            raise InputError(f"scale_rewards cannot be {args.scale_rewards!r}")
-        if given.get("min_group", 2) < 1:
-            raise InputError("min_group must be 1 or more, so that each of TRL's rows is asked")
-        # No question is remembered, so each is known only by its place in TRL's batch.
-        super().__init__(args, args.generation_batch_size // args.num_generations, given)
-        self._scale, self._aggregation = args.scale_rewards, args.multi_objective_aggregation
-        assert isinstance(self.allocator, AdaRoll)
-        if self.allocator.policy.method == "uniform" and self.allocator.policy.exact:
-            self.wave_size = self.allocator.budget  # no reward could change a choice
-
-    def plan(self, batch: list[Row]) -> tuple[Tally, list[Row]]:
-        self._planned, group_size = self.state, self.allocator.group_size
-        tally = Tally(self._questions.size, self.steps + 1)
-        tally.open(np.arange(self._questions.size), group_size)
-        return tally, gather_object(batch)[::group_size]
+    def rows(self, step: AllocatorStep, batch: list[Row]) -> list[Row]:
+        return gather_object(batch)[:: self.allocator.group_size]
 
     def finish(
-        self, tally: Tally, group_id: np.ndarray, scores: Scores, replies: Replies
+        self, step: AllocatorStep, group_id: np.ndarray, rewards: StepRewards, replies: Replies
     ) -> tuple[np.ndarray, dict[str, float]]:
-        self._update(tally, group_id, scores, replies)
-        advantages = scores.group_advantages(group_id, self._scale, self._aggregation)
+        self._update(step, group_id, rewards, replies)
+        scale, aggregation = self._args.scale_rewards, self._args.multi_objective_aggregation
+        advantages = rewards.group_advantages(group_id, scale, aggregation)
         # Each question counts the same, as in GRPO. A positive factor on an advantage is a factor
         # on its rollout's term in each of TRL's losses.
-        weights = self.allocator.group_size / tally.sizes[group_id]
-        return advantages * weights, {"frac_reward_zero_std": scores.share_without_spread(group_id)}
+        advantages *= self.allocator.group_size / step.tally.sizes[group_id]
+        return advantages, {"frac_reward_zero_std": rewards.share_without_spread(group_id)}
+
+    def _prepare(self) -> None:
+        if self._args.scale_rewards not in ("group", "batch", "none"):
+            raise InputError(f"scale_rewards cannot be {self._args.scale_rewards!r}")
+        policy = self.allocator.policy
+        if policy.min_group < 1:
+            raise InputError("min_group must be 1 or more, so that each of TRL's rows is asked")
+        if policy.method == "uniform" and policy.exact:  # no reward could change a choice
+            self.allocator.max_in_flight = self.allocator.budget
 
 
-def rows_at(dataset: Dataset, places: np.ndarray, like: Row) -> list[Row]:
-    """With the columns of `like`, which are those that remove_unused_columns has left."""
-    columns = dataset[places.tolist()]
-    return [{name: columns[name][i] for name in like} for i in range(len(places))]
+STRATEGIES: dict[str, type[Strategy]] = {
+    x.name: x for x in (AutoStrategy, UntilSolvedStrategy, CurriculumStrategy, AdaRollStrategy)
+}
 
 
-def figures_of(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """An allocator's metrics that TRL can log."""
+def _loggable(metrics: Mapping[str, Any]) -> dict[str, float]:
     return {f"adaroll/{name}": x for name, x in metrics.items() if isinstance(x, int | float)}
 
 
-def fingerprint_of(dataset: Dataset) -> str:
+def _fingerprint(dataset: Dataset) -> str:
     """Of the size, and of evenly spaced prompts. Reading every row could mean decoding images."""
     places = np.unique(np.linspace(0, len(dataset) - 1, FINGERPRINTED_ROWS).astype(int))
     prompts = dataset[places.tolist()].get("prompt")

@@ -15,21 +15,14 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from trl import GRPOTrainer
 
 from adaroll_solver import Tally
+from adaroll_solver.allocation.curriculum import beliefs_of
 from adaroll_solver.errors import InputError, check_name
 from adaroll_trl import checkpoint, obstacles, waves
 from adaroll_trl.replies import Replies, measure
-from adaroll_trl.scores import Scores
-from adaroll_trl.strategies import AdaRollStrategy, CurriculumStrategy, Row, Strategy
-from adaroll_trl.until_solved import AutoStrategy, UntilSolvedStrategy
+from adaroll_trl.rewards import StepRewards
+from adaroll_trl.strategies import STRATEGIES, AutoStrategy, Row, UntilSolvedStrategy
 
 logger = logging.getLogger(__name__)
-
-STRATEGIES: dict[str, type[UntilSolvedStrategy | CurriculumStrategy | AdaRollStrategy]] = {
-    "auto": AutoStrategy,
-    "until_solved": UntilSolvedStrategy,
-    "curriculum": CurriculumStrategy,
-    "adaroll": AdaRollStrategy,
-}
 
 
 class AdaRollTrainer(GRPOTrainer):
@@ -73,8 +66,8 @@ class AdaRollTrainer(GRPOTrainer):
             )
         given = inspect.signature(GRPOTrainer).bind(*args, **kwargs).arguments
         # TRL would let an environment make up the prompts.
-        self._has_questions = given.get("train_dataset") is not None
-        if not self._has_questions and name != "auto":
+        self._has_rows = given.get("train_dataset") is not None
+        if not self._has_rows and name != "auto":
             raise InputError("train_dataset is needed: rollouts are allocated among its rows")
         super().__init__(*args, **kwargs)
         names = self.reward_func_names
@@ -90,43 +83,50 @@ class AdaRollTrainer(GRPOTrainer):
     @property
     def pass_rates(self) -> np.ndarray:
         """The curriculum's estimate of the pass rate of each row of `train_dataset`."""
-        return self._strategy.pass_rates()
+        strategy = self._strategy
+        if strategy.name != "curriculum":
+            raise AttributeError(
+                f'Only strategy="curriculum" estimates pass rates, and this is "{strategy.name}"'
+            )
+        return beliefs_of(strategy.state).posterior(strategy.steps)[0]
 
     def _generate_and_score_completions(self, inputs: list[Row]) -> dict[str, Any]:
         if not self.model.training:
             return super()._generate_and_score_completions(inputs)
         strategy, processes = self._strategy, self.accelerator.num_processes
-        budget = strategy.allocator.budget
-        if len(inputs) * processes != budget:
+        given, budget = len(inputs) * processes, strategy.allocator.budget
+        if given != budget:
             strategy.rule_out(
-                f"the data loader gave {len(inputs) * processes} rows, but generation_batch_size "
-                f"is {budget}, as happens with accelerator_config's split_batches"
+                f"the data loader gave {given} rows, but generation_batch_size is {budget}, "
+                "as happens with accelerator_config's split_batches"
             )
         if isinstance(strategy, AutoStrategy) and strategy.follows_trl:
             batch = super()._generate_and_score_completions(inputs)
-            scores, is_own = self._scores(self._latest_rewards), self._own(len(inputs) * processes)
-            self._log_figures(strategy.watch(scores, self._replies(batch, is_own, scores)))
+            rewards, is_own = self._rewards(self._latest_rewards), self._own(given)
+            self._log_figures(strategy.watch(rewards, self._replies(batch, is_own, rewards)))
             return batch
 
         # Every process sees all the rewards, and so makes the same choices.
-        tally, rows = strategy.plan(inputs)
+        step = strategy.plan()
+        tally, rows = step.tally, strategy.rows(step, inputs)
         # TRL's collectives need the same number of rollouts in every process.
-        wave_size = processes * math.ceil(strategy.wave_size / processes)
+        wave_size = processes * math.ceil(step.rule.max_in_flight / processes)
         done: list[waves.Wave] = []
         for spent in range(0, budget, wave_size):
-            groups = strategy.choose(tally, min(wave_size, budget - spent))
+            # A question's rollouts are adjacent, as they are in TRL.
+            groups = np.sort(step.choose(tally, min(wave_size, budget - spent)))
             done.append(wave := self._roll_out(groups, rows))
-            for group, success in zip(groups, self._scores(wave.rewards).success, strict=True):
+            for group, success in zip(groups, self._rewards(wave.rewards).success, strict=True):
                 tally.start(group)
                 tally.finish(group, success)
 
-        step = waves.join(done, self._tokenizer.pad_token_id)
-        scores = self._scores(step.rewards)
-        replies = self._replies(step.batch, step.is_own, scores)
-        advantages, metrics = strategy.finish(tally, step.group_id, scores, replies)
-        self._log_step(tally, scores, advantages, step.metrics | metrics)
-        own = step.batch["advantages"].new_tensor(advantages[step.is_own])
-        return step.batch | {"advantages": own}
+        whole = waves.join(done, self._tokenizer.pad_token_id)
+        rewards = self._rewards(whole.rewards)
+        replies = self._replies(whole.batch, whole.is_own, rewards)
+        advantages, metrics = strategy.finish(step, whole.group_id, rewards, replies)
+        self._log_step(tally, rewards, advantages, whole.metrics | metrics)
+        own = whole.batch["advantages"].new_tensor(advantages[whole.is_own])
+        return whole.batch | {"advantages": own}
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """TRL keeps only the advantages, and the allocator needs the rewards."""
@@ -155,28 +155,22 @@ class AdaRollTrainer(GRPOTrainer):
         checkpoint.restore(self._strategy, saved)
 
     def _adopt(self, name: str) -> None:
-        kind, given = STRATEGIES[name], (self.args, self.train_dataset, self._settings)
+        obstacle = obstacles.obstacle(self, name, has_rows=self._has_rows)
+        self._strategy = STRATEGIES[name](self.args, self.train_dataset, self._settings, obstacle)
         self._success_column = 0
-        self._strategy: Strategy
-        if issubclass(kind, UntilSolvedStrategy):
-            cause = "" if self._has_questions else "there is no train_dataset"
-            self._strategy = kind(*given, cause or obstacles.obstacle(self, is_auto=name == "auto"))
-            self._success_column = int(np.argmax(self.reward_weights.numpy(force=True) != 0))
-        else:
-            self._strategy = kind(*given)
-            if obstacles.seeds_each_request(self):
-                self._strategy.rule_out(obstacles.SEED)
         if self._success is not None:
             self._success_column = self.reward_func_names.index(self._success)
+        elif isinstance(self._strategy, UntilSolvedStrategy):
+            self._success_column = int(np.argmax(self.reward_weights.numpy(force=True) != 0))
 
     def _own(self, count: int) -> np.ndarray:
         """Marks this process's share of `count` rollouts."""
         share = count // self.accelerator.num_processes
         return np.arange(count) // share == self.accelerator.process_index
 
-    def _replies(self, batch: dict[str, Any], is_own: np.ndarray, scores: Scores) -> Replies:
+    def _replies(self, batch: dict[str, Any], is_own: np.ndarray, rewards: StepRewards) -> Replies:
         if self._strategy.reads_replies:
-            return measure(self, batch, is_own, scores.success == 1)
+            return measure(self, batch, is_own, rewards.success == 1)
         # Lengths then only price a prompt that a group shares, and TRL shares none.
         return Replies(np.ones(len(is_own)), None)
 
@@ -200,20 +194,20 @@ class AdaRollTrainer(GRPOTrainer):
         del figures["frac_reward_zero_std"]  # always 1 in groups of one
         return waves.Wave(groups, self._latest_rewards, is_own, batch, figures)
 
-    def _scores(self, by_function: np.ndarray) -> Scores:
-        return Scores(by_function, self.reward_weights.numpy(force=True), self._success_column)
+    def _rewards(self, by_function: np.ndarray) -> StepRewards:
+        return StepRewards(by_function, self.reward_weights.numpy(force=True), self._success_column)
 
     def _log_step(
-        self, tally: Tally, scores: Scores, advantages: np.ndarray, metrics: dict[str, float]
+        self, tally: Tally, rewards: StepRewards, advantages: np.ndarray, metrics: dict[str, float]
     ) -> None:
-        metrics = metrics | scores.metrics(self.reward_func_names)
+        metrics = metrics | rewards.metrics(self.reward_func_names)
         metrics["adaroll/questions"] = int(np.count_nonzero(tally.sizes))
         metrics["adaroll/largest_group"] = int(tally.sizes.max())
         self._metrics["train"].pop("num_tokens", None)  # a running total, which TRL never averages
         self._log_figures(metrics)
         # The table of completions holds one step, so these push out the groups of one's zeros.
         self._logs["advantages"].extend(advantages.tolist())
-        if not self._has_doubted_success and scores.success_tells_nothing():
+        if not self._has_doubted_success and rewards.success_tells_nothing():
             self._has_doubted_success = True
             logger.warning(
                 "The reward %r varies, but its values in this step are all on one side of 1. "

@@ -2,14 +2,8 @@
 
 import numpy as np
 
-from adaroll_solver.allocation.protocol import (
-    Allocator,
-    Feedback,
-    Outcomes,
-    State,
-    Tally,
-    TrainingSet,
-)
+from adaroll_solver import Allocator, Feedback, Outcomes, Tally, TrainingSet
+from adaroll_solver.allocation.protocol import State
 from adaroll_solver.allocation.recent import Recent
 from adaroll_solver.allocation.uniform import Uniform
 from adaroll_solver.allocation.until_solved import UntilSolved, failures_before

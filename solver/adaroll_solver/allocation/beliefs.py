@@ -83,10 +83,6 @@ class Beliefs:
         mean /= strength
         return mean, strength
 
-    def mean_rewards(self, step: int) -> np.ndarray:
-        """[Q], each question's expected reward at `step`."""
-        return self._mean_reward(self._faded(np.arange(len(self.visited)), step))
-
     def baselines(self, step: int, questions: np.ndarray, outcomes: Outcomes) -> np.ndarray:
         """[N]: a rollout's expected reward, given all but its own outcome.
 

@@ -4,15 +4,9 @@ import dataclasses
 
 import numpy as np
 
+from adaroll_solver import Allocator, Feedback, Outcomes, Tally, TrainingSet
 from adaroll_solver.allocation.beliefs import Beliefs
-from adaroll_solver.allocation.protocol import (
-    Allocator,
-    Feedback,
-    Outcomes,
-    State,
-    Tally,
-    TrainingSet,
-)
+from adaroll_solver.allocation.protocol import State
 from adaroll_solver.allocation.sizing import DEFAULT_NOISE_RATIO, LARGEST_VISIT, visit_sizes
 from adaroll_solver.arguments import numbers
 
@@ -32,6 +26,8 @@ class CurriculumAllocator(Allocator):
     earned 1. So each comes round at its own pace, and none starves. All sizes are fixed before
     sampling, which is what lets a rollout's siblings serve in its baseline without bias.
     """
+
+    gives_baselines = True
 
     def __init__(
         self,
@@ -90,13 +86,9 @@ class CurriculumAllocator(Allocator):
         length, rate = state["rollout_tokens"], max(LENGTH_RATE, 1 / tally.step)
         length = length + rate * (outcomes.tokens.mean() - length)
         metrics = _metrics(beliefs, tally.step, outcomes.reward - baselines)
-        ungraded, unheard = (
-            state["ungraded"].copy(),
-            np.bincount(outcomes.group_id, ~np.isnan(outcomes.success)) == 0,
-        )
-        ungraded[tally.questions] = unheard * np.minimum(
-            ungraded[tally.questions] + 1, MOST_HALVINGS
-        )
+        unheard = np.bincount(outcomes.group_id, ~np.isnan(outcomes.success)) == 0
+        ungraded, asked = state["ungraded"].copy(), tally.questions
+        ungraded[asked] = unheard * np.minimum(ungraded[asked] + 1, MOST_HALVINGS)
         changed = vars(beliefs) | {"rollout_tokens": length, "ungraded": ungraded}
         return state | changed, Feedback(baselines, None, metrics)
 

@@ -5,14 +5,8 @@ from typing import NoReturn
 
 import numpy as np
 
-from adaroll_solver.allocation.protocol import (
-    Allocator,
-    Feedback,
-    Outcomes,
-    State,
-    Tally,
-    TrainingSet,
-)
+from adaroll_solver import Allocator, Feedback, Outcomes, Tally, TrainingSet
+from adaroll_solver.allocation.protocol import State
 from adaroll_solver.errors import InputError
 
 
@@ -26,10 +20,17 @@ def initial_state(allocator: Allocator, questions: TrainingSet) -> State:
 
 
 class AllocatorStep:
-    """Making one plans the step. The state that it is given stays as it is."""
+    """One step, for any trainer: make it, call `choose` until it gives nothing, and `finish`.
+
+    Making one plans the step. The state that it is given stays as it is.
+
+    Attributes:
+        rule: the allocator whose attributes hold for this step.
+        tally: the step's groups. The trainer records in it each rollout's start and outcome.
+    """
 
     def __init__(self, allocator: Allocator, state: State, questions: TrainingSet, step: int):
-        self._allocator, self._questions, self._layout = allocator, questions, _layout(state)
+        self._allocator, self._questions, self._layout = allocator, questions, layout_of(state)
         self.rule = allocator.in_charge(state)
         self.tally = Tally(questions.size, step)
         self._state = allocator.plan(state, questions, self.tally)
@@ -83,11 +84,11 @@ class AllocatorStep:
         return state, feedback._replace(metrics=json.loads(text), **arrays)  # type: ignore[arg-type]
 
     def _check_state(self, method: object, state: object) -> None:
-        if _layout(state) != self._layout:
+        if layout_of(state) != self._layout:
             _refuse(
                 method,
                 f"a state with the names, shapes and types that init gave, {self._layout}, "
-                f"not {_layout(state)}",
+                f"not {layout_of(state)}",
             )
 
 
@@ -101,7 +102,8 @@ def _can_be_saved(entry: tuple[object, object]) -> bool:
     )
 
 
-def _layout(state: object) -> object:
+def layout_of(state: object) -> object:
+    """The names, shapes and types of a state's arrays, which must never change."""
     if not isinstance(state, dict):
         return type(state).__name__
     return {name: f"{np.asarray(x).dtype}{list(np.shape(x))}" for name, x in state.items()}

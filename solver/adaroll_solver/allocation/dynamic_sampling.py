@@ -2,14 +2,9 @@
 
 import numpy as np
 
-from adaroll_solver.allocation.protocol import (
-    Allocator,
-    Feedback,
-    Outcomes,
-    State,
-    Tally,
-    TrainingSet,
-)
+from adaroll_solver import Allocator, Feedback, Outcomes, Tally, TrainingSet
+from adaroll_solver.allocation.protocol import MOST_ROLLOUTS, State
+from adaroll_solver.arguments import whole_number
 
 
 class DynamicSampling(Allocator):
@@ -19,6 +14,7 @@ class DynamicSampling(Allocator):
 
     def __init__(self, *, batch_size: int, group_size: int, max_draws: int = 4) -> None:
         super().__init__(batch_size=batch_size, group_size=group_size)
+        whole_number("max_draws", max_draws, 1, MOST_ROLLOUTS // self.budget)
         self.most_groups, self.most_rollouts = batch_size * max_draws, self.budget * max_draws
 
     def plan(self, state: State, questions: TrainingSet, tally: Tally) -> State:

@@ -16,7 +16,7 @@ class Knapsack(Uniform):
         self, *, batch_size: int, group_size: int, min_group: int = 2, max_group: int | None = None
     ) -> None:
         super().__init__(batch_size=batch_size, group_size=group_size)
-        self._least, self._most = min_group, max_group or 4 * group_size
+        self._least, self._most = min_group, self._largest_group(max_group)
 
     def init(self, questions: TrainingSet) -> State:
         return {"pass_rates": np.full(questions.size, -1.0)}  # −1 until its first visit

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from adaroll_solver.arguments import numbers
 
+MOST_ROLLOUTS = 2**22  # that a built-in allocator may plan for in one step
 # A run's other streams of randomness have the numbers from 1 to 3.
 _ORDER_STREAM, _ALLOCATOR_STREAM = 0, 4
 
@@ -202,9 +203,14 @@ class Allocator:
         max_in_flight: the most rollouts that should run at once.
         draws_evenly: whether every question is equally likely to be asked. Only then do a step's
             outcomes estimate the accuracy on the training set.
+        gives_baselines: whether its feedback always has `baselines`. A group may then be a single
+            rollout, and the objective's advantage and weighting have no effect.
+        gives_chances: whether its feedback always has `chances`, which replace the objective's.
     """
 
     draws_evenly = False
+    gives_baselines = False
+    gives_chances = False
 
     def __init__(self, *, batch_size: int, group_size: int) -> None:
         self.batch_size, self.group_size = batch_size, group_size

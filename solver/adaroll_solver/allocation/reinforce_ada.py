@@ -25,7 +25,7 @@ class ReinforceAda(Uniform):
         self._round = (
             group_size if round_size is None else whole_number("round_size", round_size, 1)
         )
-        self._most = max_group or 4 * group_size
+        self._most = self._largest_group(max_group)
         self.most_rollouts = batch_size * self._most
         self.max_in_flight = batch_size * min(self._round, self._most)
 

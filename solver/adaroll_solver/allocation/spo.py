@@ -2,14 +2,8 @@
 
 import numpy as np
 
-from adaroll_solver.allocation.protocol import (
-    Allocator,
-    Feedback,
-    Outcomes,
-    State,
-    Tally,
-    TrainingSet,
-)
+from adaroll_solver import Allocator, Feedback, Outcomes, Tally, TrainingSet
+from adaroll_solver.allocation.protocol import State
 from adaroll_solver.arguments import numbers
 
 LEAST_WEIGHT = 0.05
@@ -20,6 +14,8 @@ class SingleStream(Allocator):
 
     A question's tracker is Beta(α, β) from (½, ½). A visit multiplies both by `discount`.
     """
+
+    gives_baselines = True
 
     def __init__(self, *, batch_size: int, group_size: int, discount: float = 0.875) -> None:
         super().__init__(batch_size=batch_size, group_size=group_size)

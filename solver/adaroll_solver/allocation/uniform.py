@@ -1,6 +1,7 @@
 """Plain GRPO: every question gets the same number of rollouts."""
 
-from adaroll_solver.allocation.protocol import Allocator
+from adaroll_solver.allocation.protocol import MOST_ROLLOUTS, Allocator
+from adaroll_solver.arguments import whole_number
 
 
 class Uniform(Allocator):
@@ -11,3 +12,8 @@ class Uniform(Allocator):
     def __init__(self, *, batch_size: int, group_size: int) -> None:
         super().__init__(batch_size=batch_size, group_size=group_size)
         self.most_groups = batch_size
+
+    def _largest_group(self, max_group: int | None) -> int:
+        """For a subclass whose groups can grow: `max_group`, which is 4·G by default."""
+        most = MOST_ROLLOUTS // self.batch_size
+        return whole_number("max_group", max_group or 4 * self.group_size, 1, most)

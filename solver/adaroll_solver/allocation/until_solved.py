@@ -11,19 +11,12 @@ import math
 
 import numpy as np
 
-from adaroll_solver.allocation.protocol import (
-    Allocator,
-    Feedback,
-    Outcomes,
-    State,
-    Tally,
-    TrainingSet,
-)
+from adaroll_solver import Allocator, Feedback, Outcomes, Tally, TrainingSet
+from adaroll_solver.allocation.protocol import State
 from adaroll_solver.allocation.recent import Recent
 from adaroll_solver.allocation.sizing import GENERATED_TOKEN_COST
 from adaroll_solver.arguments import whole_number
 from adaroll_solver.bamdp.stopping import MOST_ATTEMPTS, attempts_worth_making
-from adaroll_solver.errors import InputError
 from adaroll_solver.priors import as_rows
 
 # The free entropy, in nats, at which the baseline is half the expected reward.
@@ -46,16 +39,17 @@ class UntilSolved(Allocator):
         give_up_after: a fixed K. By default it is solved for at every step.
     """
 
+    gives_baselines = True
+    gives_chances = True
+
     def __init__(
         self, *, batch_size: int, group_size: int, waves: int = 4, give_up_after: int | None = None
     ) -> None:
         super().__init__(batch_size=batch_size, group_size=group_size)
         self.max_in_flight = math.ceil(self.budget / whole_number("waves", waves, 1))
+        if give_up_after is not None:
+            whole_number("give_up_after", give_up_after, 1, MOST_ATTEMPTS)
         self._limit = give_up_after
-        if give_up_after is not None and (
-            whole_number("give_up_after", give_up_after, 1) > MOST_ATTEMPTS
-        ):
-            raise InputError(f"give_up_after must be at most {MOST_ATTEMPTS}, not {give_up_after}")
 
     def init(self, questions: TrainingSet) -> State:
         return {

@@ -74,9 +74,7 @@ def solve(problem: Problem) -> Solution:
         tables = jax.device_put((states, problem.chance[counts]))
         for layer in reversed(range(problem.spare)):
             after = jax.device_put(np.pad(values, (0, sizes.max() - len(values))))
-            done = jax.device_get(
-                [bellman_backup(*tables, after, cells) for cells in chunks(layer)]
-            )
+            done = jax.device_get([bellman_backup(*tables, after, x) for x in chunks(layer)])
             values, optimal = (np.concatenate(x)[: sizes[layer]] for x in zip(*done, strict=True))
             best.append(np.packbits(optimal, axis=-1))
 
@@ -90,6 +88,5 @@ def solve(problem: Problem) -> Solution:
 def _opening_chances(problem: Problem, cells: np.ndarray) -> np.ndarray:
     """The chance that min_group rollouts of every question lead to each state of layer 0."""
     _, chances = expectation.group_outcomes(problem, problem.min_group)
-    return expectation.multinomial(
-        (cells[..., None] == np.arange(len(chances))).sum(axis=1), chances
-    )
+    counts = (cells[..., None] == np.arange(len(chances))).sum(axis=1)
+    return expectation.multinomial(counts, chances)

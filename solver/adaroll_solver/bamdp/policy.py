@@ -221,10 +221,7 @@ class Policy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the policy to one file at exactly `path`, atomically. `load_policy` reads it."""
-        figures = {name: getattr(self, name) for name in storage.FIGURES}
-        storage.write(
-            path, storage.Stored(self._problem, self._rule.index, self._rule.blocks, figures)
-        )
+        storage.write(path, self._rule, {name: getattr(self, name) for name in storage.FIGURES})
 
     @cached_property
     def _histories(self) -> PrioritiesByHistory:
@@ -266,5 +263,4 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
     Raises:
         ValueError: if the file is damaged, is not a policy, or is from a newer release.
     """
-    problem, index, blocks, figures = storage.read(path)
-    return Policy(problem, index, blocks=blocks, **figures)
+    return Policy(**storage.FORMAT.read(path, storage.unpack))

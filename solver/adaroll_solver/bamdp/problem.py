@@ -101,11 +101,9 @@ def make_problem(
     max_group: int | None,
 ) -> Problem:
     """Checks the arguments of `solve_policy`, and tabulates its utility and prior."""
-    batch_size = whole_number("batch_size", batch_size, 1)
+    batch_size = whole_number("batch_size", batch_size, 1, LARGEST_BATCH)
     budget = whole_number("budget", budget, 1)
     min_group = whole_number("min_group", min_group, 0)
-    if batch_size > LARGEST_BATCH:
-        raise InputError(f"batch_size must be at most {LARGEST_BATCH:,}, not {batch_size:,}")
     if max_group is None:
         max_group = 4 * -(-budget // batch_size)
     max_group = whole_number("max_group", max_group, 1)

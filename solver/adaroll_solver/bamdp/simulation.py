@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 from adaroll_solver.arguments import numbers, whole_number
 from adaroll_solver.bamdp.decision_rule import DecisionRule, counts_at, running_successes
 from adaroll_solver.bamdp.problem import Problem
-from adaroll_solver.errors import InputError
 
 MOST_GROUPS = 2**26  # batches × B; a result then takes 1.6 GB
 OUTCOMES_AT_ONCE = 2**16
@@ -18,17 +17,11 @@ OUTCOMES_AT_ONCE = 2**16
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FinalGroups:
-    """The final groups of simulated batches, under one way of allocating.
+    """The final groups of simulated batches, allocated one way. `Simulation` describes them."""
 
-    Attributes:
-        successes: each group's successes, of shape (batches, B).
-        failures: each group's failures, of shape (batches, B).
-        values: each batch's utility.
-    """
-
-    successes: np.ndarray
-    failures: np.ndarray
-    values: np.ndarray
+    successes: np.ndarray  # [batches, B]
+    failures: np.ndarray  # [batches, B]
+    values: np.ndarray  # [batches]
 
     def __repr__(self) -> str:
         return (
@@ -38,32 +31,26 @@ class FinalGroups:
 
     @property
     def sizes(self) -> np.ndarray:
-        """Each group's number of rollouts, of shape (batches, B)."""
         return self.successes + self.failures
 
     @property
     def value(self) -> float:
-        """The mean utility of a batch."""
         return float(self.values.mean())
 
     @property
     def value_error(self) -> float:
-        """The standard error of `value`."""
         return _standard_error(self.values)
 
     @property
     def mixed(self) -> float:
-        """The share of groups with both outcomes, and so a gradient."""
         return float(self._mixed_by_batch.mean())
 
     @property
     def mixed_error(self) -> float:
-        """The standard error of `mixed`."""
         return _standard_error(self._mixed_by_batch)
 
     @property
     def solved(self) -> float:
-        """The share of groups with a success."""
         return float((self.successes > 0).mean())
 
     @property
@@ -107,14 +94,9 @@ def simulate(
     rule: DecisionRule, pass_rates: ArrayLike | None, batches: int, waves: int | None, seed: int
 ) -> Simulation:
     problem = rule.problem
-    batches, seed = whole_number("batches", batches, 1), whole_number("seed", seed, 0)
+    batches = whole_number("batches", batches, 1, MOST_GROUPS // problem.batch_size)
     waves = None if waves is None else whole_number("waves", waves, 1)
-    if batches * problem.batch_size > MOST_GROUPS:
-        raise InputError(
-            f"batches must be at most {MOST_GROUPS // problem.batch_size:,} for "
-            f"{problem.batch_size:,} questions, not {batches:,}"
-        )
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(whole_number("seed", seed, 0))
     rates = draw_rates(problem, pass_rates, batches, rng)
     even, ends = problem.even_sizes()[None], []
     for successes in draw_outcomes(problem, rates, rng):

@@ -59,11 +59,7 @@ def solve_policy(
     at_any_size = METHOD_AT_ANY_SIZE[problem.combine]
     check_name(f"method for a {problem.combine} utility", method, ["auto", "exact", at_any_size])
     if block_size is not None:
-        block_size = whole_number("block_size", block_size, 1)
-        if block_size > problem.batch_size:
-            raise InputError(
-                f"block_size must be at most batch_size = {batch_size}, not {block_size}"
-            )
+        block_size = whole_number("block_size", block_size, 1, problem.batch_size)
         if method == at_any_size:
             raise InputError(f"block_size asks for exact blocks, so method cannot be {method!r}")
     if not problem.shares_prior and (block_size or method == "exact"):

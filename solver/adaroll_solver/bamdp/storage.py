@@ -7,7 +7,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from adaroll_solver.archive import Format
 from adaroll_solver.arguments import whole_number
 from adaroll_solver.bamdp import joint_states
 from adaroll_solver.bamdp.blocks import Blocks, cut
+from adaroll_solver.bamdp.decision_rule import DecisionRule
 from adaroll_solver.bamdp.problem import Problem, make_problem
 from adaroll_solver.bamdp.utilities import Utility
 from adaroll_solver.errors import InputError
@@ -25,18 +26,8 @@ FIGURES = {"method": str, "exact": bool, "value": float, "value_error": float, "
 _LIMITS = ("batch_size", "budget", "min_group", "max_group")
 
 
-class Stored(NamedTuple):
-    """The contents of a policy's file: the problem, its solved tables and the policy's figures."""
-
-    problem: Problem
-    indices: np.ndarray
-    blocks: Blocks | None
-    figures: dict[str, Any]
-
-
-def write(path: str | os.PathLike[str], stored: Stored) -> None:
-    problem, indices, blocks, figures = stored
-    prior = problem.prior
+def write(path: str | os.PathLike[str], rule: DecisionRule, figures: dict[str, Any]) -> None:
+    problem, prior, blocks = rule.problem, rule.problem.prior, rule.blocks
     if isinstance(prior, Prior):
         priors = {"prior": as_rows(prior).tolist()}
     else:  # under another name, so that a release which lacks them refuses the file
@@ -47,16 +38,13 @@ def write(path: str | os.PathLike[str], stored: Stored) -> None:
         "block_size": blocks.block_size if blocks else None,
         **figures,
     }
-    arrays = {"score": problem.score, "index": indices}
+    arrays = {"score": problem.score, "index": rule.index}
     arrays |= {f"best_{run}": best for run, best in enumerate(blocks.best if blocks else [])}
     FORMAT.write(path, header, arrays)
 
 
-def read(path: str | os.PathLike[str]) -> Stored:
-    return FORMAT.read(path, _unpack)
-
-
-def _unpack(header: dict[str, Any], array: Callable[[str], np.ndarray]) -> Stored:
+def unpack(header: dict[str, Any], array: Callable[[str], np.ndarray]) -> dict[str, Any]:
+    """The arguments of the stored `Policy`."""
     problem, indices = _problem(header, array("score")), array("index")
     if indices.shape != problem.index_shape or not np.isfinite(indices).all():
         raise InputError("its index does not fit its limits")
@@ -71,7 +59,8 @@ def _unpack(header: dict[str, Any], array: Callable[[str], np.ndarray]) -> Store
     for name, kind in FIGURES.items():
         if type(header[name]) is not kind or (kind is float and not math.isfinite(header[name])):
             raise InputError(f"its {name} is {header[name]!r}")
-    return Stored(problem, indices, blocks, {name: header[name] for name in FIGURES})
+    figures = {name: header[name] for name in FIGURES}
+    return {"problem": problem, "index": indices, "blocks": blocks, **figures}
 
 
 def _problem(header: dict[str, Any], score: np.ndarray) -> Problem:

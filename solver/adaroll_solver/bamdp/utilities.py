@@ -97,6 +97,7 @@ PAPER_NAMES = {
     "U5": "sum_variance",
     "U6": "sum_advantage",
 }
+UTILITY_NAMES = [*UTILITIES, *PAPER_NAMES]
 
 
 def find_utility(utility: str | Utility) -> Utility:
@@ -105,5 +106,5 @@ def find_utility(utility: str | Utility) -> Utility:
         return utility
     if callable(utility):
         raise InputError("utility must be a name or a Utility: write Utility(function)")
-    check_name("utility", utility, [*UTILITIES, *PAPER_NAMES])
+    check_name("utility", utility, UTILITY_NAMES)
     return UTILITIES[PAPER_NAMES.get(utility, utility)]

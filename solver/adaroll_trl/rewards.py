@@ -7,7 +7,7 @@ import numpy as np
 EPSILON = 1e-4  # TRL's, beside a standard deviation
 
 
-class Scores(NamedTuple):
+class StepRewards(NamedTuple):
     """What the reward functions gave N rollouts. NaN stands for a function's `None`."""
 
     by_function: np.ndarray  # [N, functions]
@@ -15,14 +15,14 @@ class Scores(NamedTuple):
     success_column: int
 
     @property
-    def reward(self) -> np.ndarray:
+    def total(self) -> np.ndarray:
         """[N]: the weighted sum, or NaN if no function graded the rollout."""
         return self._weighted_sum(self.by_function)
 
     @property
     def success(self) -> np.ndarray:
         """[N]: 1 or 0, or NaN if ungraded. One that only other functions graded has failed."""
-        return np.where(np.isnan(self.reward), np.nan, self._deciding >= 1)
+        return np.where(np.isnan(self.total), np.nan, self._deciding >= 1)
 
     def success_tells_nothing(self) -> bool:
         """Whether the reward that decides success tells rollouts apart, and success does not."""
@@ -36,16 +36,16 @@ class Scores(NamedTuple):
             columns = [_standardised(column, group_id) for column in self.by_function.T]
             result = _standardised(self._weighted_sum(np.transpose(columns)), everyone)
         else:
-            result = self.reward - _mean(self.reward, group_id)
+            result = self.total - _mean(self.total, group_id)
             if scale != "none":
                 among = {"group": group_id, "batch": everyone}[scale]
-                result /= _deviation(self.reward, among) + EPSILON
+                result /= _deviation(self.total, among) + EPSILON
         return np.where(np.isnan(result), 0, result)
 
     def share_without_spread(self, group_id: np.ndarray) -> float:
         """The share of groups whose rewards are all equal."""
         _, first = np.unique(group_id, return_index=True)
-        return float(np.isclose(_deviation(self.reward, group_id)[first], 0).mean())
+        return float(np.isclose(_deviation(self.total, group_id)[first], 0).mean())
 
     def metrics(self, names: list[str]) -> dict[str, float]:
         """TRL's figures of the rewards, over the whole step."""
@@ -54,7 +54,7 @@ class Scores(NamedTuple):
             *((f"rewards/{x}/mean", f"rewards/{x}/std") for x in names),
         ]
         everyone, figures = np.zeros(len(self.by_function), int), {}
-        for (mean, std), values in zip(keys, [self.reward, *self.by_function.T], strict=True):
+        for (mean, std), values in zip(keys, [self.total, *self.by_function.T], strict=True):
             figures[mean] = float(_mean(values, everyone)[0])
             figures[std] = float(_deviation(values, everyone)[0])
         return figures
