@@ -69,6 +69,8 @@ def test_ungraded_rollouts_spend_the_budget_and_say_nothing():
         ({"strategy": "curriculum", "options": {"focus": 1}}, "set Allocation.focus"),
         ({"strategy": "until_solved", "options": {"give_up_after": 0}}, "give_up_after"),
         ({"strategy": "until_solved", "options": {"give_up_after": 33}}, "at most 32"),
+        ({"strategy": "dynamic_sampling", "max_draws": 10**6}, "max_draws must be at most 32,768"),
+        ({"strategy": "knapsack", "max_group": 10**6}, "max_group must be at most 262,144"),
         ({"options": {"rates": np.ones(2)}}, "plain values"),
     ],
 )

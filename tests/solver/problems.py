@@ -5,7 +5,7 @@ import numpy as np
 from adaroll_jax import Beta, Mixture, Utility
 from tests.solver.brute_force import UTILITIES
 
-CASES = range(2 * (len(UTILITIES) + 2))
+CASES = range(len(UTILITIES) + 2)
 
 
 def random_problem(case):

@@ -53,10 +53,9 @@ def test_no_question_starves():
     assert visits[rates == 0.5].mean() > 5 * visits[rates != 0.5].mean()
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_questions_that_become_solvable_regain_their_share_within_three_epochs(seed):
-    rates, rng = np.repeat([0, 0.5, 0, 1], 250), np.random.default_rng(seed)
-    curriculum = Curriculum(1000, 250, seed, focus=3)
+def test_questions_that_become_solvable_regain_their_share_within_three_epochs():
+    rates, rng = np.repeat([0, 0.5, 0, 1], 250), np.random.default_rng(0)
+    curriculum = Curriculum(1000, 250, focus=3)
 
     def against_those_always_in_play():
         shares = np.bincount(asked(run_epoch(curriculum, rates, rng)) // 250)

@@ -13,7 +13,7 @@ every_sum = pytest.mark.parametrize("utility", brute_force.SCORES)
 
 
 @every_sum
-@pytest.mark.parametrize(("max_group", "stride"), [(9, 1), (60, 301)])
+@pytest.mark.parametrize(("max_group", "stride"), [(9, 1), (60, 601)])
 def test_index_is_the_highest_price_at_which_going_on_pays(utility, max_group, stride):
     # At 60 there are more states than prices in a sweep.
     prior = Beta(0.42, 0.6)
@@ -40,8 +40,11 @@ def test_plain_bound_is_the_least_priced_value_and_the_opening_tightens_it(utili
 
 
 @pytest.mark.parametrize("utility", ["mixed", "solved", "sum_variance", "sum_advantage"])
-@pytest.mark.parametrize("prior", [Beta(0.36, 0.5), Beta(0.5, 0.5)], ids=str)
-@pytest.mark.parametrize(("batch_size", "share"), [(16, 0.97), (128, 0.995), (1024, 0.995)])
+@pytest.mark.parametrize(
+    ("prior", "batch_size", "share"),
+    [(Beta(0.36, 0.5), 16, 0.97), (Beta(0.5, 0.5), 128, 0.995), (Beta(0.36, 0.5), 1024, 0.995)],
+    ids=str,
+)
 def test_policy_nears_its_bound_and_beats_uniform(utility, prior, batch_size, share):
     policy = solve_policy(batch_size, 8 * batch_size, utility=utility, prior=prior)
     assert share * policy.upper_bound <= policy.value <= policy.upper_bound

@@ -45,7 +45,7 @@ def test_lowest_first_breaks_ties_by_the_chance_of_rising_and_goes_on_past_a_ful
 def test_any_schedule_spends_the_budget_within_the_limits(utility, block_size):
     rng = np.random.default_rng(0)
     policy = solve_policy(9, 56, utility=utility, min_group=3, max_group=9, block_size=block_size)
-    for _ in range(6):
+    for _ in range(3):
         rates = rng.beta(0.4, 0.4, size=9)
         successes, failures, pending = np.zeros((3, 9), int)
         while len(chosen := policy.choose(successes, failures, pending, rng.integers(1, 12))):

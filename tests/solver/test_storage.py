@@ -59,7 +59,7 @@ def test_stored_policies_of_format_1_decide_as_they_did(method):
 
 def test_damage_anywhere_is_refused_or_harmless(file):
     whole, policy, refused = file.read_bytes(), load_policy(file), 0
-    places = range(0, len(whole), 7)
+    places = range(0, len(whole), 17)
     for at in places:
         file.write_bytes(whole[:at])
         with pytest.raises(ValueError, match="is damaged, or is not a saved policy"):

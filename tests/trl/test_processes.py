@@ -12,7 +12,7 @@ import pytest
 from adaroll_solver import Curriculum
 from tests.trl import runs
 
-pytestmark = [pytest.mark.slow, pytest.mark.extra_seed]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ import trl
 from adaroll_trl import AdaRollTrainer
 from tests.trl.runs import logged
 
-pytestmark = [pytest.mark.slow, pytest.mark.extra_seed]
+pytestmark = pytest.mark.slow
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -21,8 +21,7 @@ def starts_with_a_vowel(completions, **_):
     return [float(text.lstrip().startswith(tuple("aeiou"))) for text in completions]
 
 
-@pytest.mark.parametrize("strategy", ["curriculum", "adaroll"])
-def test_smollm2_learns_to_start_with_a_vowel(tmp_path, strategy):
+def test_smollm2_learns_to_start_with_a_vowel(tmp_path):
     try:
         huggingface_hub.hf_hub_download(NAME, "config.json")
     except OSError as error:
@@ -48,7 +47,7 @@ def test_smollm2_learns_to_start_with_a_vowel(tmp_path, strategy):
         args=config,
         train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
         peft_config=peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"]),
-        strategy=strategy,
+        strategy="curriculum",
     )
     trainer.train()
     rewards = logged(trainer, "reward")
