@@ -22,7 +22,7 @@ def satisfying(holds: typing.Callable[[Any], object], wanted: str) -> AfterValid
 
     def validate(value: Any) -> Any:
         if not holds(value):
-            raise ValueError(wanted)
+            raise ValueError(f"it must be {wanted}")
         return value
 
     return AfterValidator(validate)
@@ -47,23 +47,6 @@ AS_TUPLE = BeforeValidator(
     lambda x: (x,) if isinstance(x, str) else tuple(x) if isinstance(x, list) else x
 )
 
-_WANTED = {
-    "int_type": "a whole number",
-    "float_type": "a finite number",
-    "finite_number": "a finite number",
-    "string_type": "text in quotes",
-    "bool_type": "True or False",
-    "dict_type": "a dict",
-    "tuple_type": "a list",
-    "too_short": "one entry or more",
-    "is_instance_of": "a {class}",
-    "greater_than": "above {gt:.15g}",
-    "greater_than_equal": "{ge:.15g} or more",
-    "less_than": "below {lt:.15g}",
-    "less_than_equal": "at most {le:.15g}",
-    "value_error": "{error}",
-}
-
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -74,7 +57,8 @@ class Settings:
             try:
                 value = validator.validate_python(_plain(getattr(self, name)))
             except pydantic.ValidationError as error:
-                raise self._refusal(name, _wanted(error)) from None
+                faults = dict.fromkeys(x["msg"] for x in error.errors())  # of each type of a union
+                raise self._refusal(name, "; ".join(faults)) from None
             object.__setattr__(self, name, value)
         self.check()
 
@@ -83,14 +67,13 @@ class Settings:
 
     def require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
-            raise self._refusal(name, wanted)
+            raise self._refusal(name, f"it must be {wanted}")
 
     def require_one_of(self, name: str, known: Iterable[str]) -> None:
         check_name(f"{type(self).__name__}.{name}", getattr(self, name), known)
 
-    def _refusal(self, name: str, wanted: str) -> InputError:
-        value = getattr(self, name)
-        return InputError(f"{type(self).__name__}.{name} must be {wanted}, not {value!r:.200}")
+    def _refusal(self, name: str, cause: str) -> InputError:
+        return InputError(f"{type(self).__name__}.{name} = {getattr(self, name)!r:.200}: {cause}")
 
 
 @functools.cache
@@ -103,19 +86,6 @@ def _validators(settings: type) -> dict[str, pydantic.TypeAdapter[Any]]:
         else pydantic.TypeAdapter(kind, config=rules)
         for name, kind in typing.get_type_hints(settings, include_extras=True).items()
     }
-
-
-def _wanted(error: pydantic.ValidationError) -> str:
-    """A union has an error for each of its types. Those that the value is not of come last."""
-    errors = error.errors()
-    nearest = [x for x in errors if len(x["loc"]) > 1 or not x["type"].endswith("_type")] or errors
-    return " or ".join(
-        dict.fromkeys(
-            "made of entries that are each " * (len(x["loc"]) > (len(errors) > 1))
-            + _WANTED.get(x["type"], "valid").format(**x.get("ctx", {}))
-            for x in nearest
-        )
-    )
 
 
 def _plain(value: object) -> object:

@@ -5,13 +5,10 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from adaroll_jax.base.errors import InputError
-from adaroll_jax.model.chat import Turn
-
-if TYPE_CHECKING:
-    from adaroll_jax.model.chat_template import ChatTemplate
+from adaroll_jax.model.chat import ChatTemplate, Turn
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +36,7 @@ class CallFormat:
     in_template: bool = False  # otherwise tools are offered and answered in plain text
 
     @classmethod
-    def of(cls, template: "ChatTemplate | None", schemas: Sequence[dict[str, Any]]) -> Self:
+    def of(cls, template: ChatTemplate | None, schemas: Sequence[dict[str, Any]]) -> Self:
         """Learnt from the way in which the template itself writes a call."""
         hello = [Turn("user", "Hello")]
         if template is None or not schemas:

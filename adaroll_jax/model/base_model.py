@@ -60,8 +60,7 @@ def open_model(
         return BaseModel(network, tokenizer, partial(network.random_params, seed))
     with as_input_error(f"Model.source {settings.source!r} cannot be loaded: "):
         folder = ModelFolder.find(settings.source)
-        config = folder.json("config.json", required=True)
-        shape = Architecture.from_hugging_face(config)
+        shape = Architecture.from_hugging_face(folder.json("config.json", required=True))
         if shape.tied_embeddings and text_version > 1 and has_own_head(folder.weight_files()):
             logger.warning(
                 "%s sets tie_word_embeddings, but stores an lm_head.weight that differs from its "
@@ -70,12 +69,7 @@ def open_model(
             )
             shape = replace(shape, tied_embeddings=False)
         network = network_of(shape)
-        tokenizer = Tokenizer.from_folder(
-            folder.path,
-            folder.json("special_tokens_map.json") | folder.json("tokenizer_config.json"),
-            [(folder.json("generation_config.json") or config).get("eos_token_id")],
-            text_version,
-        )
+        tokenizer = Tokenizer.from_folder(folder, text_version)
         if tokenizer.ids_in_use > network.shape.vocab_size:
             raise InputError(
                 f"its tokenizer has {tokenizer.vocab_size} tokens, "

@@ -1,6 +1,9 @@
-"""A turn of a conversation, as a chat template takes it."""
+"""A conversation's turns, and the model's template that makes text of them."""
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from adaroll_jax.base.errors import InputError, first_line
 
 
 class Turn(NamedTuple):
@@ -8,3 +11,60 @@ class Turn(NamedTuple):
 
     role: str  # "system", "user", "assistant" or "tool"
     content: str
+
+
+_END_OF_CONTENT = "\ufdd1"  # Unicode keeps this for a program's own use
+_HELLO = Turn("user", "Hello")
+
+
+class ChatTemplate:
+    """A template with its variables, in transformers' sandbox. Any failure is an `InputError`."""
+
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        from transformers import PreTrainedTokenizerBase
+
+        # With no clock, Llama 3's writes a fixed date, and so a run repeats on another day.
+        timeless = source.replace("strftime_now", "no_clock")
+        self._renderer = PreTrainedTokenizerBase(chat_template=timeless)
+        self._source, self._variables = source, {"add_generation_prompt": True, **variables}
+
+    def prompt(self, turns: Sequence[Turn], started: str = "") -> str:
+        """Up to where the assistant's reply begins, or goes on from what it has `started`."""
+        return self._around(turns, started)[0] if started else self._render(turns)
+
+    def with_tools(self, schemas: Sequence[dict[str, Any]]) -> "ChatTemplate":
+        return ChatTemplate(self._source, self._variables | {"tools": list(schemas)})
+
+    def after_a_reply(self, turns: Sequence[Turn] = ()) -> str:
+        """What follows the assistant's last word: its turn's end, or all up to its next reply."""
+        return self._around([_HELLO], "Hello", turns)[1]
+
+    def reply_that_calls(self, function: dict[str, Any]) -> str:
+        """A reply that only calls the tool `function`, which has a "name" and "arguments"."""
+        calls = [{"type": "function", "function": function}]
+        reply = {"role": "assistant", "content": "", "tool_calls": calls}
+        whole = self._render([_HELLO, reply], add_generation_prompt=False)
+        return whole.removeprefix(self.prompt([_HELLO]))
+
+    def _around(
+        self, earlier: Sequence[Turn], reply: str, later: Sequence[Turn] = ()
+    ) -> tuple[str, str]:
+        """The text up to the end of `reply`, and the text after it."""
+        chat = [*earlier, Turn("assistant", reply + _END_OF_CONTENT), *later]
+        text = self._render(chat) if later else self._render(chat, add_generation_prompt=False)
+        # The other turns come from rows and tools, and may hold the mark themselves.
+        before, found, after = (text.partition if later else text.rpartition)(_END_OF_CONTENT)
+        if not found:
+            raise InputError("the model's chat template drops a reply, so none can be continued")
+        return before, after
+
+    def _render(self, turns: Sequence[Turn | dict[str, Any]], **variables: Any) -> str:
+        messages = [turn._asdict() if isinstance(turn, Turn) else turn for turn in turns]
+        try:
+            options = self._variables | variables
+            return self._renderer.apply_chat_template(messages, tokenize=False, **options)
+        except Exception as error:  # a template can raise whatever its expressions can
+            raise InputError(
+                f"the model's chat template failed: {first_line(error)}. "
+                "Data.chat = False does without it."
+            ) from None

@@ -1,23 +1,28 @@
-"""Text to tokens and back, with the model's chat template and stop tokens."""
+"""Text to tokens and back, with the model's chat template and stop tokens.
+
+Text from a row or a tool must not become a control token, while a setting in the same message may
+hold one. transformers' `sanitize_control_tokens` treats a whole chat alike, so such text is marked
+with a `BREAK` instead, which hides the token and is removed only after tokens have been looked for.
+"""
 
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, Self
 
 import tokenizers
 
 from adaroll_jax.base.errors import InputError, first_line
-from adaroll_jax.model.chat import Turn
-from adaroll_jax.model.chat_template import ChatTemplate
-from adaroll_jax.model.sentencepiece_backend import BREAK, FILE_NAMES, SentencePieceBackend
+from adaroll_jax.base.paths import plainly_named
+from adaroll_jax.model.chat import ChatTemplate, Turn
+from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.settings import TEXT_VERSION
 
-Backend = tokenizers.Tokenizer | SentencePieceBackend
-
+BREAK = "\ufdd0"  # Unicode keeps this for a program's own use
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 TEXTS_AT_ONCE = 1024  # an encoding takes far more memory than the ids that are kept of it
 
 
@@ -25,7 +30,7 @@ TEXTS_AT_ONCE = 1024  # an encoding takes far more memory than the ids that are 
 class Tokenizer:
     """A model's vocabulary, chat template and stop tokens."""
 
-    backend: Backend
+    backend: tokenizers.Tokenizer
     stop_ids: tuple[int, ...]  # the tokenizer's own end token comes first
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)  # what templates refer to
@@ -43,24 +48,12 @@ class Tokenizer:
         return cls(backend, stop_ids=(len(alphabet),))
 
     @classmethod
-    def from_folder(
-        cls,
-        folder: Path,
-        config: dict[str, Any],
-        stop_ids: Sequence[int | list[int] | None],
-        text_version: int = TEXT_VERSION,
-    ) -> Self:
-        """From the tokenizer's files and `config`, and other files' `eos_token_id`s."""
-        special = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in config.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        backend = _backend(folder, config, special)
-        stops = [backend.token_to_id(special["eos_token"])] if "eos_token" in special else []
-        for ids in stop_ids:
-            stops += ids if isinstance(ids, list) else [ids]
-        template = _chat_template(folder, config)
+    def from_folder(cls, folder: ModelFolder, text_version: int = TEXT_VERSION) -> Self:
+        backend, template, special = _load(folder)
+        generation = folder.json("generation_config.json") or folder.json("config.json")
+        listed = generation.get("eos_token_id")
+        stops = [backend.token_to_id(special.get("eos_token", ""))]
+        stops += listed if isinstance(listed, list) else [listed]
         if text_version > 1:
             stops.append(_end_of_turn(backend, template, special))
         distinct = tuple(stop for stop in dict.fromkeys(stops) if stop is not None)
@@ -76,11 +69,12 @@ class Tokenizer:
     @property
     def ids_in_use(self) -> int:
         """Leaves out control tokens at the end that no prompt can hold, as Gemma's for images."""
-        spare = {
-            self.backend.token_to_id(token)
-            for token, special in _added_tokens(self.backend).items()
-            if special and token not in (self.chat_template or "")
-        } - {*self.stop_ids, self.backend.token_to_id(self.special_tokens.get("bos_token", ""))}
+        added, template = self.backend.get_added_tokens_decoder(), self.chat_template or ""
+        spare = {i for i, token in added.items() if token.special and token.content not in template}
+        spare -= {
+            *self.stop_ids,
+            self.backend.token_to_id(self.special_tokens.get("bos_token", "")),
+        }
         return next(n for n in range(self.vocab_size, -1, -1) if n - 1 not in spare)
 
     def template(self, variables: Mapping[str, Any]) -> ChatTemplate | None:
@@ -90,7 +84,7 @@ class Tokenizer:
 
     def encode_piece(self, text: str) -> list[int]:
         """Text from the middle of a conversation. No normaliser can make a control token of it."""
-        return self._without_breaks.encode_batch([text], add_special_tokens=False)[0].ids
+        return self._without_breaks.encode(text, add_special_tokens=False).ids
 
     def encode_prompts(
         self,
@@ -152,15 +146,12 @@ class Tokenizer:
 
     @cached_property
     def _control_tokens(self) -> re.Pattern[str] | None:
-        added = _added_tokens(self.backend).items()
-        stops = {x for x, _ in added if self.backend.token_to_id(x) in self.stop_ids}
-        return _first_characters([x for x, special in added if special or x in stops])
+        added = self.backend.get_added_tokens_decoder().items()
+        return _first_characters([x.content for i, x in added if x.special or i in self.stop_ids])
 
     @cached_property
-    def _without_breaks(self) -> Backend:
+    def _without_breaks(self) -> tokenizers.Tokenizer:
         """Looks for control tokens first, and only then removes the breaks that hid some."""
-        if isinstance(self.backend, SentencePieceBackend):
-            return self.backend
         described = json.loads(self.backend.to_str())
         for token in described["added_tokens"]:
             token["normalized"] = False
@@ -175,9 +166,7 @@ class Tokenizer:
         encoded = [encoding.ids for part in parts for encoding in encode(part)]
         for index, text in enumerate(texts):
             if BREAK in text:
-                (encoding,) = self._without_breaks.encode_batch(
-                    [text], add_special_tokens=add_special_tokens
-                )
+                encoding = self._without_breaks.encode(text, add_special_tokens=add_special_tokens)
                 encoded[index] = encoding.ids
         return encoded
 
@@ -188,14 +177,14 @@ def _first_characters(tokens: list[str]) -> re.Pattern[str] | None:
     return re.compile(f"(?={'|'.join(longer)}).", re.DOTALL) if longer else None
 
 
-def _added_tokens(backend: Backend) -> dict[str, bool]:
-    """Each token that is matched whole, and whether it is special."""
-    if isinstance(backend, SentencePieceBackend):
-        return backend.added_tokens()
-    return {x.content: x.special for x in backend.get_added_tokens_decoder().values()}
+def _added_tokens(backend: tokenizers.Tokenizer) -> list[str]:
+    """Those that are matched whole."""
+    return [token.content for token in backend.get_added_tokens_decoder().values()]
 
 
-def _end_of_turn(backend: Backend, template: str | None, special: dict[str, str]) -> int | None:
+def _end_of_turn(
+    backend: tokenizers.Tokenizer, template: str | None, special: dict[str, str]
+) -> int | None:
     """The control token that ends a reply in the template. A base model's EOS is often another."""
     try:
         after = ChatTemplate(template, special).after_a_reply().lstrip() if template else ""
@@ -205,27 +194,42 @@ def _end_of_turn(backend: Backend, template: str | None, special: dict[str, str]
     return backend.token_to_id(token) if token else None
 
 
-def _backend(folder: Path, config: dict[str, Any], special: dict[str, str]) -> Backend:
-    files = [folder / name for name in ("tokenizer.json", *FILE_NAMES)]
-    file = next(filter(Path.exists, files), None)
-    if file is None:
+def _load(folder: ModelFolder) -> tuple[tokenizers.Tokenizer, str | None, dict[str, str]]:
+    """The vocabulary, the chat template and the special tokens. No code of the folder's is run."""
+    # On import, it would warn of a missing PyTorch, which is not needed.
+    logging.getLogger("transformers").addFilter(lambda x: "PyTorch was not found" not in str(x.msg))
+    from transformers import TokenizersBackend  # AutoTokenizer rebuilds some by their model's type
+
+    name = next((x for x in _VOCABULARIES if (folder.path / x).exists()), None)
+    if name is None:
         raise InputError("it has no tokenizer.json, and no sentencepiece tokenizer.model")
-    try:
-        if file.suffix == ".model":
-            listed = folder / "added_tokens.json"
-            added = json.loads(listed.read_bytes()) if listed.exists() else {}
-            return SentencePieceBackend(file, config, special, added)
-        backend = tokenizers.Tokenizer.from_buffer(file.read_bytes())
-    except Exception as error:  # neither library raises a narrower type
-        raise InputError(f"its {file.name} cannot be read: {first_line(error)}") from None
+    config = folder.json("tokenizer_config.json")
+    llama = {"add_bos_token": True, "legacy": False}  # its defaults, for a sentencepiece file
+    options = {key: config.get(key, usual) for key, usual in llama.items()}
+    with plainly_named(folder.path) as plain:
+        try:
+            loaded = TokenizersBackend.from_pretrained(
+                plain, vocab_file=str(plain / name), **options
+            )
+            backend = loaded.backend_tokenizer
+            if name == "tokenizer.json":  # as it is, without tokens that only other files name
+                backend = tokenizers.Tokenizer.from_file(str(plain / name))
+            elif isinstance(backend.model, tokenizers.models.Unigram):
+                _split_control_tokens(backend)
+        except Exception as error:  # neither library raises a narrower type
+            raise InputError(f"its {name} cannot be read: {first_line(error)}") from None
     backend.no_truncation()
     backend.no_padding()
-    return backend
+    template = loaded.chat_template or ""
+    template = template.get("default", "") if isinstance(template, dict) else template
+    return backend, template.removeprefix("\ufeff") or None, loaded.special_tokens_map
 
 
-def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
-    file = folder / "chat_template.jinja"
-    source = file.read_text("utf-8-sig") if file.exists() else config.get("chat_template")
-    if isinstance(source, list):
-        source = {entry["name"]: entry["template"] for entry in source}.get("default")
-    return source or None
+def _split_control_tokens(backend: tokenizers.Tokenizer) -> None:
+    """Unlike sentencepiece's own, a converted unigram model would find them in plain text."""
+    if starts := _first_characters(_added_tokens(backend)):
+        split = tokenizers.pre_tokenizers.Split(
+            tokenizers.Regex(starts.pattern), "merged_with_previous"
+        )
+        steps = [*filter(None, [backend.pre_tokenizer]), split]
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)

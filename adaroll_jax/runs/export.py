@@ -11,7 +11,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-import tokenizers
 
 from adaroll_jax.base.errors import InputError, check_name
 from adaroll_jax.base.paths import plainly_named, user_path
@@ -86,7 +85,6 @@ def _write_description(folder: Path, model: BaseModel, dtype: str) -> None:
             _write_json(folder / "generation_config.json", generation | {"eos_token_id": stops})
     else:
         backend, (end,) = model.tokenizer.backend, model.tokenizer.stop_ids
-        assert isinstance(backend, tokenizers.Tokenizer)
         config = TINY_CONFIG | {"bos_token_id": None, "eos_token_id": end}
         backend.save(str(folder / "tokenizer.json"))
         described = {

@@ -2,11 +2,10 @@
 
 import functools
 import hashlib
-import sys
+import linecache
 import types
+from collections.abc import Iterator, Sequence
 from typing import Any, TypedDict
-
-DEEPEST = 8  # levels of functions that are followed into one another
 
 
 class Described(TypedDict):
@@ -14,61 +13,55 @@ class Described(TypedDict):
 
     name: str
     passed: bool  # to `train`; otherwise a setting names it
-    fingerprint: str  # only comparable under one version of Python, with which it starts
+    fingerprint: str  # "METHOD:HASH". Those of different methods cannot be compared.
 
 
 def describe(thing: Any, *, passed: bool) -> Described:
     named = getattr(thing, "func", thing)
     named = named if hasattr(named, "__qualname__") else type(named)
-    digest = hashlib.sha256(repr(_essence(thing, ())).encode()).hexdigest()[:16]
-    return Described(
-        name=f"{getattr(named, '__module__', '')}:{named.__qualname__}",
-        passed=passed,
-        fingerprint=f"{sys.implementation.cache_tag}:{digest}",
-    )
+    digest = hashlib.sha256(ascii(list(_plain_values(thing, {}))).encode()).hexdigest()[:16]
+    name = f"{getattr(named, '__module__', '')}:{named.__qualname__}"
+    return Described(name=name, passed=passed, fingerprint=f"source:{digest}")
 
 
 def has_changed(before: Described, now: Described) -> bool:
-    (python, old), (this_python, new) = (x["fingerprint"].split(":") for x in (before, now))
-    return python == this_python and old != new
+    (method, old), (this_method, new) = (x["fingerprint"].split(":") for x in (before, now))
+    return method == this_method and old != new
 
 
-def _essence(thing: Any, within: tuple[int, ...]) -> Any:
-    """Code and constants, without names of files or lines. What can be mutated is only a type."""
+def _plain_values(thing: Any, seen: dict[int, Any]) -> Iterator[object]:
+    """The source and the constants that `thing` reaches. An upgrade of AdaRoll is no edit."""
+    package = str(getattr(thing, "__module__", "")).partition(".")[0]
     if isinstance(thing, str | bytes | int | float | None):
-        return thing
-    if id(thing) in within or len(within) > DEEPEST:
-        return None
+        yield thing
+    elif id(thing) not in seen and package not in ("adaroll_jax", "adaroll_solver"):
+        seen[id(thing)] = thing  # kept, so that nothing else gets its id
+        for part in _parts(thing):
+            yield from _plain_values(part, seen)
 
-    def of(*parts: Any) -> list[Any]:
-        return [_essence(part, (*within, id(thing))) for part in parts]
 
+def _parts(thing: Any) -> Sequence[Any]:
+    """What can be mutated counts only by its class."""
     match thing:
         case tuple():
-            return of(*thing)
-        case frozenset():
-            return sorted(map(repr, of(*thing)))
+            return thing
         case functools.partial():
-            return of(thing.func, *thing.args, *sorted(thing.keywords.items()))
-        case types.CodeType():
-            return [thing.co_code, thing.co_names, *of(*thing.co_consts)]
+            return [thing.func, *thing.args, *sorted(thing.keywords.items())]
         case types.MethodType():
-            return of(thing.__func__)
-        case types.FunctionType():
-            defaults = (thing.__defaults__, *(thing.__kwdefaults__ or {}).items())
-            return of(thing.__code__, *defaults, *_reached_by(thing))
+            return [thing.__func__]
+        case types.FunctionType(__code__=code):
+            linecache.checkcache(code.co_filename)
+            source = "".join(linecache.getlines(code.co_filename))  # its module's, or its cell's
+            defaults = [thing.__defaults__, *(thing.__kwdefaults__ or {}).items()]
+            cells = [x.cell_contents for x in thing.__closure__ or () if x != types.CellType()]
+            named = map(thing.__globals__.get, _names(code))  # in a notebook, of other cells too
+            own = [x for x in named if getattr(x, "__module__", None) in (None, thing.__module__)]
+            return [thing.__qualname__, source, *defaults, *cells, *own]
     kind = thing if isinstance(thing, type) else type(thing)
-    return [kind.__name__, *of(*(x for x in vars(kind).values() if type(x) is types.FunctionType))]
+    return [kind.__name__, *(x for x in vars(kind).values() if type(x) is types.FunctionType)]
 
 
-def _reached_by(function: types.FunctionType) -> list[Any]:
-    """What it closes over, and the constants and helpers of its own module that it names."""
-    named = (function.__globals__.get(name) for name in function.__code__.co_names)
-    return [
-        *(cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)),
-        *(x for x in named if getattr(x, "__module__", None) in (None, function.__module__)),
-    ]
-
-
-def _is_filled(cell: types.CellType) -> bool:
-    return cell != types.CellType()  # beside an empty cell, the contents are never compared
+def _names(code: types.CodeType) -> list[str]:
+    """In order, with those of its lambdas and comprehensions."""
+    inner = (x for x in code.co_consts if isinstance(x, types.CodeType))
+    return sorted(set(code.co_names).union(*map(_names, inner)))

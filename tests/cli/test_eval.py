@@ -110,7 +110,7 @@ def test_the_interval_covers_the_true_pass_at_k(prior, questions, samples, k):
     [
         (["--samples", 0], "--samples must be 1 or more"),
         (["--samples", 10**6], "--samples must be at most"),
-        (["--temperature", -1], "temperature must be above 0"),
+        (["--temperature", -1], "must be above 0"),
         (["--gin_param", "Model.source = 'tiny'"], "Model.source plays no part here"),
         (["--step", 2], "is not a run's folder"),
         (["--out", "counts.xlsx"], "--out must end in"),

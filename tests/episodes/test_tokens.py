@@ -96,16 +96,3 @@ def test_a_resumed_run_equals_an_unbroken_one(llama_folder, tmp_path):
 
     run("broken", 1)
     assert run("broken", 2) == run("whole", 2)
-
-
-@pytest.mark.slow
-@pytest.mark.extra_seed
-@pytest.mark.usefixtures("optimised")
-def test_smollm2_calls_a_tool_and_trains_on_the_episode(tmp_path):
-    from examples import calculator
-
-    steps = []
-    result = calculator.main(tmp_path, ["Run.steps = 1", "Run.eval_every = 0"], [steps.append])
-    results = [x for y in steps[0].rollouts for x in y["transcript"] if x["role"] == "tool"]
-    assert any(x["content"].isdigit() for x in results)
-    assert result.metrics[0]["logprob_gap"] < 1e-3

@@ -125,7 +125,7 @@ def test_a_run_opens_without_its_code_and_asks_for_rewards_only_to_score(trained
     [
         (lambda model: model.generate([3]), "prompt 1 must be text"),
         (lambda model: model.generate(["1", ""]), "prompt 2 must end with text"),
-        (lambda model: model.generate("1", temperature=-1), "temperature must be above 0"),
+        (lambda model: model.generate("1", temperature=-1), "must be above 0"),
         (lambda model: model.generate("1", max_new_tokens=10**6), "positions"),
         (lambda model: model.evaluate(ROWS, samples=0), "samples must be from 1"),
         (lambda model: load_model(model._run.path, step="best"), "needs Run.keep_best"),

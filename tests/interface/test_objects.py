@@ -1,6 +1,9 @@
 """Allocators, advantages, optimisers and callbacks that are passed to `train`, and resuming."""
 
+import functools
 import json
+import linecache
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +15,7 @@ import optax
 import pytest
 
 from adaroll_jax import Allocator, Callback, InputError, Reuse, compare, load_config, train
-from adaroll_jax.runs.fingerprints import describe
+from adaroll_jax.runs.fingerprints import describe, has_changed
 from adaroll_jax.training.loop import take_step
 from tests.interface.conftest import ROWS
 from tests.interface.test_rewards import length, odd
@@ -131,39 +134,58 @@ def test_a_resume_with_other_objects_is_refused(run, tmp_path, change, cause):
     assert contents(tmp_path / "run") == before
 
 
-CELL = """
-LIMIT = 3
-def helper(text): return text[0] in {"1", "2", "a"}
-def reward(response): return helper(response) and len(response) < LIMIT
-"""
+CELLS = [
+    "LIMIT = 3",
+    "def helper(text): return text in {'1', '2', 'a'}",
+    "def reward(response): return any(helper(x) for x in response[:LIMIT])",
+    "def unrelated(): return 5",
+]
+
+
+def run_as_a_notebook(cells, monkeypatch):
+    """IPython puts each cell into linecache, under a name that changes when it is run again."""
+    names = {"__name__": "__main__"}
+    for cell in cells:
+        name = f"/cells/{len(linecache.cache)}.py"
+        monkeypatch.setitem(linecache.cache, name, (len(cell), None, [cell], name))
+        exec(compile(cell, name, "exec"), names)
+    return names["reward"]
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "warned"),
-    [
-        ("LIMIT = 3", "\n\nLIMIT = 3  # moved", 0),
-        ("= 3", "= 4", 1),
-        ("<", ">", 1),
-        ('"2"', '"3"', 1),
-    ],
+    ("old", "new", "changed"),
+    [("5", "6", False), ("= 3", "= 4", True), ("any", "all", True), ("'2'", "'3'", True)],
 )
-def test_a_reward_that_was_edited_is_named_and_one_that_was_rerun_is_not(
-    run, caplog, old, new, warned
-):
-    for steps, cell in enumerate([CELL, CELL.replace(old, new)], start=1):
-        exec(cell, names := {"__name__": "__main__"})
-        run(f"Run.steps = {steps}", folder="run", rewards=names["reward"])
-    assert caplog.text.count("rewards/reward (__main__:reward) has changed") == warned
-
-
-def test_a_fingerprint_is_the_same_in_another_process():
-    exec(CELL, names := {"__name__": "__main__"})
-    code = (
-        f"{CELL}\nimport runpy\nprint(runpy.run_path(sys.argv[1])['describe'](reward, passed=True))"
+def test_only_the_cells_that_a_function_reaches_count(monkeypatch, old, new, changed):
+    before, after = (
+        describe(run_as_a_notebook(cells, monkeypatch), passed=True)
+        for cells in (CELLS, [cell.replace(old, new) for cell in CELLS])
     )
-    file = sys.modules[describe.__module__].__file__
-    output = subprocess.check_output([sys.executable, "-c", f"import sys\n{code}", file], text=True)
-    assert output.strip() == str(describe(names["reward"], passed=True))
+    assert has_changed(before, after) == changed
+
+
+def test_bound_arguments_count_and_a_fingerprint_by_another_method_does_not():
+    for make in (optax.sgd, lambda rate: functools.partial(odd, rate)):
+        slow, same, fast = (describe(make(rate), passed=True) for rate in (0.1, 0.1, 0.2))
+        assert (has_changed(slow, same), has_changed(slow, fast)) == (False, True)
+    assert not has_changed(slow | {"fingerprint": "cpython-311:0123456789abcdef"}, fast)
+
+
+def test_a_reward_whose_file_was_edited_is_named_once(run, tmp_path, caplog):
+    file, source = tmp_path / "mine.py", "\n".join(CELLS)
+    for steps, text in enumerate([source, source, source.replace("any", "not any")], start=1):
+        file.write_text(text)
+        reward = runpy.run_path(str(file), run_name="mine")["reward"]
+        run(f"Run.steps = {steps}", folder="run", rewards=reward)
+        assert caplog.text.count("rewards/reward (mine:reward) has changed") == (steps == 3)
+
+
+def test_a_fingerprint_is_the_same_in_another_process(tmp_path):
+    file, describing = tmp_path / "mine.py", sys.modules[describe.__module__].__file__
+    last = f"found = runpy.run_path({describing!r})['describe'](reward, passed=True)"
+    file.write_text("\n".join(["import runpy", *CELLS, last, "print(found)"]))
+    output = subprocess.check_output([sys.executable, file], text=True)
+    assert output.strip() == str(runpy.run_path(str(file), run_name="__main__")["found"])
 
 
 def test_one_run_leaves_nothing_to_the_next_unless_they_share_a_reuse(

@@ -7,10 +7,16 @@ import pytest
 import torch
 import transformers
 
+from adaroll_jax import Data
+from adaroll_jax.episodes.call_format import Call
+from adaroll_jax.episodes.dialogue import Dialogue
+from adaroll_jax.episodes.tool import Tool
 from adaroll_jax.grpo.logprobs import packed_logprobs
+from adaroll_jax.model.chat import Turn
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import prefill, prefill_shared
+from examples import calculator
 from tests.models import load, load_reference, logits_of, make_sampler, sample
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
@@ -91,3 +97,20 @@ def test_sampler_and_trainer_give_the_same_log_probabilities(smollm2, prompts):
 
     scored = score(params)[:, 0]
     np.testing.assert_allclose(scored[mask], rollouts.logprobs[mask], atol=1e-3, rtol=0)
+
+
+def test_it_calls_the_examples_calculator_and_reports_the_result(smollm2, reference):
+    tokenizer = smollm2[0].tokenizer
+    dialogue = Dialogue(tokenizer, Data(), [Tool(calculator.multiply).schema])
+    *shown, question = (Turn(**message) for message in calculator.row(612, 407)["prompt"])
+    earlier = [Turn("system", dialogue.offer), *shown]
+    (tokens,) = tokenizer.encode_prompts([question.content], chat=True, earlier=[earlier])
+
+    def reply():
+        whole = reference.generate(torch.tensor([tokens]), do_sample=False, max_new_tokens=48)
+        tokens.extend(ids := whole[0, len(tokens) :].tolist())
+        return tokenizer.decode_reply(ids)
+
+    assert dialogue.call_format.calls(reply()) == [Call("multiply", {"a": 612, "b": 407})]
+    tokens += dialogue.between(tokens[-1], [Turn("tool", str(612 * 407))])
+    assert calculator.right(reply(), 612 * 407)

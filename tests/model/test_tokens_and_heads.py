@@ -1,6 +1,5 @@
 """Control tokens, ends of turns, stored heads, YaRN and licences, against `transformers`."""
 
-import json
 import shutil
 
 import huggingface_hub.utils
@@ -13,6 +12,7 @@ import transformers
 from adaroll_jax import Data, load_model
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.task import Task
+from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.tokenizer import Tokenizer
 from tests.models import load, load_reference, logits_of, write_model
 
@@ -32,8 +32,7 @@ def chatml(tmp_path_factory):
         tokenizer_object=backend, eos_token="<|end|>", pad_token="<pad>", chat_template=CHATML
     )
     theirs.save_pretrained(folder)
-    config = json.loads((folder / "tokenizer_config.json").read_text())
-    return Tokenizer.from_folder(folder, config, []), theirs
+    return Tokenizer.from_folder(ModelFolder(folder)), theirs
 
 
 def test_the_end_of_a_turn_stops_a_reply_and_only_stops_and_padding_are_stripped(chatml):

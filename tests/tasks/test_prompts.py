@@ -1,17 +1,19 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
 from adaroll_jax import Data, InputError
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.task import Task
+from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.tokenizer import Tokenizer
 from tests.models import WORDS, write_tokenizer
 
 
 def read(folder):
-    config = json.loads((folder / "tokenizer_config.json").read_text())
-    return Tokenizer.from_folder(folder, config, [])
+    return Tokenizer.from_folder(ModelFolder(folder))
 
 
 @pytest.mark.parametrize("bos", [True, False], ids=["llama", "qwen"])
@@ -34,6 +36,50 @@ def test_a_template_cannot_reach_python(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
     with pytest.raises(InputError, match="unsafe"):
         read(tmp_path).encode_prompts(["hi"], chat=True)
+
+
+def test_a_template_has_no_clock_and_may_start_with_a_byte_order_mark(tmp_path):
+    write_tokenizer(tmp_path)
+    dated = "{% if strftime_now is defined %}{{ strftime_now('%Y') }}{% else %}7{% endif %}"
+    (tmp_path / "chat_template.jinja").write_text(dated, "utf-8-sig")
+    assert read(tmp_path).encode_prompts(["hi"], chat=True) == [[WORDS.index("7")]]
+
+
+def test_tokenizer_json_is_taken_as_it_is_and_the_folders_code_is_not_run(tmp_path):
+    expected = write_tokenizer(tmp_path)("hi 12")["input_ids"]
+    (tmp_path / "own.py").write_text("raise SystemExit('the folder was run')")
+    file = tmp_path / "tokenizer_config.json"
+    changes = {
+        "tokenizer_class": "Qwen2Tokenizer",
+        "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]},
+        "add_bos_token": False,
+        "pad_token": "<absent>",
+    }
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    ours = read(tmp_path)
+    assert (ours.encode_prompts(["hi 12"], chat=False), ours.vocab_size) == ([expected], len(WORDS))
+
+
+WITHOUT_TORCH = """
+import pathlib, sys
+sys.modules["torch"] = None
+from adaroll_jax.model.folder import ModelFolder
+from adaroll_jax.model.tokenizer import Tokenizer
+
+Tokenizer.of_bytes().encode_prompts(["hi"], chat=True)
+assert "transformers" not in sys.modules
+tokenizer = Tokenizer.from_folder(ModelFolder(pathlib.Path(sys.argv[1])))
+print(tokenizer.encode_prompts(["hi"], chat=True))
+"""
+
+
+@pytest.mark.slow
+def test_a_tokenizer_needs_no_torch_and_tinys_no_transformers(tmp_path):
+    write_tokenizer(tmp_path)
+    command = [sys.executable, "-c", WITHOUT_TORCH, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    expected = [[WORDS.index(x) for x in ("<s>", "user", "hi", "<turn>", "assistant")]]
+    assert (done.stdout, done.stderr) == (f"{expected}\n", "")
 
 
 def test_a_question_stays_text_in_its_prompt():

@@ -36,16 +36,16 @@ def test_a_notebooks_values_become_plain_ones():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: Run(steps=2.5), "Run.steps must be a whole number"),
-        (lambda: Run(steps=True), "Run.steps must be a whole number"),
-        (lambda: Run(steps=-1), "Run.steps must be 0 or more"),
-        (lambda: Optimizer(learning_rate=np.inf), "must be a finite number"),
-        (lambda: Sampling(temperature=0), "Sampling.temperature must be above 0"),
+        (lambda: Run(steps=2.5), "Run.steps = 2.5: .* valid integer"),
+        (lambda: Run(steps=True), "Run.steps = True: .* valid integer"),
+        (lambda: Run(steps=-1), "Run.steps = -1: .* greater than or equal to 0"),
+        (lambda: Optimizer(learning_rate=np.inf), "learning_rate = inf: .* finite number"),
+        (lambda: Sampling(temperature=0), "Sampling.temperature = 0: .* above 0"),
         (lambda: Sampling(top_p=1.5), "Sampling.top_p"),
         (lambda: Data(prompt="Solve this."), "holds {question}"),
         (lambda: Data(prompt="{question} \boxed{}"), "double each backslash"),
         (lambda: Data(reward="grade"), "module:function"),
-        (lambda: Config(run=Data()), "Config.run must be a Run"),
+        (lambda: Config(run=Data()), "Config.run = Data.* an instance of Run"),
     ],
 )
 def test_bad_values_are_named(make, cause):
