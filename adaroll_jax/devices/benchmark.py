@@ -110,9 +110,7 @@ def random_steps(
     while True:
         tally, timed = Tally(questions), Stopwatch()
         tally.open(np.arange(questions), GROUP_SIZE)
-        request = Request(
-            learner.weights, prompts, key, tally, questions, limits.item
-        )
+        request = Request(learner.weights, prompts, key, tally, questions, limits.item)
         rollouts = schedule(engine, request, lambda tally, count: tally.fill(GROUP_SIZE, count))
         rows = (rollouts.group_id, rollouts.tokens, rollouts.mask, rollouts.logprobs)
         padded, advantages = prompts.padded(tally.questions, questions), rollouts.number % 2 - 0.5

@@ -18,7 +18,7 @@ from adaroll_jax.model.architecture import TINY_CONFIG
 from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.folder import COMPANION_FILES
 from adaroll_jax.model.weights import hugging_face_tensors
-from adaroll_jax.runs.stored_model import Step, find_run, open_stored, stored_config
+from adaroll_jax.runs.stored_model import StepChoice, find_run, open_stored, stored_config
 
 SHARD_BYTES = 5 * 10**9
 
@@ -27,7 +27,7 @@ def export(
     run: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    step: Step = None,
+    step: StepChoice = None,
     dtype: str = "float32",
     base: str | None = None,
 ) -> None:

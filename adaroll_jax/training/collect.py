@@ -122,11 +122,17 @@ class Collector:
         draws = uniform_draws(self._run.seed, Stream.SKIPPING, tally.step, len(tally))[group_id]
         rewarded = Rewarded(group_id, rewards, weights, feedback.baselines, draws, feedback.chances)
         rewarded = jax.tree.map(pad, rewarded)._replace(rewards=pad(rewards, np.nan))
+        advantage, weight = jax.device_get(self._assign_credit(rewarded, rule.most_groups))
         return Experience(
-            self._prompts.padded(tally.questions, rule.most_groups),
-            *map(pad, (group_id, rollouts.tokens, rollouts.mask, rollouts.logprobs)),
-            *jax.device_get(self._assign_credit(rewarded, rule.most_groups)),
-        )._replace(sampled_at=tally.step - 1)
+            prompts=self._prompts.padded(tally.questions, rule.most_groups),
+            group_id=pad(group_id),
+            tokens=pad(rollouts.tokens),
+            mask=pad(rollouts.mask),
+            logprobs=pad(rollouts.logprobs),
+            advantages=advantage,
+            weights=weight,
+            sampled_at=tally.step - 1,
+        )
 
     def _with_penalty(self, rollouts: Rollouts) -> np.ndarray:
         """The rewards, with the objective's penalty on length."""

@@ -75,7 +75,7 @@ def by_epoch(file: str, changes: dict[str, Any]) -> list[str]:
             while len(wave := step.choose(tally, allocator.max_in_flight)):
                 for group in wave:
                     tally.start(group)
-                    tally.finish(group, rng.random() < rates[tally.questions[group]])
+                    tally.finish(group, float(rng.random() < rates[tally.questions[group]]))
             state, _ = step.finish(Outcomes(*np.zeros((4, 0))))  # these allocators read the tally
             shares.append(((tally.successes > 0) & (tally.failures > 0)).mean())
         return np.reshape(shares, (EPOCHS, -1)).mean(axis=1)

@@ -10,7 +10,8 @@ from adaroll_solver.allocation.protocol import State
 from adaroll_solver.allocation.sizing import DEFAULT_NOISE_RATIO, LARGEST_VISIT, visit_sizes
 from adaroll_solver.arguments import numbers
 
-DEFAULT_FOCUS, LARGEST_FOCUS = 1.0, 16
+DEFAULT_FOCUS = 1.0
+LARGEST_FOCUS = 16
 EPOCH = 8  # rollouts for each question of the set
 LONGEST_HALF_LIFE = 2.0  # of a question's counts, in epochs
 LEAST_RATE = 0.1  # a share of the mean rate, which every question gets on top of its own

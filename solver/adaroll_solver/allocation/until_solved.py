@@ -70,7 +70,7 @@ class UntilSolved(Allocator):
             GENERATED_TOKEN_COST * (recent.rollout_tokens or questions.rollout_tokens),
         )
         going = (state["failures"] > 0) & (state["failures"] < limit)  # the limit may have fallen
-        new = questions.in_order(int(state["opened"][0]), self.budget - np.count_nonzero(going))
+        new = questions.in_order(int(state["opened"][0]), self.budget - int(going.sum()))
         tally.open(np.append(state["carried"][going], new))
         failures = np.pad(state["failures"][going], (0, len(new)))  # by group
         return state | {"limit": np.array([limit], np.int64), "failures": failures}
