@@ -1,4 +1,5 @@
 from .base.errors import InputError as InputError
+from .base.errors import ToolError as ToolError
 from .base.reuse import Reuse as Reuse
 from .config.allocation import Allocation as Allocation
 from .config.config import Config as Config

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 
 # Before JAX loads: stay on the CPU, and call nothing but the model hub.
@@ -7,6 +8,10 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Small models spend their time compiling. Tests that compute for long ask for `optimised`.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # torch's idle threads would spin on the other worker's core
+os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # its older emitters compile faster
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 import gc
 from pathlib import Path

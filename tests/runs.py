@@ -6,6 +6,8 @@ from unittest import mock
 from adaroll_jax import Reuse
 from adaroll_jax.config.gin_loader import load_config
 from adaroll_jax.data.arithmetic import arithmetic_rows
+from adaroll_jax.data.question import Question
+from adaroll_jax.rewards.protocol import Reply, TrainerState
 
 REUSE = Reuse()  # of every test in a process
 ROWS = [row for _, row in arithmetic_rows()][::25]  # reading them all is slower than a run
@@ -48,3 +50,8 @@ def contents(folder):
 def untimed(result):
     rows = result.metrics + result.evaluations
     return [{name: x for name, x in row.items() if "seconds" not in name} for row in rows]
+
+
+def compared(grader, response, answer):
+    """The maths grader's pending verdict."""
+    return grader.start([Reply(Question("?", answer, ""), response, [])], TrainerState())[0]

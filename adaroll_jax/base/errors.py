@@ -5,6 +5,11 @@ from collections.abc import Iterator
 
 from adaroll_solver.errors import InputError as InputError
 from adaroll_solver.errors import check_name as check_name
+from adaroll_solver.errors import printable as printable
+
+
+class ToolError(Exception):
+    """What a tool raises to tell the model why a call failed. Other errors' text is kept back."""
 
 
 @contextlib.contextmanager
@@ -18,9 +23,9 @@ def as_input_error(prefix: str = "") -> Iterator[None]:
 
 def some_of(origins: list[str]) -> str:
     """The first few, for a warning."""
-    return ", ".join(origins[:5]) + (", …" if len(origins) > 5 else "")
+    return printable(", ".join(origins[:5])) + (", …" if len(origins) > 5 else "")
 
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
+    return printable((str(error).strip() or type(error).__name__).splitlines()[0])

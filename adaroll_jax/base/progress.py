@@ -10,6 +10,7 @@ import rich.progress
 import rich.table
 
 from adaroll_jax.base import hosts
+from adaroll_jax.base.errors import printable
 
 SECONDS_BETWEEN_LINES = 10
 CUT_OFF_WARNING = 0.25  # the share of a step's rollouts
@@ -56,7 +57,7 @@ class Progress:
         try:
             for count, item in enumerate(items, start=done + 1):
                 yield item
-                status = self.statuses.get(name, "")
+                status = printable(self.statuses.get(name, ""))
                 self._bars.update(bar, completed=count, status=status)
                 if not self._has_bars and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
                     self.say(f"{name} {count}/{total} {status}".rstrip())
@@ -67,4 +68,5 @@ class Progress:
     def say(self, line: str) -> None:
         # A closed terminal or pipe must not end a run. For a pipe, rich raises SystemExit.
         with contextlib.suppress(OSError, SystemExit):
-            self._console.print(line.encode(errors="backslashreplace").decode(), soft_wrap=True)
+            line = printable(line).encode(errors="backslashreplace").decode()
+            self._console.print(line, soft_wrap=True)

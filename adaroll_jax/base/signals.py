@@ -1,6 +1,7 @@
 """Signals that would end a run, turned into a stop at one point that every process agrees on."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -33,6 +34,7 @@ class Signals:
     def __init__(self) -> None:
         self.received = 0  # the signal's number, on this process
         self.stopped_by: str | None = None  # its name, once every process has agreed to stop
+        self._interrupts, self._patience = 0, 1  # the Ctrl-Cs so far, and those that are only noted
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
@@ -52,6 +54,15 @@ class Signals:
                 signal.signal(number, _DEFAULT_HANDLERS[number])
         self.stop_if_asked()  # one that came during the last save must still end the program
 
+    @contextlib.contextmanager
+    def shielded(self) -> Iterator[None]:
+        """Around work whose interruption would lose steps. Only a third Ctrl-C interrupts it."""
+        earlier, self._patience = self._patience, 2
+        try:
+            yield
+        finally:
+            self._patience = earlier
+
     def stop_if_asked(self) -> None:
         """Raises on all processes once any has had a signal."""
         if number := int(hosts.gather(self.received).max()):
@@ -61,6 +72,33 @@ class Signals:
             raise Preempted(number)
 
     def _note(self, number: int, _: Any) -> None:
-        if number == self.received == signal.SIGINT:
-            raise KeyboardInterrupt
         self.received = number
+        self._interrupts += number == signal.SIGINT
+        if number == signal.SIGINT and self._interrupts > self._patience:
+            raise KeyboardInterrupt
+
+
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    """A signal that reached the child before it had its own handlers would be lost."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _DEFAULT_HANDLERS)
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_forked_child() -> None:
+    """A process that a reward forks must end when it is told to."""
+    for number, default in _DEFAULT_HANDLERS.items():
+        if isinstance(getattr(signal.getsignal(number), "__self__", None), Signals):
+            signal.signal(number, default)
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_forked_child
+    )

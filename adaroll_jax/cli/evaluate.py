@@ -21,15 +21,13 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     sampling = sampling_options.evaluation(arguments, default_split="test")
 
-    from adaroll_jax.inference.accuracy import mean_with_interval, pass_rates, reward_metrics
+    from adaroll_jax.inference.accuracy import mean_with_interval, named_pass_rates, reward_metrics
 
     if _was_trained_on(arguments):
         logger.warning("The run trained on these questions. Its eval.jsonl has held-out ones.")
     scores, samples = sampling.scores(), sampling.samples
-    estimates = {
-        f"pass@{k}": mean_with_interval(pass_rates(scores, samples, k))
-        for k in sorted({samples, *(2**power for power in range(samples.bit_length()))})
-    }
+    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    estimates = {k: mean_with_interval(x) for k, x in named_pass_rates(scores, samples, ks).items()}
     rewards = reward_metrics(scores)
     if arguments.json:
         report = {"questions": len(sampling.task), "samples": samples, **sampling.faults, **rewards}
@@ -40,6 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{len(sampling.task)} questions, {samples} samples each")
     for name, (mean, low, high) in estimates.items():
         print(f"  {name:<9} {mean:.3f}  (95% interval {low:.3f} to {high:.3f})")
+    if len(scores.parts) > 1 and scores.decided_by:
+        print(f"  A success is when {scores.decided_by!r} reaches 1.")
     if list(scores.parts) != ["maths"]:
         print(*(f"  {k:<9} {x:.3f}" for k, x in rewards.items() if x is not None), sep="\n")
 

@@ -22,6 +22,7 @@ def register(commands: Any) -> None:
     add("--workers", metavar="K", type=int, default=2, help="processes for algebra (default: 2)")
     add("--strict", action="store_true", help="read only a marked answer, such as a boxed one")
     options.add_encoding(parser)
+    options.add_answer_lists(parser)
     parser.set_defaults(run=run)
 
 
@@ -50,12 +51,13 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"{arguments.file} holds no row")
     replies = {}  # all are read before any is printed
     for index, (origin, row) in enumerate(rows):
-        response, answer = read_response(row, origin)
+        response, answer, *others = read_response(row, origin, arguments.answer_lists)
         if answer:
             whole = with_numbers(row) if arguments.reward else None
-            replies[index] = Reply(
-                Question("", answer, origin, row=whole, from_file=True), response, []
+            question = Question(
+                "", answer, origin, other_answers=tuple(others), row=whole, from_file=True
             )
+            replies[index] = Reply(question, response, [])
 
     with rewards:
         if replies:

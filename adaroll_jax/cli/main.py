@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.errors import InputError, printable
 from adaroll_jax.cli import (
     bench,
     compare,
@@ -48,7 +48,7 @@ class _Warnings(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(OSError):  # a closed terminal must not end a run
-            print(f"adaroll: warning: {record.getMessage()}", file=sys.stderr)
+            print(f"adaroll: warning: {printable(record.getMessage())}", file=sys.stderr)
 
 
 def _is_news(record: logging.LogRecord) -> bool:

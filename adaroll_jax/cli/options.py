@@ -73,6 +73,11 @@ def add_encoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", metavar="NAME", help="of a text file, such as cp1252")
 
 
+def add_answer_lists(parser: argparse.ArgumentParser) -> None:
+    described = "whether any entry of a listed answer is right, or only all together"
+    parser.add_argument("--answer-lists", choices=["any", "all"], help=described)
+
+
 def add_columns(parser: argparse.ArgumentParser, default_split: str) -> None:
     for what in ("question", "answer"):
         parser.add_argument(
@@ -80,6 +85,7 @@ def add_columns(parser: argparse.ArgumentParser, default_split: str) -> None:
         )
     parser.add_argument("--prompt", metavar="TEXT", help="as Data.prompt: '{body} {question}'")
     add_encoding(parser)
+    add_answer_lists(parser)
     parser.add_argument(
         "--split",
         metavar="NAME",

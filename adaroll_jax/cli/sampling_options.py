@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 USEFUL_SETTINGS = (
     *("Sampling.", "Mesh.", "Model.dtype", "Run.seed", "Allocation.batch_size", "Data.prompt"),
     *("Data.chat", "Data.max_prompt_tokens", "Data.reward", "Data.success", "Data.grading_"),
-    *("Data.system_prompt", "Data.question_column", "Data.answer_column"),
+    *("Data.system_prompt", "Data.question_column", "Data.answer_"),
     *("Data.encoding", "Data.control_tokens", "Data.strict_grading"),
     *("Data.tools", "Data.environment", "Data.turn_seconds", "Model.decode_tensor"),
 )
@@ -112,6 +112,7 @@ def _config(arguments: argparse.Namespace) -> "Config":
         "Run.seed": arguments.seed,
         "Data.question_column": arguments.question_column,
         "Data.answer_column": arguments.answer_column,
+        "Data.answer_lists": arguments.answer_lists,
         "Data.prompt": arguments.prompt,
         "Data.encoding": arguments.encoding,
     }

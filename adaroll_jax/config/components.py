@@ -1,5 +1,6 @@
 """The parts of a run that a user can replace: passed as objects, or named in the settings."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,7 +54,10 @@ def allocator_of(config: Config, objects: Objects = NO_OBJECTS) -> Allocator:
 
 def why_groups_are_needed(objective: Objective, objects: Objects, rewards: int) -> str:
     """What rules "until_solved" out before any rollout is seen; empty if nothing does."""
-    if objects.advantage or objective.advantage != Objective(name=objective.name).advantage:
+    if (
+        objects.advantage
+        or objective.advantage_name != Objective(name=objective.name).advantage_name
+    ):
         return "the chosen advantage compares the rollouts of a group"
     return "there are several rewards" if rewards > 1 else ""
 
@@ -68,7 +72,7 @@ def optimizer_of(settings: Optimizer, given: Any = None) -> optax.GradientTransf
     wanted = f"{what} must be an Optax optimiser, or a function of a learning rate that makes one"
     rates = learning_rates(settings)
     try:
-        made = given(rates, **_optimizer_options(settings)) if callable(given) else given
+        made = given(rates, **_options_for(given, settings)) if callable(given) else given
     except Exception as error:  # it is the user's code
         raise InputError(f"{wanted}: {first_line(error)}") from error
     if not isinstance(made, optax.GradientTransformation):
@@ -92,7 +96,7 @@ def check_objective(objective: Objective, advantage: Advantage | None = None) ->
     rewards, tokens = jnp.zeros(3), jnp.zeros((3, 2))
 
     def try_advantage() -> jax.Array:
-        return advantages(rewards, jnp.zeros(3, int), 1, advantage or objective.advantage)
+        return advantages(rewards, jnp.zeros(3, int), 1, advantage or objective.advantage_name)
 
     def try_losses() -> jax.Array:
         rule, mask = objective.rule(), tokens == 0
@@ -115,11 +119,10 @@ def check_objective(objective: Objective, advantage: Advantage | None = None) ->
             ) from error
 
 
-def _optimizer_options(settings: Optimizer) -> dict[str, float]:
-    """Those that were changed from their defaults. Other optimisers have defaults of their own."""
-    names = {"b1": "beta1", "b2": "beta2", "eps": "epsilon", "weight_decay": "weight_decay"}
-    return {
-        option: getattr(settings, setting)
-        for option, setting in names.items()
-        if getattr(settings, setting) != getattr(Optimizer, setting)
-    }
+def _options_for(make: Callable[..., Any], settings: Optimizer) -> dict[str, float]:
+    """A weight decay of 0 is passed too, unless `make` takes none or already has one bound."""
+    options, bound = settings.options(), getattr(make, "keywords", ())
+    takes_it = "weight_decay" in inspect.signature(make).parameters and "weight_decay" not in bound
+    if not (takes_it or settings.weight_decay):
+        del options["weight_decay"]
+    return options

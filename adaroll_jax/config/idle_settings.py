@@ -17,8 +17,7 @@ _SWITCHES = [
 def idle_settings(config: Config, objects: Objects = NO_OBJECTS) -> dict[str, str]:
     """Those that were changed from their defaults to no effect, each with the cause."""
     given, allocation = config.bindings(), config.allocation
-    # The default advantage follows the objective's name.
-    defaults = Config.from_bindings({"Objective.name": config.objective.name}).bindings()
+    defaults = Config().bindings()
     switches = list(_SWITCHES)
     if objects.allocator is None:  # or else the strategy is not in force
         switches.insert(0, ("Allocation.strategy", allocation.strategy, _unread(allocation)))

@@ -40,4 +40,4 @@ class WarmStart(Settings):
     # It stops at this training accuracy, so that seeds start level.
     until_accuracy: Annotated[float, Field(gt=0, le=1)] = 1.0
     batch_size: PositiveInt = 64
-    learning_rate: NonNegativeFloat = 3e-3
+    learning_rate: NonNegativeFloat | None = None  # None: one that suits the model

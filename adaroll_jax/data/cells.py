@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from adaroll_jax.base.errors import InputError
+from adaroll_jax.data.files.json_rows import with_numbers
 from adaroll_jax.data.files.rows import column_name, is_given
 from adaroll_jax.model.chat import Turn
 
@@ -19,7 +20,9 @@ _ROLES = {
     "human": "user",
     "assistant": "assistant",
     "gpt": "assistant",
+    "tool": "tool",
 }
+_OF_TOOLS = ("tool_calls", "tool_call_id", "name")
 
 
 def check_is_row(row: Any, origin: str) -> None:
@@ -92,12 +95,13 @@ def as_listed_text(value: Any, name: str, origin: str) -> str:
 def chat_of(
     value: Any, name: str, origin: str, *, strip: bool = False
 ) -> tuple[list[Turn], str | None]:
-    """The turns up to the user's last, and the reply to that if there is one."""
+    """The turns up to the user's or a tool's last, and the reply to that if there is one."""
     turns = _turns(value, name, origin)
-    reply = turns.pop().content if len(turns) > 1 and turns[-1].role == "assistant" else None
-    if turns[-1].role != "user":
+    is_reply = len(turns) > 1 and turns[-1].role == "assistant"
+    reply = turns.pop().content if is_reply else None
+    if turns[-1].role not in ("user", "tool") or all(turn.role != "user" for turn in turns):
         raise InputError(f"{origin}: {name!r} must end with the user's question, or a reply to it")
-    return [Turn(role, text.strip() if strip else text) for role, text in turns], reply
+    return [x._replace(content=x.content.strip()) if strip else x for x in turns], reply
 
 
 def _may_be_rounded(value: Any) -> bool:
@@ -114,10 +118,23 @@ def _turns(value: Any, name: str, origin: str) -> list[Turn]:
     for message in value:
         fields = message if isinstance(message, Mapping) else {}
         role = _ROLES.get(str(fields.get("role", fields.get("from"))).lower())
-        if role is None or not {"content", "value"} & fields.keys():
+        if role is None or not {"content", "value", "tool_calls"} & fields.keys():
             raise InputError(
                 f"{origin}: {name!r} must be text, or messages that each have a 'content' and the "
-                f"'role' system, user or assistant, but holds {str(message)[:60]}"
+                f"'role' system, user, assistant or tool, but holds {str(message)[:60]}"
             )
-        turns.append(Turn(role, as_text(fields.get("content", fields.get("value")), name, origin)))
+        content = fields.get("content", fields.get("value"))
+        parts = content if isinstance(content, list) else [content]
+        text = "".join(as_text(_text_of_part(x, name, origin), name, origin) for x in parts)
+        more = {key: with_numbers(fields[key]) for key in _OF_TOOLS if fields.get(key)}
+        calls = more.get("tool_calls", [])
+        if not (isinstance(calls, list) and all(isinstance(call, Mapping) for call in calls)):
+            raise InputError(f"{origin}: 'tool_calls' must be a list of objects, not {calls!r:.60}")
+        turns.append(Turn(role, text, more if more and (calls or role == "tool") else None))
     return turns or [Turn("user", "")]
+
+
+def _text_of_part(part: Any, name: str, origin: str) -> Any:
+    if isinstance(part, Mapping) and part.get("type") != "text":
+        raise InputError(f"{origin}: {name!r} holds a part that is not text: {str(part)[:60]}")
+    return part.get("text") if isinstance(part, Mapping) else part

@@ -1,4 +1,4 @@
-"""Warnings about rows that can be read, and may not mean what the maths grader takes them to."""
+"""Rows that can be read, and may not mean what the maths grader takes them to."""
 
 import collections
 import logging
@@ -6,10 +6,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from adaroll_jax.base.errors import some_of
+from adaroll_jax.base.errors import InputError, some_of
+from adaroll_jax.data.cells import present
 from adaroll_jax.data.files.csv_rows import TableRow
+from adaroll_jax.data.files.json_rows import with_numbers
 from adaroll_jax.data.files.rows import column_name
-from adaroll_jax.data.layouts import ANSWER_NAMES, Read
+from adaroll_jax.data.layouts import ANSWER_NAMES, CHOICE_NAMES, Read, other_final_answers
 from adaroll_jax.maths.finding import last_boxed
 from adaroll_jax.maths.verdict import quick_grade
 
@@ -17,8 +19,11 @@ logger = logging.getLogger(__name__)
 
 MOST_WORDS_IN_AN_ANSWER = 6
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_ERROR_VALUE = re.compile(
+    r"(?i:#n/a|#[a-z/0_]{3,12}[!?]|err:\d+|<na>)|nan|NaN|NaT"
+)  # or pandas' gap
 _FROM_A_SPREADSHEET = re.compile(
-    r"(?i)#[a-z/0_]{3,12}[!?]?|err:\d+|nan|nat|<na>"  # an error, or pandas' missing value
+    rf"(?i){_ERROR_VALUE.pattern}"
     rf"|\d\d?[-. ] ?{_MONTH}(?:[-. ]\d{{2,4}})?|{_MONTH}[-. ]\d{{1,4}}"  # 1/2, taken for a date
     r"|\d\d?([/.])\d\d?\1(?:\d\d){1,2}|\d{4}-\d\d-\d\d(?:[ T]00:00:00)?"
 )
@@ -38,11 +43,37 @@ _MESSAGES = {
     "unmatched": "%d answers read like working or like broken LaTeX, and would not be rewarded "
     "even if the model boxed them: %s",
     "spreadsheet": "%d answers look like an error or a date that a spreadsheet wrote in their "
-    "place, so their questions will seem very hard: %s",
-    "total": "%d rows look like a table's totals, and are read as questions: %s",
+    "place. An error counts as no answer, but check the dates: %s",
+    "total": "%d rows look like a table's totals, and count as having no answer: %s",
     "comma": "%d answers are ambiguous, since this table may write decimals with a comma. Here 2,5 "
     "is read as a list, 1,080 as 1080 and 1.080 as 1.08. Write decimals with a point: %s",
 }
+
+
+def refuse_ambiguity(read: Read, row: Mapping[str, Any], *, is_named: bool) -> None:
+    """`is_named` says that the user chose the answer's column."""
+    origin, answer = read.question.origin, read.question.answer
+    for name in present(row, [CHOICE_NAMES]):
+        if _may_be_an_index(
+            answer, row[name], [row[x] for x in present(row, [[read.answer_column]])]
+        ):
+            raise InputError(
+                f"{origin}: the answer {answer} looks like an index into {name!r}, which may count "
+                "from 0 or from 1. Store the right choice's letter or its text as the answer."
+            )
+    for name, other in ({} if is_named else other_final_answers(row, read)).items():
+        if other != answer and quick_grade(rf"\boxed{{{other}}}", answer) == 0:
+            raise InputError(
+                f"{origin} is ambiguous: {read.answer_column!r} gives {answer!r:.40}, and {name!r} "
+                f"gives {other!r:.40}. Name one in Data.answer_column, or with --answer-column."
+            )
+
+
+def has_no_real_answer(read: Read, row: Mapping[str, Any]) -> bool:
+    """No response could be right, so the row would only draw the budget."""
+    answer = read.question.answer
+    is_total = isinstance(row, TableRow) and _SUM_LABEL.fullmatch(read.question.text)
+    return bool(is_total or _ERROR_VALUE.fullmatch(answer))
 
 
 class Doubts:
@@ -77,8 +108,16 @@ class Doubts:
                 "The prompt leaves out text in these columns: %s. If the questions need it, name "
                 'the column in Data.prompt or with --prompt, as in "{%s} {question}".',
                 some_of([f"{name!r} ({origin})" for name, origin in self._left_out.items()]),
-                next(iter(self._left_out)),
+                some_of(list(self._left_out)[:1]),
             )
+
+
+def _may_be_an_index(answer: str, choices: Any, cells: list[Any]) -> bool:
+    """A number that is stored as text, and is one of the choices, means that choice."""
+    if not (isinstance(choices, list) and re.fullmatch("[0-9]{1,2}", answer)):
+        return False
+    is_text = all(isinstance(with_numbers(cell), str) for cell in cells)
+    return int(answer) <= len(choices) and not (is_text and answer in map(str, choices))
 
 
 def _doubt_about(answer: str, row: Mapping[str, Any]) -> str | None:

@@ -2,15 +2,18 @@
 
 import contextlib
 import re
+import string
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.data.cells import as_listed_text, as_text, chat_of, check_is_row, find, present
 from adaroll_jax.data.files.csv_rows import LARGEST_ROW
-from adaroll_jax.data.files.rows import column_name
+from adaroll_jax.data.files.rows import column_name, is_given
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.settings import QUESTION, Data, filled, placeholders
 from adaroll_jax.maths.finding import last_boxed
@@ -32,9 +35,11 @@ FINAL_ANSWER_NAMES = [
     ["target", "gold"],
 ]
 # These may hold working before the answer.
-SOLUTION_NAMES = [["solution"], ["response", "output", "completion", "label"]]
+_REPLY_NAMES = ["response", "output", "completion"]
+SOLUTION_NAMES = [["solution"], [*_REPLY_NAMES, "label"]]
 ANSWER_NAMES = FINAL_ANSWER_NAMES + SOLUTION_NAMES
 _INNER_ANSWER_NAMES = [["ground_truth"], ["target"], ["answer"]]  # as in verl's reward_model
+CHOICE_NAMES = ["choices", "options"]
 MOST_WORDS_IN_A_BARE_ANSWER = 3
 
 
@@ -47,12 +52,19 @@ class Columns:
     prompt: str = QUESTION
     encoding: str | None = None
     text_version: int = TEXT_VERSION
-    question_first: bool = False  # for a user's reward, whether "question" goes before "prompt"
+    question_first: bool = False  # up to text version 2, for a user's reward
+    answer_lists: str | None = None
 
     @classmethod
     def of(cls, data: Data, text_version: int = TEXT_VERSION) -> Self:
         names = (data.question_column, data.answer_column)
-        return cls(*names, data.prompt, data.encoding, text_version, isinstance(data.reward, str))
+        earlier, lists = isinstance(data.reward, str), data.answer_lists
+        lists = lists if text_version > 2 else "all"
+        return cls(*names, data.prompt, data.encoding, text_version, earlier, lists)
+
+    def strips(self, column: str, *, for_an_answer: bool) -> bool:
+        """A prompt is given as it stands, since its last space may be meant."""
+        return column_name(column) != "prompt" if self.text_version > 2 else for_an_answer
 
     @cached_property
     def named_in_prompt(self) -> list[str]:
@@ -91,10 +103,12 @@ def read_question(
         column_name(columns.answer or "answer"),
     }
     barred -= set() if QUESTION in columns.prompt else {"target"}
+    usual = PROMPT_NAMES if columns.text_version > 2 else usual
     name, cell, used = _asked(row, origin, columns, usual, barred)
-    turns, reply = chat_of(cell, name, origin, strip=True)
+    turns, reply = chat_of(cell, name, origin, strip=columns.strips(name, for_an_answer=True))
+    also: list[str] = []
     if reply is None or columns.answer or present(row, [*FINAL_ANSWER_NAMES, ["solution"]]):
-        source, answer = _answer(row, origin, columns.answer)
+        source, answer, *also = _answer(row, origin, columns)
     elif others := present(row, SOLUTION_NAMES):
         raise InputError(
             f"{origin} could have its answer in the last reply or in {others[0]!r}. Remove that "
@@ -104,33 +118,34 @@ def read_question(
         source, answer, reply = name, _end_of_solution(reply) or _if_short(reply.strip()), None
     started = _started_reply(reply, name, answer) if columns.text_version > 1 else ""
     fields = _fields(row, origin, columns, barred)
-    question = _question(turns, answer, started, fields, row, origin, number)
+    question = _question(turns, answer, started, fields, row, origin, number, columns)
+    question = replace(question, other_answers=tuple(also))
     return Read(question, cell, [*used, *fields], column_name(source))
 
 
 def read_prompt(row: Any, origin: str, number: int, columns: Columns) -> Read:
-    """For rewards that need no final answer. The text stays as it is, and any answer is a bonus."""
+    """For rewards that need no final answer. Any answer is a bonus."""
     check_is_row(row, origin)
     name, cell, used = _asked(row, origin, columns, PROMPT_NAMES, {"answer"})
-    turns, reply = chat_of(cell, name, origin)
+    turns, reply = chat_of(cell, name, origin, strip=columns.strips(name, for_an_answer=False))
     answer = ""
     with contextlib.nullcontext() if columns.answer else contextlib.suppress(InputError):
-        answer = _answer(row, origin, columns.answer)[1]
+        answer = _answer(row, origin, columns)[1]
     started = _started_reply(reply, name, answer) if answer or column_name(name) == "prompt" else ""
     fields = _fields(row, origin, columns, {"answer"})
     answer = answer or (reply if reply and not started else "")
-    return Read(_question(turns, answer, started, fields, row, origin, number), cell, used)
+    return Read(_question(turns, answer, started, fields, row, origin, number, columns), cell, used)
 
 
-def read_response(row: Any, origin: str) -> tuple[str, str]:
-    """The response and the final answer of a row that is to be graded."""
+def read_response(row: Any, origin: str, answer_lists: str | None = None) -> tuple[str, ...]:
+    """The response of a row that is to be graded, and each final answer that is right."""
     keys = [present(row, [[x]]) if isinstance(row, Mapping) else [] for x in ("response", "answer")]
     if list(map(len, keys)) != [1, 1]:
         raise InputError(f"{origin} must have one 'response' field and one 'answer' field")
     response = as_text(row[keys[0][0]], "response", origin).strip()
-    answer = _answer(row, origin, "answer")[1]
-    _check_size(origin, response, answer)
-    return response, answer
+    _, *answers = _answer(row, origin, Columns(answer="answer", answer_lists=answer_lists))
+    _check_size(origin, response, *answers)
+    return response, *answers
 
 
 def _asked(
@@ -151,6 +166,13 @@ def _asked(
     if is_alpaca and "input" not in map(column_name, columns.named_in_prompt):
         parts = [as_text(row[key], key, origin).strip() for key in (name, *inputs)]
         return name, "\n\n".join(filter(None, parts)), [*used, *inputs]
+    for key in present(row, [CHOICE_NAMES]) if columns.text_version > 2 else []:
+        choices = _lettered(row[key], row)
+        is_shown = column_name(key) in map(column_name, columns.named_in_prompt)
+        if isinstance(cell, str) and choices is not row[key] and not is_shown:
+            listed = as_listed_text(choices, key, origin)
+            if not all(str(choice) in cell for choice in row[key]):
+                return name, f"{cell.rstrip()}\n{listed}", [*used, key]
     return name, cell, used
 
 
@@ -164,8 +186,20 @@ def _fields(
         if column_name(name.partition(".")[0]) not in barred and (
             known or QUESTION not in columns.prompt
         ):
-            fields[name] = as_listed_text(find(row, name, [], origin, "prompt")[1], name, origin)
+            value = find(row, name, [], origin, "prompt")[1]
+            if columns.text_version > 2 and column_name(name) in CHOICE_NAMES:
+                value = _lettered(value, row)
+            fields[name] = as_listed_text(value, name, origin)
     return fields
+
+
+def _lettered(choices: Any, row: Mapping[str, Any]) -> Any:
+    """Where the answer is a choice's letter, the model must be shown the letters."""
+    golds = [str(row[name]).strip() for name in present(row, ANSWER_NAMES)]
+    if not isinstance(choices, list) or not choices or re.match(r"\(?A[.):]", str(choices[0])):
+        return choices
+    lettered = dict(zip(string.ascii_uppercase, choices, strict=False))
+    return lettered if any(x in lettered and x not in choices for x in golds) else choices
 
 
 def _question(
@@ -176,11 +210,13 @@ def _question(
     row: Mapping[str, Any],
     origin: str,
     number: int,
+    columns: Columns,
 ) -> Question:
     _check_size(origin, answer, started, *fields.values(), *(turn.content for turn in turns))
-    *earlier, last = turns
-    details = (origin, _level(row), tuple(earlier), number, tuple(fields.items()), started)
-    return Question(last.content, answer, *details)
+    if columns.text_version < 3:
+        turns = [turn._replace(more=None) for turn in turns]
+    details = {"level": _level(row), "number": number, "fields": tuple(fields.items())}
+    return Question.of_chat(turns, answer, origin, started_reply=started, **details)
 
 
 def _started_reply(reply: str | None, column: str, answer: str) -> str:
@@ -211,7 +247,12 @@ def _final_answer(text: str) -> str:
     return text.rpartition("####")[2].strip()
 
 
-def _answer(row: Mapping[str, Any], origin: str, named: str | None) -> tuple[str, str]:
+def _answer(row: Mapping[str, Any], origin: str, columns: Columns) -> tuple[str, ...]:
+    """Its column, and then each final answer that is right."""
+    if not (named := columns.answer) and columns.text_version > 2:
+        # An empty column gives way to a filled one, unless that may hold some model's reply.
+        given = {k: x for k, x in row.items() if _is_filled(x) and k not in _REPLY_NAMES}
+        row = given if present(given, ANSWER_NAMES) else row
     column, value = find(row, named, ANSWER_NAMES, origin, "answer")
     name = column
     while isinstance(value, Mapping):
@@ -219,10 +260,35 @@ def _answer(row: Mapping[str, Any], origin: str, named: str | None) -> tuple[str
     entries = [
         as_text(x, name, origin).strip() for x in (value if type(value) is list else [value])
     ]
-    text = ", ".join(filter(None, entries))
+    if len(entries := list(filter(None, entries))) > 1 and columns.answer_lists != "all":
+        if columns.answer_lists == "any":
+            return column, *map(_final_answer, entries)
+        raise InputError(
+            f"{origin}: {name!r} lists {len(entries)} answers. Is any one of them right, or only "
+            'all of them together? Set Data.answer_lists, or --answer-lists, to "any" or "all".'
+        )
+    text = ", ".join(entries)
     if not any(column_name(name) in group for group in SOLUTION_NAMES):
         return column, _final_answer(text)
     return column, _end_of_solution(text) or (text if named else _if_short(text))
+
+
+def other_final_answers(row: Mapping[str, Any], read: Read) -> dict[str, str]:
+    """What the row's other usual columns give as its final answer, apart from any in its prompt."""
+    taken, found = {read.answer_column, *map(column_name, read.in_prompt)}, {}
+    for name in (x for group in FINAL_ANSWER_NAMES for x in present(row, [group])):
+        if column_name(name) not in taken:
+            with contextlib.suppress(InputError):  # it is then no answer
+                found[name] = _answer(row, "", Columns(answer=name))[1]
+    return {name: answer for name, answer in found.items() if answer}
+
+
+def _is_filled(value: Any) -> bool:
+    return (
+        bool(value.strip())
+        if isinstance(value, str)
+        else isinstance(value, np.ndarray) or is_given(value)
+    )
 
 
 def _end_of_solution(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from adaroll_jax.model.chat import Turn
 
@@ -19,9 +19,22 @@ class Question:
     number: int | None = None  # its row's index in its file or split
     fields: tuple[tuple[str, str], ...] = ()  # the other columns that `Data.prompt` names, as text
     started_reply: str = ""  # which the model continues
+    later_turns: tuple[Turn, ...] = ()  # calls that followed the question, and their results
+    other_answers: tuple[str, ...] = ()  # any of which is right too
+    # The next three tell the grader how it was asked.
+    is_tinys: bool = False  # the built-in task, asked of the built-in model, which writes scraps
+    asks_for_a_mark: bool = False  # such as a box
+    opens_thinking: bool = False  # the prompt ends inside the model's thinking
     # The rest are kept only for a user's reward.
     row: Mapping[str, Any] | None = None  # whole and untouched
     prompt: Any = None  # the row's question as it stands there: text, or messages
     from_file: bool = False  # or from a hub; False for rows in memory
     needs_answer: bool = True  # whether a reward is given `answer`
     is_episode: bool = False  # of an environment, whose rows may share a prompt and yet differ
+
+    @classmethod
+    def of_chat(cls, turns: list[Turn], answer: str, origin: str, **details: Any) -> Self:
+        """The user's last turn is what is asked."""
+        at = max(index for index, turn in enumerate(turns) if turn.role == "user")
+        details |= {"earlier_turns": tuple(turns[:at]), "later_turns": tuple(turns[at + 1 :])}
+        return cls(turns[at].content, answer, origin, **details)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from adaroll_jax.base.errors import InputError, check_name, some_of
 from adaroll_jax.data.arithmetic import arithmetic_rows
 from adaroll_jax.data.cells import check_is_row
-from adaroll_jax.data.doubts import Doubts
+from adaroll_jax.data.doubts import Doubts, has_no_real_answer, refuse_ambiguity
 from adaroll_jax.data.files.json_rows import with_numbers
 from adaroll_jax.data.files.rows import column_name
 from adaroll_jax.data.layouts import (
@@ -37,7 +37,8 @@ def read_source(
     """The questions of each split. Without `rewards`, they are read for the maths grader."""
     if isinstance(source, str) and source == ARITHMETIC:
         own = dataclasses.replace(columns, question=None, answer=None)
-        return {"train": _questions(Split(source, arithmetic_rows()), own, rewards)}
+        questions = _questions(Split(source, arithmetic_rows()), own, rewards)
+        return {"train": [dataclasses.replace(x, is_tinys=True) for x in questions]}
     needed = 2 if not (rewards and rewards.reads_rows) else 0 if rewards.environment else 1
     headers = columns.header_names()[:needed]
     splits = open_splits(source, headers, name, columns.encoding)
@@ -100,8 +101,12 @@ def _with_answers(
     for number, (origin, row) in enumerate(split.rows):
         read = read_question(row, origin, number, columns, usual)
         first_use.setdefault(read.answer_column, origin)
+        if doubts and columns.text_version > 2 and read.question.answer:
+            refuse_ambiguity(read, row, is_named=bool(columns.answer))
         if doubts:
             doubts.add(read, row)
+        if doubts and columns.text_version > 2 and has_no_real_answer(read, row):
+            read = read._replace(question=dataclasses.replace(read.question, answer=""))
         yield read
     if len(first_use) > 1:
         uses = [f"{column!r} from {origin}" for column, origin in first_use.items()]

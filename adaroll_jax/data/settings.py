@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -41,7 +41,7 @@ class Data(Settings):
     max_prompt_tokens: PositiveInt = 512  # longer prompts are left out, with a warning
     reward: Reference | NamedRewards | None = field(default=None, hash=False)  # None: maths
     reward_weights: dict[Name, float] = field(default_factory=dict, hash=False)  # 1 if left out
-    success: Name | None = None  # the reward that must reach 1; None: the first
+    success: Name | None = None  # the reward that must reach 1; None: the evident one, if any
     reward_seconds: PositiveFloat | None = None  # for one call of a user's reward; None: 60
     # Calls that run at once, in threads. None: plain ones run in the main thread, one at a time.
     reward_workers: Annotated[int, Field(ge=0, le=4096)] | None = None
@@ -49,11 +49,13 @@ class Data(Settings):
     tools: Annotated[tuple[Reference, ...], AS_TUPLE] = ()  # functions that the model may call
     environment: Reference | None = None  # a class whose instances are episodes
     turn_seconds: PositiveFloat = 60.0  # the deadline of a tool, or of an environment's step
-    unfinished_reward: float = 0.0  # the environment's, for an episode that a limit ends
+    # The environment's, for an episode that a limit ends. None: the batch's worst, and at most 0.
+    unfinished_reward: float | None = None
     control_tokens: bool = False  # read text such as <|im_end|> in a row as that token
     encoding: Name | None = None  # of text files; None: UTF-8 or UTF-16
     question_column: Name | None = None  # None: found by its usual names
     answer_column: Name | None = None
+    answer_lists: Literal["any", "all"] | None = None  # which entries of a listed answer to give
     # An answer that algebra cannot settle in this time is wrong.
     grading_seconds: Annotated[float, Field(gt=0, le=3600)] = 5.0
     grading_workers: PositiveInt = 2  # processes, started only if an answer needs algebra

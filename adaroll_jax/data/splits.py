@@ -1,12 +1,13 @@
 """Divides questions into those trained on and those held out."""
 
 import collections
-import hashlib
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from adaroll_jax.base.errors import InputError, some_of
+from adaroll_jax.data.identity import Identity, as_given, last_turn, whole_row
 from adaroll_jax.data.layouts import Columns
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.reading import read_source, read_split
@@ -33,9 +34,9 @@ def split_questions(
 
     The split depends on the questions' text alone, so every seed and strategy gets the same one.
     """
-    columns, identity = (
-        Columns.of(data, text_version),
-        _identity if text_version > 1 else _last_turn,
+    columns = Columns.of(data, text_version)
+    identity = {1: last_turn, 2: whole_row}.get(
+        text_version, partial(as_given, system_prompt=data.system_prompt)
     )
     splits = read_source(data.source if source is None else source, columns, rewards)
     if "train" not in splits:
@@ -50,31 +51,36 @@ def split_questions(
         size = min(data.eval_size, int(MOST_HELD_OUT * len(distinct)))
         held_out = {key: distinct[key] for key in sorted(distinct)[:size]}
         training = [question for question in offered if identity(question) not in held_out]
+        twins = [q for q in offered if held_out.get(identity(q), q) is not q]
+        _name_left_out([question.origin for question in twins])
         return training, {UNNAMED: list(held_out.values())}
 
     reserved = reserved or {UNNAMED: splits["test"]}
     sets = {
-        name: sample_of(without_repeats(x), data.eval_size)
+        name: sample_of(without_repeats(x, identity), data.eval_size, identity)
         if text_version > 1
-        else sorted(x, key=_last_turn)[: data.eval_size]
+        else sorted(x, key=last_turn)[: data.eval_size]
         for name, x in reserved.items()
     }
     barred = {identity(question) for questions in reserved.values() for question in questions}
     shared = [question.origin for question in offered if identity(question) in barred]
     if len(shared) == len(offered):
-        if eval_source is None:
-            raise InputError(
-                "every question of Data.source is also held out, so none is left to train on. "
-                "Give another Data.eval_source, or None to hold out a part of Data.source."
-            )
-        logger.warning("eval_data holds every training question, so its figures are not held out.")
-        return offered, sets
-    if shared:
+        if eval_source is not None and text_version < 3:
+            return offered, sets
+        raise InputError(
+            "every training question is also held out, so none is left to train on. Hold out "
+            "other rows, or give no Data.eval_source or eval_data to hold out a part of these."
+        )
+    _name_left_out(shared)
+    return [question for question in offered if identity(question) not in barred], sets
+
+
+def _name_left_out(origins: list[str]) -> None:
+    if origins:
         logger.warning(
             "Left out %d training questions that are also held out: %s",
-            *(len(shared), some_of(shared)),
+            *(len(origins), some_of(origins)),
         )
-    return [question for question in offered if identity(question) not in barred], sets
 
 
 def _by_name(sources: Source | None) -> Mapping[str, Source]:
@@ -85,12 +91,12 @@ def _by_name(sources: Source | None) -> Mapping[str, Source]:
     return sources
 
 
-def without_repeats(questions: list[Question]) -> list[Question]:
+def without_repeats(questions: list[Question], identity: Identity = as_given) -> list[Question]:
     """Some evaluation files hold each question many times, in place of a number of samples."""
     first: dict[tuple[bytes, str], Question] = {}
     for q in questions:
         first.setdefault(
-            (_identity(q), q.answer if q.needs_answer else str(_unnumbered(as_json(q.row)))), q
+            (identity(q), q.answer if q.needs_answer else str(_unnumbered(as_json(q.row)))), q
         )
     if len(first) < len(questions):
         logger.warning(
@@ -107,32 +113,12 @@ def _unnumbered(value: Any) -> Any:
     return {k: _unnumbered(x) for k, x in value.items() if k not in ("index", "idx", "uid")}
 
 
-def sample_of(questions: list[Question], size: int) -> list[Question]:
+def sample_of(
+    questions: list[Question], size: int, identity: Identity = as_given
+) -> list[Question]:
     """The same ones whatever the seed, with every prompt once before any comes twice."""
     counts, ranked = collections.Counter[bytes](), []
     for question in questions:
-        counts[identity := _identity(question)] += 1
-        ranked.append(((counts[identity], identity), question))
+        counts[key := identity(question)] += 1
+        ranked.append(((counts[key], key), question))
     return [question for _, question in sorted(ranked, key=lambda pair: pair[0])[:size]]
-
-
-def _identity(question: Question) -> bytes:
-    """Of the whole prompt, and of the row too where an environment makes its episodes from it."""
-    earlier = [text for turn in question.earlier_turns for text in turn]
-    parts = [*earlier, question.text, *(text for _, text in question.fields)]
-    prompt = _digest("\0".join([*parts, question.started_reply]).removesuffix("\0"))
-    if not question.is_episode:
-        return prompt
-    row = as_json(question.row)
-    # Objects cannot be compared, so a row that holds one is taken to be unlike any other.
-    is_opaque = ascii(row) != ascii(as_json(question.row, other=lambda _: None))
-    return hashlib.sha256(prompt + ascii([row, is_opaque and question.origin]).encode()).digest()
-
-
-def _last_turn(question: Question) -> bytes:
-    return _digest(question.text)
-
-
-def _digest(text: str) -> bytes:
-    """Equal for texts that differ only in spacing or case, and in no meaningful order."""
-    return hashlib.sha256("".join(text.casefold().split()).encode()).digest()

@@ -3,16 +3,19 @@
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any, Self
 
 import numpy as np
 
 from adaroll_jax.base.errors import InputError, some_of
+from adaroll_jax.base.thinking import is_thinking
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.settings import Data, filled
+from adaroll_jax.episodes.call_format import in_plain_text
 from adaroll_jax.episodes.dialogue import Dialogue
 from adaroll_jax.episodes.rules import Rules
 from adaroll_jax.model.chat import Turn
@@ -20,6 +23,8 @@ from adaroll_jax.model.settings import TEXT_VERSION
 from adaroll_jax.model.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+_MARK = re.compile(r"\\boxed|<answer>|####")
 
 
 @dataclass(frozen=True)
@@ -31,11 +36,30 @@ class Task:
     rules: Rules | None = None  # the tools and the environment
 
     @classmethod
+    def of_all(
+        cls, questions: list[Question], tokenizer: Tokenizer, data: Data, rules: Rules | None = None
+    ) -> Self:
+        """Each question also learns what its prompt asks for, and how that ends."""
+        prompts, is_tiny = encode_chats(questions, tokenizer, data, rules), tokenizer.is_of_bytes
+
+        def as_asked(q: Question, ids: list[int]) -> Question:
+            systems = [x.content for x in q.earlier_turns if x.role == "system"]
+            instructions = [data.prompt, q.text, *(systems or [data.system_prompt or ""])]
+            return replace(
+                q,
+                is_tinys=q.is_tinys and is_tiny,
+                asks_for_a_mark=any(map(_MARK.search, instructions)),
+                opens_thinking=tokenizer.opens_thinking(ids) or is_thinking(q.started_reply),
+            )
+
+        return cls(list(map(as_asked, questions, prompts)), prompts, rules)
+
+    @classmethod
     def encode(
         cls, questions: list[Question], tokenizer: Tokenizer, data: Data, rules: Rules | None = None
     ) -> Self:
         """Leaves out, and names, the questions whose prompt is over the limit."""
-        task = cls(questions, encode_chats(questions, tokenizer, data, rules), rules)
+        task = cls.of_all(questions, tokenizer, data, rules)
         lengths = list(map(len, task.prompts))
         limit = f"Data.max_prompt_tokens = {data.max_prompt_tokens}"
         if min(lengths, default=0) > data.max_prompt_tokens:
@@ -79,23 +103,33 @@ def encode_chats(
     """The settings may hold control tokens. In a row they stay text, unless the settings say so."""
     escaped, dialogue = [], Dialogue(tokenizer, data, rules.schemas if rules else [])
 
-    def literal(text: str, origin: str) -> str:
+    def literal(text: Any, origin: str) -> Any:
+        """Also each text inside a tool call."""
+        if isinstance(text, Mapping):
+            return {literal(key, origin): literal(x, origin) for key, x in text.items()}
+        if not isinstance(text, str):
+            return [literal(x, origin) for x in text] if isinstance(text, list | tuple) else text
         plain = text if data.control_tokens else tokenizer.as_plain_text(text)
         if plain != text:
             escaped.append(origin)
         return plain
 
+    def as_shown(turns: Iterable[Turn], origin: str) -> list[Turn]:
+        plain = [Turn(*literal(turn, origin)) for turn in turns]
+        return plain if dialogue.shows_calls else list(map(in_plain_text, plain))
+
     texts, earlier = [], []
     for q in questions:
         fields = {name: literal(text, q.origin) for name, text in (*q.fields, ("question", q.text))}
         texts.append(filled(data.prompt, fields))
-        turns = [Turn(role, literal(text, q.origin)) for role, text in q.earlier_turns]
+        turns = as_shown(q.earlier_turns, q.origin)
         if data.system_prompt and not (turns and turns[0].role == "system"):
             turns.insert(0, Turn("system", data.system_prompt))
         if dialogue.offer:
             own = [turns.pop(0).content] if turns and turns[0].role == "system" else []
             turns.insert(0, Turn("system", "\n\n".join([*own, dialogue.offer])))
         earlier.append(turns)
+    later = [as_shown(q.later_turns, q.origin) for q in questions]
     started = [literal(q.started_reply, q.origin) for q in questions]
     if escaped := list(dict.fromkeys(escaped)):
         logger.warning(
@@ -107,6 +141,7 @@ def encode_chats(
         texts,
         chat=data.chat,
         earlier=earlier,
+        later=later,
         started=started,
         template_kwargs=dialogue.template_kwargs,
     )

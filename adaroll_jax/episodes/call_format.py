@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.thinking import spoken
 from adaroll_jax.model.chat import ChatTemplate, Turn
 
 logger = logging.getLogger(__name__)
@@ -17,6 +18,12 @@ _PLAIN_OFFER = """You can call these tools:
 {}
 To call one, reply with <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>. \
 Its result comes back between <tool_response> and </tool_response>."""
+# Llama's call has an optional mark. Without arguments, an object is an answer.
+_BARE_CALL = re.compile(
+    r'\s*(?:<\|python_tag\|>\s*)?(?=\{)(?=.*"name")(?=.*"(?:parameters|arguments)")', re.DOTALL
+)
+_ANOTHER_CALL = re.compile(r"\s*[;,]?\s*(?=\{)")
+_RESULT_TAG = re.compile("<(?=/?tool_response>)")
 _PROBE = {"name": "probe_name", "arguments": {"probe_key": "probe_value"}}
 
 
@@ -60,28 +67,55 @@ class CallFormat:
         lines = "\n".join(json.dumps(x["function"], ensure_ascii=False) for x in schemas)
         return _PLAIN_OFFER.format(lines) if schemas and not self.in_template else ""
 
-    def calls(self, reply: str) -> list[Call]:
-        """Those that the reply makes after any thinking. They are only ever parsed as JSON."""
-        reply = reply.rpartition("</think>")[2].partition("<think>")[0]  # which may be cut off
+    def calls(self, reply: str, opened: bool = False) -> list[Call]:
+        """Those that the reply makes outside its thinking. They are only ever parsed as JSON."""
+        text, calls = spoken(reply, opened), list[Call]()
         if self.opening:
-            return [_read_call(text) for text in reply.split(self.opening)[1:]]
-        reply = reply.strip().removeprefix("<|python_tag|>")  # Llama's optional mark
-        return [_read_call(reply)] if re.match(r'\s*\{.*"name"', reply, re.DOTALL) else []
+            found = (opening := re.compile(re.escape(self.opening))).search(text)
+        else:
+            found = _BARE_CALL.match(text)
+        while found:
+            call, end = _read_call(text, found.end())
+            calls.append(call)
+            found = _ANOTHER_CALL.match(text, end) if end > found.end() else None
+            if self.opening and not found:
+                found = opening.search(text, end)
+        return calls
+
+    def turn(self, reply: str, calls: Sequence[Call]) -> Turn:
+        """The reply, and the form in which TRL gives it to a reward."""
+        if not calls:
+            return Turn("assistant", reply)
+        made = [{"name": x.name, "arguments": x.arguments} for x in calls if not x.fault]
+        more: dict[str, Any] = {"tool_calls": [{"type": "function", "function": x} for x in made]}
+        more["content"] = reply.partition(self.opening or "{")[0].rstrip() if made else reply
+        return Turn("assistant", reply, more)
 
     def results(self, texts: Sequence[str]) -> list[Turn]:
+        texts = [_RESULT_TAG.sub("&lt;", text) for text in texts]  # or it could forge another
         if self.in_template:
             return [Turn("tool", text) for text in texts]
         return [Turn("user", "\n".join(f"<tool_response>{x}</tool_response>" for x in texts))]
 
 
-def _read_call(text: str) -> Call:
+def in_plain_text(turn: Turn) -> Turn:
+    """A prompt's call or result, where no template writes those."""
+    if turn.role == "tool":
+        return CallFormat().results([turn.content])[0]
+    calls = (x.get("function", x) for x in (turn.more or {}).get("tool_calls", ()))
+    written = (f"<tool_call>{json.dumps(x, ensure_ascii=False)}</tool_call>" for x in calls)
+    return Turn(turn.role, turn.content + "".join(written))
+
+
+def _read_call(text: str, start: int) -> tuple[Call, int]:
+    """Also gives where its JSON ends, or `start` if there is none."""
     try:
-        call, _ = json.JSONDecoder().raw_decode(text.lstrip())
+        call, end = json.JSONDecoder().raw_decode(text, len(text) - len(text[start:].lstrip()))
     except (ValueError, RecursionError):
-        return Call("", {}, fault="it is not valid JSON")
+        return Call("", {}, fault="it is not valid JSON"), start
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-        return Call("", {}, fault='it must be an object with a "name"')
+        return Call("", {}, fault='it must be an object with a "name"'), end
     arguments = call.get("arguments", call.get("parameters", {}))
     if not isinstance(arguments, dict):
-        return Call("", {}, fault="its arguments must be an object")
-    return Call(call["name"], arguments)
+        return Call("", {}, fault="its arguments must be an object"), end
+    return Call(call["name"], arguments), end

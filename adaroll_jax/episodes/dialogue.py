@@ -13,10 +13,12 @@ class Dialogue:
     """Only the new turns are rendered, so the tokens that were sampled are never encoded again."""
 
     def __init__(self, tokenizer: Tokenizer, data: Data, schemas: Sequence[dict[str, Any]]) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._template = tokenizer.template(data.chat_template_kwargs) if data.chat else None
         self.call_format = CallFormat.of(self._template, schemas)
         self.offer = self.call_format.offer(schemas)
+        # Whether the template is left to write a prompt's own calls and results.
+        self.shows_calls = self._template is not None and not self.offer
         self.template_kwargs = dict(data.chat_template_kwargs)
         if self._template and self.call_format.in_template:
             self._template = self._template.with_tools(schemas)
@@ -24,11 +26,11 @@ class Dialogue:
 
     def between(self, last_token: int, turns: Sequence[Turn]) -> list[int]:
         """What follows a reply that ended with `last_token`. The turns' content stays text."""
-        turns = [Turn(role, self._tokenizer.as_foreign_text(text)) for role, text in turns]
+        turns = [Turn(x.role, self.tokenizer.as_foreign_text(x.content)) for x in turns]
         if turns[0].role == "tool":
             turns = self.call_format.results([turn.content for turn in turns])
         if self._template is None:
-            return self._tokenizer.encode_piece("".join(f"\n\n{x.content}" for x in turns))
-        ids = self._tokenizer.encode_piece(self._template.after_a_reply(turns))
-        stops = self._tokenizer.stop_ids
+            return self.tokenizer.encode_piece("".join(f"\n\n{x.content}" for x in turns))
+        ids = self.tokenizer.encode_piece(self._template.after_a_reply(turns))
+        stops = self.tokenizer.stop_ids
         return ids[1:] if last_token in stops and ids[0] in stops else ids  # closed only once

@@ -1,7 +1,6 @@
 """A user's environment, held to its contract, and the reward that ends its episodes."""
 
 import inspect
-import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
@@ -10,10 +9,8 @@ from typing import Any
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.data.question import Question
 from adaroll_jax.rewards.function import LARGEST_REWARD
-from adaroll_jax.rewards.protocol import Grade, Pending, Reply, TrainerState, ready
+from adaroll_jax.rewards.protocol import FORFEIT, Grade, Pending, Reply, TrainerState, ready
 from adaroll_jax.rewards.signature import copied
-
-logger = logging.getLogger(__name__)
 
 ENVIRONMENT = "environment"  # the name of its reward
 
@@ -23,14 +20,14 @@ class Environment:
 
     takes_batches = blocks = False
 
-    def __init__(self, make: Callable[[Any], Any], unfinished_reward: float) -> None:
+    def __init__(self, make: Callable[[Any], Any]) -> None:
         if not callable(make):
             raise InputError(
                 f"environment must be a class whose instances are episodes, not {make!r:.80}"
             )
         if inspect.iscoroutinefunction(getattr(make, "prompt", None)):
             raise InputError("The environment's prompt must not be async, though its step may be")
-        self.make, self._unfinished_reward, self._has_warned = make, unfinished_reward, False
+        self.make = make
 
     def prompt_for(self, row: Mapping[str, Any], origin: str) -> Any:
         return self._opened(row, origin)[1]
@@ -61,18 +58,12 @@ class Environment:
                 "The environment's step must return the next turn as text, or the reward as a "
                 f"finite number, and returned {value!r:.80} for {origin}"
             )
-        if float(value) < self._unfinished_reward and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "The environment gave a reward of %g, so a model would do better to run out of "
-                "turns, which scores %g. Set Data.unfinished_reward to the lowest reward.",
-                *(value, self._unfinished_reward),
-            )
         return float(value)
 
     def start(self, replies: Sequence[Reply], state: TrainerState) -> list[Pending]:
         """As a `Reward`. The value is NaN only where a step passed its deadline."""
-        return [ready(Grade(x.episode_reward, math.isnan(x.episode_reward))) for x in replies]
+        values = (x.episode_reward for x in replies)
+        return [ready(Grade(FORFEIT, True) if math.isnan(x) else Grade(x)) for x in values]
 
     def _opened(self, row: Mapping[str, Any], origin: str) -> tuple[Any, Any]:
         try:

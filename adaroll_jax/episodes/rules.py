@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.errors import InputError, ToolError
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.settings import Data
 from adaroll_jax.episodes.call_format import Call, CallFormat
@@ -14,6 +14,7 @@ from adaroll_jax.episodes.environment import Environment
 from adaroll_jax.episodes.tool import Tool, result_as_text
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.rewards.calls import Calls, Overdue
+from adaroll_jax.rewards.protocol import FORFEIT
 
 logger = logging.getLogger(__name__)
 
@@ -38,9 +39,9 @@ class Rules:
         if len(self.tools) < len(tools):
             raise InputError("two tools have the same name, so a call could mean either")
         self.schemas = [tool.schema for tool in self.tools.values()]
-        self.environment, self.unfinished_reward = None, settings.unfinished_reward
-        if environment is not None:
-            self.environment = Environment(environment, settings.unfinished_reward)
+        self.environment = None if environment is None else Environment(environment)
+        unfinished = settings.unfinished_reward
+        self.unfinished_reward = FORFEIT if unfinished is None else unfinished
         self.calls, self._seconds, self._have_raised = calls, settings.turn_seconds, set[str]()
 
     def start(self, call: Callable[[], Any], function: Any) -> Callable[[], Any]:
@@ -56,7 +57,8 @@ class Rules:
         if name not in self._have_raised:
             self._have_raised.add(name)
             logger.warning(
-                "The tool %r raised %s (%.200r). The model is told, and it is counted.%s",
+                "The tool %r raised %s (%.200r). The model is told only the type: raise "
+                "adaroll_jax.ToolError to tell it more.%s",
                 *(name, type(error).__name__, str(error)),
                 " Data.reward_workers = 0 calls it in the main thread." * ("thread" in str(error)),
             )
@@ -69,13 +71,14 @@ class Episode:
         self._rules, self._format, self._question = rules, call_format, question
         self._own: Any = None
 
-    def calls(self, reply: str) -> list[Call]:
-        return self._format.calls(reply) if self._rules.tools else []
+    def read(self, reply: str, opened: bool) -> tuple[Turn, list[Call]]:
+        calls = self._format.calls(reply, opened) if self._rules.tools else []
+        return self._format.turn(reply, calls), calls
 
     def answer(self, reply: str, calls: list[Call]) -> Callable[[], Answer]:
         """Starts to answer a reply and its `calls`. What is returned waits for it."""
         if calls:
-            return functools.partial(self._results, [self._start(call) for call in calls])
+            return functools.partial(self._results, calls, list(map(self._start, calls)))
         environment = self._rules.environment
         assert environment, "without one, a reply that calls nothing ends its episode"
 
@@ -117,13 +120,16 @@ class Episode:
                 return result_as_text(result()), ""
             except Overdue:
                 return f"Error: {call.name} took too long.", "tool_timeouts"
-            except (Exception, SystemExit) as error:
+            except ToolError as error:
+                return f"Error: {error}", "tool_errors"
+            except (Exception, SystemExit) as error:  # whose text may quote a key or a path
                 self._rules.note_failure(call.name, error)
-                return f"Error: {call.name} raised {type(error).__name__}: {error}", "tool_errors"
+                return f"Error: {call.name} raised {type(error).__name__}.", "tool_errors"
 
         return wait
 
-    def _results(self, started: list[Callable[[], tuple[str, str]]]) -> Answer:
+    def _results(self, calls: list[Call], started: list[Callable[[], tuple[str, str]]]) -> Answer:
         texts, faults = zip(*(wait() for wait in started), strict=True)
         events = ["tool_calls"] * len(texts) + list(filter(None, faults))
-        return Answer([Turn("tool", text) for text in texts], events=events)
+        turns = [Turn("tool", text, {"name": x.name}) for x, text in zip(calls, texts, strict=True)]
+        return Answer(turns, events=events)

@@ -49,7 +49,7 @@ def assign_credit(
     group_id, rewards, weights, baselines, draws, chances = jax.tree.map(jnp.asarray, rewarded)
     groups = Groups(group_id, ~jnp.isnan(rewards), num_groups)
     if baselines is None:
-        kind, weighting = own or objective.advantage, objective.weighting
+        kind, weighting = own or objective.advantage_name, objective.weighting
         advantage = advantages(rewards, group_id, num_groups, kind, groups.valid)
     else:
         advantage, weighting = jnp.where(groups.valid, rewards - baselines, 0), "rollout"
@@ -60,11 +60,11 @@ def assign_credit(
         if chances is not None:
             advantage = jnp.where(draws < chances, advantage / chances, 0)
         elif objective.skip_below:
-            advantage = thinned(advantage, objective.skip_below, draws)
+            advantage = thinned(advantage, objective.skip_below * jnp.abs(advantage).max(), draws)
     return advantage, WEIGHTINGS[weighting](groups)
 
 
-def thinned(advantage: jax.Array, least: float, draws: jax.Array) -> jax.Array:
+def thinned(advantage: jax.Array, least: chex.Numeric, draws: jax.Array) -> jax.Array:
     """An advantage A below `least` in size becomes ±`least` with chance |A|/`least`, or else 0.
 
     Each built-in loss is proportional to A while A keeps its sign, so its mean is unchanged.

@@ -37,9 +37,5 @@ def clipped(
         most = settings.max_grad_norm
         return optax.tree.scale(most / jnp.maximum(optax.tree.norm(gradient), most), gradient)
 
-    moments = (settings.beta1, settings.beta2, settings.epsilon)
-    return optax.chain(
-        optax.stateless(clip),
-        optimizer
-        or optax.adamw(learning_rates(settings), *moments, weight_decay=settings.weight_decay),
-    )
+    optimizer = optimizer or optax.adamw(learning_rates(settings), **settings.options())
+    return optax.chain(optax.stateless(clip), optimizer)

@@ -19,24 +19,25 @@ class Objective(Settings):
     """The loss: its form, its advantage, its clip range and its penalties."""
 
     name: str = "grpo"  # this and the advantage may be "module:function"
-    advantage: str = "auto"  # becomes "centered" for dr_grpo, and "grpo" for the rest
+    advantage: str = "auto"  # which is "centered" for dr_grpo, and "grpo" for the rest
     weighting: str = "question"  # what weighs the same when groups are unequal
     clip_low: Share | None = None  # the ratio is clipped at 1 − this; None: the objective's own
     clip_high: NonNegativeFloat | None = None  # and at 1 + this
     kl: NonNegativeFloat = 0.0  # the weight of the KL divergence from the model at step 0
     # DAPO's penalty falls to −1 over this many tokens before the limit.
     overlong_tokens: NonNegativeInt = 0
-    # A smaller advantage is raised to this or skipped, in a way that keeps its mean.
+    # An advantage below this share of the step's largest is raised to it or skipped, at one mean.
     skip_below: NonNegativeFloat = 0.0
 
-    def __post_init__(self) -> None:
-        if self.advantage == "auto":
-            object.__setattr__(self, "advantage", "centered" if self.name == "dr_grpo" else "grpo")
-        super().__post_init__()
+    @property
+    def advantage_name(self) -> str:
+        if self.advantage != "auto":
+            return self.advantage
+        return "centered" if self.name == "dr_grpo" else "grpo"
 
     def check(self) -> None:
         check_reference("Objective.name", self.name, OBJECTIVES)
-        check_reference("Objective.advantage", self.advantage, ADVANTAGES)
+        check_reference("Objective.advantage", self.advantage_name, ADVANTAGES)
         self.require_one_of("weighting", WEIGHTINGS)
         if self.advantage == "multi_scale":
             self.require("overlong_tokens", not self.overlong_tokens, "0: multi_scale needs 0 or 1")
@@ -70,9 +71,9 @@ class Optimizer(Settings):
     schedule: str = "constant"  # after the warm-up
     decay_steps: PositiveInt | None = None  # the step at which the decay ends; None: Run.steps
     final_rate_ratio: Share = 0.0  # the share of the learning rate that is left by then
-    beta1: Decay = 0.9
-    beta2: Decay = 0.999
-    epsilon: PositiveFloat = 1e-8
+    beta1: Decay | None = None  # for these three, None is the optimiser's own
+    beta2: Decay | None = None
+    epsilon: PositiveFloat | None = None
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat = 1.0
     micro_batch: PositiveInt = 8  # rows in one backward pass; changes memory, not the gradient
@@ -82,3 +83,10 @@ class Optimizer(Settings):
     def check(self) -> None:
         check_reference("Optimizer.name", self.name, ["adamw"])
         self.require_one_of("schedule", ["constant", "linear", "cosine"])
+
+    def options(self) -> dict[str, float]:
+        """Those that are set, under Optax's names."""
+        given = {"b1": self.beta1, "b2": self.beta2, "eps": self.epsilon}
+        return {k: x for k, x in given.items() if x is not None} | {
+            "weight_decay": self.weight_decay
+        }

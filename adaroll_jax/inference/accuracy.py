@@ -1,13 +1,14 @@
 """pass@k and mean rewards on held-out questions, and intervals for them."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from scipy import special
 
 from adaroll_jax.data.question import Question
-from adaroll_jax.rewards.scoring import Scores
+from adaroll_jax.rewards.scoring import Scores, success_of, tells_success
 
 
 def pass_at_k(successes: int, attempts: int, k: int) -> float:
@@ -30,22 +31,34 @@ def mean_with_interval(values: np.ndarray) -> tuple[float, float, float]:
     return mean, float(low), float(high)
 
 
-def pass_rates(scores: Scores, samples: int, k: int) -> np.ndarray:
+def pass_rates(success: np.ndarray, samples: int, k: int) -> np.ndarray:
     """Each question's pass@k. A rollout without a grade counts as not passed."""
-    successes = (scores.success == 1).reshape(-1, samples).sum(axis=1)
+    successes = (success == 1).reshape(-1, samples).sum(axis=1)
     return np.array([pass_at_k(s, samples, k) for s in successes])
+
+
+def named_pass_rates(scores: Scores, samples: int, ks: Iterable[int]) -> dict[str, np.ndarray]:
+    """As "pass@k", or else under the name of each reward that could be the one that decides."""
+    outcomes = {"": scores.success} if scores.tells_success else {}
+    if scores.decided_by is None:
+        telling = {name: x for name, x in scores.parts.items() if tells_success(x)}
+        outcomes = {f"rewards/{name}/": success_of(x) for name, x in telling.items()}
+    return {f"{of}pass@{k}": pass_rates(x, samples, k) for k in ks for of, x in outcomes.items()}
 
 
 def evaluation_metrics(questions: list[Question], scores: Scores) -> dict[str, Any]:
     """From the same number of rollouts for each question, in order."""
     samples = len(scores.success) // len(questions)
-    passes = {k: pass_rates(scores, samples, k) for k in reported_ks(samples)}
-    metrics: dict[str, Any] = {f"pass@{k}": mean_or_none(x) for k, x in passes.items()}
+    passes = named_pass_rates(scores, samples, reported_ks(samples))
+    metrics: dict[str, Any] = {f"pass@{k}": None for k in reported_ks(samples)}
+    metrics |= {name: mean_or_none(x) for name, x in passes.items()}
     metrics |= {"questions": len(questions), "ungraded": int(np.isnan(scores.reward).sum())}
     metrics |= reward_metrics(scores) | {"grading_timeouts": int(scores.timed_out.sum())}
+    if len(scores.parts) > 1:
+        metrics["success"] = scores.decided_by
     if levels := sorted({q.level for q in questions if q.level is not None}):
-        for k, x in passes.items():
-            metrics[f"pass@{k}_by_level"] = {
+        for name, x in passes.items():
+            metrics[f"{name}_by_level"] = {
                 str(level): mean_or_none(x[[q.level == level for q in questions]])
                 for level in levels
             }

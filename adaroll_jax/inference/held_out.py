@@ -76,7 +76,7 @@ class HeldOut:
             {
                 "question": question.text,
                 "answer": question.answer,
-                "response": self._sampler.response(rollouts, index),
+                "response": self._sampler.response(task, rollouts, index),
                 "reward": for_json(rollouts.scores.reward[index]),
             }
             for index, question in zip(firsts, task.questions, strict=False)

@@ -16,7 +16,7 @@ from adaroll_jax.data.cells import chat_of
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.settings import QUESTION
 from adaroll_jax.data.sources import Source
-from adaroll_jax.data.task import Task, encode_chats
+from adaroll_jax.data.task import Task
 from adaroll_jax.inference.accuracy import evaluation_metrics
 from adaroll_jax.inference.evaluation import StandaloneEvaluation
 from adaroll_jax.inference.stored_evaluation import evaluation_of_rows
@@ -26,7 +26,7 @@ from adaroll_jax.runs.export import write_model
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.stored_model import find_run, open_stored, stored_config
 
-Chat = Sequence[Mapping[str, str]]  # messages, each with a "role" and a "content"
+Chat = Sequence[Mapping[str, Any]]  # messages, each with a "role" and a "content"
 
 
 class LanguageModel:
@@ -74,14 +74,12 @@ class LanguageModel:
         data = dataclasses.replace(config.data, prompt=QUESTION, environment=None)
         with contextlib.closing(Calls(data.reward_workers)) as calls:
             questions, rules = _as_questions(listed), make_rules(data, calls, self._objects.tools)
-            task = Task(
-                questions, encode_chats(questions, self._model.tokenizer, data, rules), rules
-            )
+            task = Task.of_all(questions, self._model.tokenizer, data, rules)
             sampling = StandaloneEvaluation(
                 self._model, config, task, None, 1, temperature, self._reuse
             )
             replies = [
-                sampling.sampler.response(batch, index)
+                sampling.sampler.response(task, batch, index)
                 for batch in sampling.run()
                 for index in range(len(batch.length))
             ]
@@ -184,9 +182,8 @@ def _as_questions(prompts: Sequence[str | Chat]) -> list[Question]:
         origin = f"prompt {number}"
         if not isinstance(prompt, str | list | tuple):
             raise InputError(f"{origin} must be text or a list of messages, not {prompt!r:.60}")
-        (*earlier, last), reply = chat_of(prompt, "the chat", origin)
-        if not last.content:
+        turns, reply = chat_of(prompt, "the chat", origin)
+        questions.append(Question.of_chat(turns, "", origin, started_reply=reply or ""))
+        if not questions[-1].text:
             raise InputError(f"{origin} must end with text from the user")
-        question = Question(last.content, "", origin, earlier_turns=tuple(earlier))
-        questions.append(dataclasses.replace(question, started_reply=reply or ""))
     return questions

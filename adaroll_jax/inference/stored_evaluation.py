@@ -101,10 +101,6 @@ def _with_weights(
                 "reward may not be comparable with the run's.",
                 " or ".join(map(repr, dropped)),
             )
-        if data.success and not (own or success) and len(names) > 1:
-            logger.warning(
-                "No reward here is named %r, so the first decides success.", data.success
-            )
         data = dataclasses.replace(data, reward_weights=kept, success=own)
     weights = data.reward_weights if weights is None else dict(weights)
     return dataclasses.replace(data, reward_weights=weights, success=success or data.success)

@@ -8,6 +8,7 @@ import re
 from enum import Enum, auto
 from typing import NamedTuple
 
+from adaroll_jax.base.thinking import spoken
 from adaroll_jax.maths import prose, wording
 
 PASSAGE = 1500  # characters
@@ -41,7 +42,6 @@ _NOTHING = Statement("", Place.WHOLE)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)  # an escaped one is only a symbol
 _BARE = re.compile(r"[^$\s]++(?=\$)")  # $\boxed 2$
-_THINKING = re.compile(r"<(/?)(?:think|thinking|thought|reasoning|scratchpad)>", re.IGNORECASE)
 _TAG = re.compile(r"<(/?)(?:final_)?answer>", re.IGNORECASE)
 _PHRASE = re.compile(
     r"(?i:\b(?:answer|(?:correct|right|best) (?:option|choice))"
@@ -67,7 +67,7 @@ _OR_ANOTHER = re.compile(
 
 def final_statement(response: str, strict: bool) -> Statement | None:
     """The last marked answer outside the thinking, or else, unless `strict`, the closing text."""
-    text = _without_thinking(response)
+    text = spoken(response)
     tagged, boxed = _tagged(text), _boxes(text)
     if tagged and (not boxed or boxed[-1].start < tagged[-1].end):
         enclosed, statement = tagged[-1], _in_tags(_listed(text, tagged))
@@ -125,19 +125,6 @@ def _read_box(text: str, opening: re.Match[str], limit: int) -> Box:
     elif bare := _BARE.match(text, inside, limit):
         return Box(bare[0], start, bare.end())
     return Box("", start, limit)
-
-
-def _without_thinking(text: str) -> str:
-    """A chat template may have opened the thinking, and a cut-off reply never closes it."""
-    kept, start, is_thinking = list[str](), 0, False
-    for tag in _THINKING.finditer(text):
-        if not is_thinking:
-            if tag[1]:
-                kept.clear()
-            else:
-                kept.append(text[start : tag.start()])
-        start, is_thinking = tag.end(), not tag[1]
-    return "" if is_thinking else "\n".join([*kept, text[start:]])
 
 
 def _tagged(text: str) -> list[Box]:

@@ -21,11 +21,14 @@ class Formulas(NamedTuple):
     answer: str
 
 
-def quick_grade(response: str, answer: str, strict: bool = False) -> int | Formulas:
+def quick_grade(
+    response: str, answer: str, strict: bool = False, *, scraps: bool = False
+) -> int | Formulas:
     """1 if the final answer of `response` is `answer`, 0 if it is not, or what is left to compare.
 
     The final answer is the last one that is marked by a box, answer tags, "####", "Answer:" or
     "the answer is". Without one, it is the last number or formula, or if `strict` there is none.
+    With `scraps`, a very short response is read by its last number, whatever touches that.
     """
     if not strict and _WHOLE.fullmatch(response) and _WHOLE.fullmatch(answer):
         return int(int(response) == int(answer))  # as in most of arithmetic
@@ -40,7 +43,7 @@ def quick_grade(response: str, answer: str, strict: bool = False) -> int | Formu
     gold = normalise(answer)
     if statement.place is Place.WHOLE:
         return _compare(normalise(statement.text), gold)
-    if gold.value is not None and numbers.is_scrap(response):
+    if scraps and gold.value is not None and numbers.is_scrap(response):
         return int(numbers.last_number(response) == gold.value)
     return _compare_prose(statement, gold)
 

@@ -1,16 +1,18 @@
 """The model that a run starts from: its network, its tokenizer and its weights."""
 
+import json
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from adaroll_jax.base.errors import InputError, as_input_error
 from adaroll_jax.base.paths import user_path
 from adaroll_jax.base.reuse import Reuse
+from adaroll_jax.model.adapter import StoredAdapter
 from adaroll_jax.model.architecture import KNOWN_SHAPES, TINY_ARCHITECTURE, Architecture
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.network import Network, Params
@@ -28,6 +30,11 @@ class BaseModel(NamedTuple):
     tokenizer: Tokenizer
     load_params: Callable[[], Params]  # a resumed run needs them only as the base of LoRA
     folder: ModelFolder | None = None  # None for "tiny"
+
+    def description(self) -> dict[str, Any]:
+        """As JSON, all that gives the weights their meaning."""
+        shape = json.loads(json.dumps(asdict(self.network.shape), default=sorted))
+        return shape | {"tokenizer": self.tokenizer.fingerprint()}
 
 
 def shapes_of(source: str) -> Architecture:
@@ -47,6 +54,7 @@ def open_model(
     seed: int = 0,
     reuse: Reuse | None = None,
     text_version: int = TEXT_VERSION,
+    revision: str | None = None,
 ) -> BaseModel:
     """Finds and checks `settings.source`. `seed` draws the adapters, and the weights of "tiny"."""
 
@@ -59,7 +67,7 @@ def open_model(
         tokenizer = replace(Tokenizer.of_bytes(), text_version=text_version)
         return BaseModel(network, tokenizer, partial(network.random_params, seed))
     with as_input_error(f"Model.source {settings.source!r} cannot be loaded: "):
-        folder = ModelFolder.find(settings.source)
+        folder = ModelFolder.find(settings.source, revision=revision)
         shape = Architecture.from_hugging_face(folder.json("config.json", required=True))
         if shape.tied_embeddings and text_version > 1 and has_own_head(folder.weight_files()):
             logger.warning(
@@ -75,5 +83,7 @@ def open_model(
                 f"its tokenizer has {tokenizer.vocab_size} tokens, "
                 f"and its weights only {network.shape.vocab_size}"
             )
-        weights = StoredWeights(folder.weight_files(), network)
+        has_adapter = text_version > 2 and (folder.path / "adapter_config.json").exists()
+        adapter = StoredAdapter(folder) if has_adapter else None
+        weights = StoredWeights(folder.weight_files(), network, adapter)
         return BaseModel(network, tokenizer, partial(weights.load, seed), folder)

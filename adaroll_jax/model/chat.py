@@ -11,6 +11,15 @@ class Turn(NamedTuple):
 
     role: str  # "system", "user", "assistant" or "tool"
     content: str
+    # The message's other entries, such as "tool_calls". A "content" here is the text around those.
+    more: Mapping[str, Any] | None = None
+
+    def as_text(self) -> dict[str, str]:
+        return {"role": self.role, "content": self.content}
+
+    def as_message(self) -> dict[str, Any]:
+        """As transformers and TRL hold it."""
+        return {**self.as_text(), **(self.more or {})}
 
 
 _END_OF_CONTENT = "\ufdd1"  # Unicode keeps this for a program's own use
@@ -59,7 +68,7 @@ class ChatTemplate:
         return before, after
 
     def _render(self, turns: Sequence[Turn | dict[str, Any]], **variables: Any) -> str:
-        messages = [turn._asdict() if isinstance(turn, Turn) else turn for turn in turns]
+        messages = [turn.as_message() if isinstance(turn, Turn) else turn for turn in turns]
         try:
             options = self._variables | variables
             return self._renderer.apply_chat_template(messages, tokenize=False, **options)

@@ -17,7 +17,13 @@ COMPANION_FILES = [
     *("token*.json", "*_tokens*.json", "*.model", "vocab.json", "merges.txt", "chat_template.*"),
     *("generation_config.json", "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "USE_POLICY*"),
 ]
-_FILES = ["config.json", "model*.safetensors*", *COMPANION_FILES]
+_FILES = [
+    "config.json",
+    "model*.safetensors*",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    *COMPANION_FILES,
+]
 
 
 @dataclass(frozen=True)
@@ -25,9 +31,10 @@ class ModelFolder:
     """A local folder that holds a Hugging Face model's config, tokenizer and weights."""
 
     path: Path
+    revision: str | None = None  # the hub's commit
 
     @classmethod
-    def find(cls, source: str, files: list[str] = _FILES) -> Self:
+    def find(cls, source: str, files: list[str] = _FILES, revision: str | None = None) -> Self:
         """The folder `source`, or else the hub's model of that name, downloaded if need be."""
         path = user_path(source)
         if path.is_dir():
@@ -36,9 +43,19 @@ class ModelFolder:
             raise InputError("it is a file; give the folder that holds config.json")
         if not _HUB_NAME.fullmatch(source):
             raise InputError("there is no such folder")
+        # In "runs/typo" a folder was surely meant, unless the hub has supplied that name before.
+        is_local = "/" in source and path.parent.is_dir()
         try:
-            return cls(Path(huggingface_hub.snapshot_download(source, allow_patterns=files)))
+            found = huggingface_hub.snapshot_download(
+                source, revision=revision, allow_patterns=files, local_files_only=is_local
+            )
+            return cls(Path(found), Path(found).name)
         except Exception as error:  # the hub's errors share no base class with its HTTP client's
+            if is_local:
+                raise InputError(
+                    f"there is no such folder in {path.parent.absolute()}. If the hub's model is "
+                    "meant, fetch it with `hf download`."
+                ) from None
             raise InputError(
                 f"it is not a folder, and the hub did not supply it ({first_line(error)}). "
                 "Check the name and the connection; a gated model needs `hf auth login`."

@@ -11,8 +11,10 @@ TINY = "tiny"
 # The rules by which rows become tokens, and tokens text. A stored run keeps those that it began
 # with. Version 1 held rows out by their last turn alone, kept repeated held-out rows, dropped a
 # started reply, read control tokens in rows, hid special tokens in replies, ran on past the end of
-# a turn and ignored a tied model's stored head.
-TEXT_VERSION = 2
+# a turn and ignored a tied model's stored head. Version 2 let the rewards choose and trim the
+# question's column, joined a listed answer, dropped a prompt's tool calls, ignored an adapter
+# beside the weights, and told rows apart by their identifiers and their system messages.
+TEXT_VERSION = 3
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ hold one. transformers' `sanitize_control_tokens` treats a whole chat alike, so 
 with a `BREAK` instead, which hides the token and is removed only after tokens have been looked for.
 """
 
+import hashlib
 import json
 import logging
 import re
@@ -17,6 +18,7 @@ import tokenizers
 
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.base.paths import plainly_named
+from adaroll_jax.base.thinking import opens_thinking
 from adaroll_jax.model.chat import ChatTemplate, Turn
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.settings import TEXT_VERSION
@@ -92,17 +94,19 @@ class Tokenizer:
         *,
         chat: bool,
         earlier: Sequence[Sequence[Turn]] | None = None,
+        later: Sequence[Sequence[Turn]] | None = None,
         started: Sequence[str] | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[list[int]]:
         """Each text as a user's turn awaiting a reply, or as the start of a document.
 
-        A text's `earlier` turns come before it, and a reply that has `started` after it. In a
-        document, each is a paragraph.
+        A text's `earlier` turns come before it. Its `later` ones, and a reply that has `started`,
+        come after it. In a document, each is a paragraph.
         """
+        none = [()] * len(texts)
         chats = [
-            [*turns, Turn("user", text)]
-            for text, turns in zip(texts, earlier or [()] * len(texts), strict=True)
+            [*before, Turn("user", text), *after]
+            for before, text, after in zip(earlier or none, texts, later or none, strict=True)
         ]
         starts = started or [""] * len(chats)
         if not (template := self.template(template_kwargs or {}) if chat else None):
@@ -123,6 +127,18 @@ class Tokenizer:
         """A completion's text, without stop and padding tokens."""
         shown = [i for i in ids if i not in self._hidden_ids]
         return self.backend.decode(shown, skip_special_tokens=self.text_version == 1)
+
+    def opens_thinking(self, ids: Sequence[int]) -> bool:
+        """Whether a reply that follows these tokens begins inside thinking."""
+        return opens_thinking(self.backend.decode(list(ids[-16:]), skip_special_tokens=False))
+
+    @property
+    def is_of_bytes(self) -> bool:
+        return self.vocab_size == 256 + 1
+
+    def fingerprint(self) -> str:
+        described = [sorted(self.backend.get_vocab().items()), self.chat_template, self.stop_ids]
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
 
     def as_plain_text(self, text: str) -> str:
         """Marks any control token in `text`, so that it is encoded as the characters that it is."""

@@ -14,6 +14,7 @@ from jax.tree_util import KeyPath
 
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.model import lora
+from adaroll_jax.model.adapter import StoredAdapter
 from adaroll_jax.model.network import Network, Params
 
 _NAMES = {
@@ -42,8 +43,10 @@ _GEMMA_NAMES = _NAMES | {
 class StoredWeights:
     """Safetensors files whose headers have been checked against a network."""
 
-    def __init__(self, files: list[Path], network: Network) -> None:
-        self._network = network
+    def __init__(
+        self, files: list[Path], network: Network, adapter: StoredAdapter | None = None
+    ) -> None:
+        self._network, self._adapter = network, adapter
         self._readers = _open(files)
 
         unused = set(self._readers)
@@ -55,6 +58,9 @@ class StoredWeights:
         # A tied model may store its head all the same, and old files hold RoPE's frequencies.
         if extra := sorted(n for n in unused if not n.endswith(("lm_head.weight", ".inv_freq"))):
             raise InputError(f"its weights hold {extra[0]}, which its config.json has no place for")
+        if adapter:
+            shapes = {x: tuple(file.get_slice(x).get_shape()) for x, file in self._readers.items()}
+            adapter.check({name: x for name, x in shapes.items() if name.endswith("_proj.weight")})
 
     def load(self, seed: int = 0) -> Params:
         """The weights, on the network's mesh. `seed` draws the adapters, if it has any."""
@@ -72,7 +78,10 @@ class StoredWeights:
     def _read_piece(self, path: KeyPath, index: tuple[slice, ...]) -> np.ndarray:
         within = index[1:] if _is_stacked(path) else index  # layers are never divided
         within = within[::-1] if _is_transposed(path) else within
-        parts = [self._readers[x].get_slice(x)[within] for x in _names(path, self._network)]
+        names = _names(path, self._network)
+        parts = [self._readers[x].get_slice(x)[within] for x in names]
+        if self._adapter:
+            parts = [self._adapter.merged(*x, within) for x in zip(names, parts, strict=True)]
         parts = [part.T if _is_transposed(path) else part for part in parts]
         return (np.stack(parts) if _is_stacked(path) else parts[0]).astype(np.float32, order="C")
 
@@ -121,7 +130,7 @@ def hugging_face_tensors(network: Network, params: Params) -> Iterator[tuple[str
             yield name, part.T if _is_transposed(path) else part
 
 
-def checksum(weights: Params) -> str:
+def checksum(weights: Any) -> str:
     """Computed where the weights are, and the same on any mesh."""
     return hashlib.sha256(np.asarray(_sums(weights)).astype("<u4").tobytes()).hexdigest()
 
@@ -131,13 +140,16 @@ def _sums(weights: Params) -> jax.Array:
     """For each array, a sum of its bits and indices mixed. Integers add up alike in any order."""
 
     def of(x: jax.Array) -> jax.Array:
+        # An optimiser's state may hold a key, or narrower numbers.
+        x = jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+        x = x if x.dtype.itemsize == 4 else x.astype(jnp.float32)
         mixed = jax.lax.bitcast_convert_type(x, jnp.uint32)
         for axis in range(x.ndim):
             mixed = (mixed ^ (mixed >> 16)) * np.uint32(0x9E3779B1)
             mixed += jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis)
         return ((mixed ^ (mixed >> 15)) * mixed).sum(dtype=jnp.uint32)
 
-    return jnp.stack(list(map(of, jax.tree.leaves(weights))))
+    return jnp.array(list(map(of, jax.tree.leaves(weights))), jnp.uint32)
 
 
 def _base(tree: Params) -> Params:

@@ -164,6 +164,11 @@ class Calls:
             _drop_loop_if_stuck()
 
 
+def awaited(function: Callable[[], Any]) -> Any:
+    """Calls a plain or an async function, with no deadline."""
+    return _awaited(_Call(function, math.inf))
+
+
 def _awaited(call: _Call) -> Any:
     async def finish(result: Awaitable[Any]) -> Any:
         try:

@@ -10,7 +10,7 @@ from typing import Any
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.data.settings import Data
 from adaroll_jax.rewards.calls import Calls, Overdue
-from adaroll_jax.rewards.protocol import Grade, Pending, Reply, TrainerState, ready
+from adaroll_jax.rewards.protocol import FORFEIT, Grade, Pending, Reply, TrainerState, ready
 from adaroll_jax.rewards.signature import Signature
 
 LARGEST_REWARD = 1e15  # its square must fit in float32
@@ -66,7 +66,7 @@ class FunctionReward:
         try:
             returned = result()
         except Overdue:
-            return [Grade(math.nan, timed_out=True)] * len(replies)
+            return [Grade(FORFEIT, timed_out=True)] * len(replies)
         except (Exception, SystemExit) as error:
             remedy = "Return None for a response that cannot be graded."
             if "main thread" in str(error) or "threaded" in str(error):

@@ -20,11 +20,19 @@ class MathsGrader:
         self._strict = settings.strict_grading
 
     def start(self, replies: Sequence[Reply], state: TrainerState) -> list[Pending]:
-        return [self.compare(reply.text, reply.question.answer) for reply in replies]
+        return list(map(self._compare, replies))
 
-    def compare(self, response: str, answer: str) -> Pending:
+    def _compare(self, reply: Reply) -> Pending:
         """An answer that passes the deadline is wrong."""
-        return self.settle(quick_grade(response, answer, self._strict))
+        question = reply.question
+        # Where a reply is cut off, its last number is only where it had got to.
+        strict = self._strict or question.asks_for_a_mark or not (reply.ended or question.is_tinys)
+        text = "<think>" * reply.opened + reply.text
+        each = [
+            self.settle(quick_grade(text, answer, strict, scraps=question.is_tinys))
+            for answer in (question.answer, *question.other_answers)
+        ]
+        return Pending(lambda: max(x.wait() for x in each), any(x.needs_algebra for x in each))
 
     def settle(self, found: int | Formulas) -> Pending:
         """Finishes what `quick_grade` began."""

@@ -1,29 +1,32 @@
 """What every reward is given, and what it gives back."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from adaroll_jax.data.question import Question
 from adaroll_jax.model.chat import Turn
 
+# The value of a rollout that did not earn one, by hanging or stalling. It becomes the worst.
+FORFEIT = -math.inf
+
 
 class Reply(NamedTuple):
     """A finished rollout, as a reward sees it."""
 
     question: Question
-    text: str  # of an episode, the last reply
+    text: str  # of an episode, the last reply; empty if that was a call that was never answered
     token_ids: Sequence[int]
     transcript: Sequence[Turn] = ()  # an episode's turns after the prompt
     episode_reward: float = 0.0
-
-    def messages(self) -> list[dict[str, str]]:
-        return [turn._asdict() for turn in self.transcript or [Turn("assistant", self.text)]]
+    ended: bool = True  # False if the limit on new tokens cut it off
+    opened: bool = False  # whether it began inside thinking
 
 
 class Grade(NamedTuple):
     """One reward's value for one reply."""
 
-    value: float  # NaN if it gave none
+    value: float  # NaN if it gave none, or FORFEIT
     timed_out: bool = False
 
 

@@ -13,25 +13,36 @@ from adaroll_jax.episodes.rules import Rules
 from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.rewards.function import FunctionReward
 from adaroll_jax.rewards.maths import MathsGrader, grade
-from adaroll_jax.rewards.protocol import Grade, Pending, Reply, Reward, TrainerState
+from adaroll_jax.rewards.protocol import FORFEIT, Grade, Pending, Reply, Reward, TrainerState
 from adaroll_jax.rewards.signature import Signature
 
 FULL_SCORE = 1 - 1e-6  # ten tenths add up to less than 1
 
 
 class Scores(NamedTuple):
-    """The scores of N rollouts. `reward` and `success` are NaN for one that is ungraded."""
+    """The scores of N rollouts. `reward` and `success` are NaN for one that is ungraded.
+
+    If no reward decides success, that is NaN for all.
+    """
 
     reward: np.ndarray  # [N], the weighted sum
     success: np.ndarray  # [N], 0 or 1
     timed_out: np.ndarray  # [N]
     parts: dict[str, np.ndarray]  # each reward's own values [N], NaN where it gave none
+    decided_by: str | None = None  # the reward whose reaching 1 is a success
+    is_named: bool = False  # whether the user said so
+
+    @property
+    def tells_success(self) -> bool:
+        if self.decided_by is None:
+            return False
+        return self.is_named or tells_success(self.parts[self.decided_by])
 
     @classmethod
     def joined(cls, batches: Sequence[Self]) -> Self:
         reward, success, timed_out = (np.concatenate([x[i] for x in batches]) for i in range(3))
         parts = {k: np.concatenate([x.parts[k] for x in batches]) for k in batches[0].parts}
-        return cls(reward, success, timed_out, parts)
+        return batches[0]._replace(reward=reward, success=success, timed_out=timed_out, parts=parts)
 
 
 def success_of(values: Any) -> np.ndarray:
@@ -39,10 +50,20 @@ def success_of(values: Any) -> np.ndarray:
     return np.where(np.isnan(values), np.nan, np.asarray(values) >= FULL_SCORE)
 
 
+def tells_success(values: np.ndarray) -> bool:
+    """Whether reaching 1 divides a reward's values into failures and successes.
+
+    It does not if they vary and yet all lie on one side, or if the successes differ by 1 or more
+    among themselves, as a judge's marks do.
+    """
+    won, lost = values[values >= FULL_SCORE], values[values < FULL_SCORE]
+    return bool(np.ptp(won) < 1) if len(won) and len(lost) else len({*won, *lost}) <= 1
+
+
 class Rewards:
     """Named reward functions with their weights. Leaving it as a context ends their workers.
 
-    With `rules`, what is scored is an episode, and the environment's own reward comes first.
+    With `rules`, what is scored is an episode, and the environment has a reward of its own.
     """
 
     def __init__(
@@ -73,9 +94,18 @@ class Rewards:
 
         for name in settings.reward_weights:
             check_name("a name in reward_weights", name, self.by_name)
-        self._weights = np.array([settings.reward_weights.get(x, 1.0) for x in self.by_name])
-        self.success = settings.success or next(iter(self.by_name))
-        check_name("success", self.success, self.by_name)
+        self._weights = {name: settings.reward_weights.get(name, 1.0) for name in self.by_name}
+        self._is_named = settings.success is not None
+        self.success = settings.success or self._evident_success()
+        if self.success:
+            check_name("success", self.success, self.by_name)
+
+    def _evident_success(self) -> str | None:
+        """The environment's reward, or the maths grader, or the only one. Order plays no part."""
+        if self.environment:
+            return ENVIRONMENT
+        graders = [name for name, x in self.by_name.items() if x is self._maths]
+        return min(graders or self.by_name) if graders or len(self.by_name) == 1 else None
 
     def __enter__(self) -> Self:
         return self
@@ -104,18 +134,28 @@ class Rewards:
         """From each rollout's grades, in the order of the rewards.
 
         A reward that gave None is left out of the sum. The rollout is ungraded if all did, or if
-        one was given up, or if success is unknown. But to TRL, None means that a function does
-        not apply to a row, so under one of its functions such a rollout is graded and not passed.
+        the one that decides success did. But to TRL, None means that a function does not apply to
+        a row, so under one of its functions such a rollout is graded and not passed.
         """
         values, timed_out = np.array(grades, float).reshape(-1, len(self.by_name), 2).T
-        parts, missing = dict(zip(self.by_name, values, strict=True)), np.isnan(values)
-        success = success_of(parts[self.success])
-        ungraded = missing.all(axis=0) | (missing & (timed_out > 0)).any(axis=0)
-        if not self.by_name[self.success].takes_batches:
-            ungraded |= np.isnan(success)
-        total = np.nansum(self._weights[:, None] * values, axis=0)
-        reward, success = np.where(ungraded, np.nan, [total, np.nan_to_num(success)])
-        return Scores(reward, success, timed_out.any(axis=0), parts)
+        given = dict(zip(self.by_name, values, strict=True))
+        parts = {name: _with_forfeits_paid(x, self._weights[name]) for name, x in given.items()}
+        # In the order of the names, so that not even the rounding depends on how they were listed.
+        total = np.nansum([self._weights[name] * parts[name] for name in sorted(parts)], axis=0)
+        ungraded, success = np.isnan(values).all(axis=0), np.full(len(total), np.nan)
+        if self.success:
+            success = np.nan_to_num(success_of(given[self.success]))
+            if not self.by_name[self.success].takes_batches:
+                ungraded |= np.isnan(given[self.success])
+        reward, success = np.where(ungraded, np.nan, [total, success])
+        return Scores(reward, success, timed_out.any(axis=0), parts, self.success, self._is_named)
+
+
+def _with_forfeits_paid(values: np.ndarray, weight: float) -> np.ndarray:
+    """Each gets the batch's worst value, or 0 if that is worse, so no wrong answer pays less."""
+    earned = values[np.isfinite(values)]
+    worst = earned.max(initial=0) if weight < 0 else earned.min(initial=0)
+    return np.where(values == FORFEIT, worst, values)
 
 
 class Scoresheet:
@@ -132,17 +172,18 @@ class Scoresheet:
         self._start(single, list(replies))
 
     def needs_algebra(self, index: int) -> bool:
-        pending = self._pending[self._rewards.success].get(index)
+        pending = self._pending.get(self._rewards.success or "", {}).get(index)
         return pending is not None and pending.needs_algebra
 
     def successes(self, indices: Sequence[int]) -> list[float]:
         """Waits for the reward that decides success, and for no other."""
-        name = self._rewards.success
+        if (name := self._rewards.success) is None:
+            return [np.nan] * len(indices)
         self._start([name], indices)
         grades = [self._pending[name][i].wait() for i in indices]
         # As in `Rewards.scores`, a None from one of TRL's is a failure if another reward may count.
         fails = self._rewards.by_name[name].takes_batches and len(self._pending) > 1
-        values = [np.nan_to_num(x) if fails and not late else x for x, late in grades]
+        values = [np.nan_to_num(x) if fails else x for x, _ in grades]
         return success_of(values).tolist()
 
     def grades(self, indices: Sequence[int]) -> list[list[Grade]]:

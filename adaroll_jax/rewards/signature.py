@@ -8,6 +8,7 @@ from adaroll_jax.base.errors import InputError, check_name
 from adaroll_jax.data.layouts import ANSWER_NAMES
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.settings import Data
+from adaroll_jax.model.chat import Turn
 from adaroll_jax.rewards.protocol import Reply, TrainerState
 
 Arguments = tuple[list[Any], dict[str, Any]]  # by position, and by name
@@ -85,7 +86,7 @@ class Signature:
         prompt = copied(question.prompt)
         offered = row | {"response": reply.text, "prompt": prompt, "row": row}
         if reply.transcript:
-            offered["transcript"] = reply.messages()
+            offered["transcript"] = [turn.as_text() for turn in reply.transcript]
         if self._second is None:
             return self._select(offered)
         by_answer = self.answer_parameter(row, from_file=question.from_file)
@@ -105,7 +106,7 @@ class Signature:
         offered |= {
             "prompts": prompts,
             "completions": [
-                x.messages() if isinstance(prompt, list) else x.text
+                _as_messages(x) if isinstance(prompt, list) else x.text
                 for x, prompt in zip(replies, prompts, strict=True)
             ],
             "completion_ids": [list(reply.token_ids) for reply in replies],
@@ -139,6 +140,10 @@ class Signature:
         ):
             return None
         return second.name
+
+
+def _as_messages(reply: Reply) -> list[dict[str, Any]]:
+    return copied([x.as_message() for x in reply.transcript or [Turn("assistant", reply.text)]])
 
 
 def copied(value: Any) -> Any:

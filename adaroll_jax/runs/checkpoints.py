@@ -2,18 +2,22 @@
 
 import contextlib
 import functools
+import hashlib
+import json
 import logging
 import os
 import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
@@ -36,6 +40,8 @@ SAVE_SECONDS = 600  # at most
 POLL_SECONDS = 0.02
 _UNFINISHED = ".orbax-checkpoint-tmp"
 
+Notes = dict[str, Any]
+
 
 class RunState(NamedTuple):
     """All that a run carries forwards. Its data position and randomness follow from `step`."""
@@ -46,10 +52,14 @@ class RunState(NamedTuple):
     rollouts: int | None = 0  # generated so far; None in a checkpoint that did not record them
 
 
+class Damaged(InputError):
+    """A checkpoint cannot be read, or is not what was written."""
+
+
 class _Saving(NamedTuple):
     step: int
     shapes: dict[str, tuple[int, ...]]  # of the weights that learn
-    best: int | None
+    best: Sequence[int]
     written: Future[None]
 
 
@@ -65,6 +75,7 @@ class Checkpoints:
         _silence_closed_event_loops()
         self._folder, self._keep = folder, keep
         self._saving: _Saving | None = None
+        self.weights_checksum: str | None = None  # of those that were last saved or read
         if keep is not None:
             hosts.on_leader(self._tidy)
         self._alias = contextlib.ExitStack()
@@ -86,11 +97,10 @@ class Checkpoints:
                 self.wait()
                 self._orbax.close()
 
-    def save(self, state: RunState, best: int | None = None, unlogged: Any = None) -> None:
+    def save(self, state: RunState, best: Sequence[int] = (), notes: Notes | None = None) -> None:
         """Returns once the state is copied to the host, and writes it in the background.
 
-        The checkpoint of step `best` is kept, however old it is. `unlogged` is a line of metrics
-        that the log could not take.
+        The checkpoints of the steps `best` are kept, however old. `notes` are stored as JSON.
 
         A run's first save is waited for: only so can a folder with later steps and no checkpoint
         be told from one whose checkpoints were removed.
@@ -100,9 +110,11 @@ class Checkpoints:
         if state.step in earlier:
             return
         described: dict[str, Any] = {"format_version": FORMAT_VERSION, "rollouts": state.rollouts}
-        described |= {"unlogged": unlogged} if unlogged else {}
+        described |= {name: x for name, x in (notes or {}).items() if x}
         if self._base and "frozen" in arrays:
             described |= {"format_version": WITHOUT_BASE, "base": checksum(arrays.pop("frozen"))}
+        sums = _checksums(arrays | {"format": described})
+        described["checksums"], self.weights_checksum = sums, sums["params"]
         items = ocp.args.Composite(
             state=ocp.args.StandardSave(arrays), format=ocp.args.JsonSave(described)
         )
@@ -138,10 +150,32 @@ class Checkpoints:
         return False
 
     def restore(self, shapes: RunState) -> RunState | None:
-        """The latest state, laid out as `shapes` is; None if nothing has been saved."""
-        if not (steps := hosts.on_leader(self.steps)):
-            return None
-        step = steps[-1]
+        """The latest sound state, laid out as `shapes` is; None if nothing has been saved."""
+        damaged: dict[int, Damaged] = {}
+        for step in reversed(hosts.on_leader(self.steps)):
+            try:
+                state = self._restore(step, shapes)
+            except Damaged as error:
+                # Over a network, or on one process of several, a failed read may be no damage.
+                if error.__cause__ and (in_bucket(self._folder) or jax.process_count() > 1):
+                    raise
+                damaged[step] = error
+                continue
+            hosts.on_leader(lambda: self._set_aside(damaged))
+            return state
+        if damaged:
+            raise damaged[max(damaged)]
+        return None
+
+    def _set_aside(self, damaged: dict[int, Damaged]) -> None:
+        for step, error in damaged.items():
+            logger.warning("%s The run goes on from the checkpoint before it.", error)
+            if in_bucket(path := self._folder / str(step)):
+                _remove(path)
+            else:
+                path.rename(path.with_name(f"damaged-{step}-{uuid.uuid4().hex[:6]}"))
+
+    def _restore(self, step: int, shapes: RunState) -> RunState:
         described = self._check_version(step)
         wanted = _arrays(shapes)
         if "base" in described:
@@ -149,20 +183,21 @@ class Checkpoints:
         else:  # a run that has stored its base goes on doing so, since the source may have changed
             self._base = None
         arrays = self._read(step, "state", ocp.args.StandardRestore(wanted))
+        self._verify(step, described, arrays)
         if "base" in described:
             arrays["frozen"] = self._frozen(step, described["base"])
         allocator = arrays.pop("allocator")
         return RunState(step, Learner(**arrays), allocator, described.get("rollouts"))
 
-    def unlogged(self, step: int) -> dict[str, Any] | None:
-        return self._check_version(step).get("unlogged")
+    def notes(self, step: int) -> Notes:
+        return self._check_version(step)
 
     def steps(self) -> list[int]:
         return sorted(int(x.name) for x in self._folder.glob("[0-9]*") if is_whole(x))
 
     def weights(self, step: int, network: Network) -> Params:
         """The model alone, on the network's mesh."""
-        base = self._check_version(step).get("base")
+        base = (notes := self._check_version(step)).get("base")
         shapes = jax.tree.map(
             lambda x, s: x.update(sharding=s), network.param_shapes, network.param_shardings
         )
@@ -178,9 +213,22 @@ class Checkpoints:
         layout = ocp.checkpoint_utils.construct_restore_args(wanted)
         how = ocp.args.PyTreeRestore(wanted, restore_args=layout, partial_restore=True)
         arrays = self._read(step, "state", how)
+        self._verify(step, notes, arrays)
         return lora.join(
             arrays["params"], self._frozen(step, base) if base else arrays.get("frozen")
         )
+
+    def _verify(self, step: int, described: Notes, arrays: dict[str, Any]) -> None:
+        """A checkpoint of an earlier release has no checksums."""
+        described = dict(described)
+        if stored := described.pop("checksums", None):
+            for name, found in _checksums(arrays | {"format": described}).items():
+                if found != stored.get(name):
+                    raise Damaged(
+                        f"{self._folder / str(step)}, the checkpoint of step {step}, is damaged: "
+                        f"{name!r} does not match its checksum."
+                    )
+        self.weights_checksum = stored and stored["params"]
 
     def _frozen(self, step: int, expected: str) -> Params:
         frozen = lora.split(self._base.load_params())[1] if self._base else None
@@ -217,7 +265,7 @@ class Checkpoints:
             ) from error
         with self._writing():
             for old in self.steps()[: -(self._keep or 1)]:
-                if old != saved.best:
+                if old not in saved.best:
                     _remove(self._folder / str(old))
 
     def _check_version(self, step: int) -> dict[str, Any]:
@@ -253,9 +301,9 @@ class Checkpoints:
         try:
             yield
         except Exception as error:  # Orbax raises many types, a bare Exception among them
-            raise InputError(
-                f"{self._folder / str(step)} cannot be restored ({first_line(error)[:200]}). "
-                "If it is damaged, move it away to resume from the checkpoint before it."
+            raise Damaged(
+                f"{self._folder / str(step)}, the checkpoint of step {step}, cannot be restored "
+                f"({first_line(error)[:200]})."
             ) from error
 
 
@@ -278,6 +326,20 @@ def _silence_closed_event_loops() -> None:
             earlier(unraisable)
 
     sys.unraisablehook = hook
+
+
+def _checksums(items: dict[str, Any]) -> dict[str, str]:
+    """The learner's are computed on the devices, and the others on the host."""
+
+    def of(name: str, item: Any) -> str:
+        if name == "format":
+            return hashlib.sha256(json.dumps(item, sort_keys=True).encode()).hexdigest()
+        if name == "allocator":
+            leaves = (np.asarray(x).tobytes() for x in jax.tree.leaves(item))
+            return hashlib.sha256(b"".join(leaves)).hexdigest()
+        return checksum(item)
+
+    return {name: of(name, item) for name, item in items.items() if item is not None}
 
 
 def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from adaroll_jax.base.errors import InputError, check_name
-from adaroll_jax.base.paths import plainly_named, user_path
+from adaroll_jax.base.errors import InputError, check_name, first_line
+from adaroll_jax.base.paths import naming, plainly_named, user_path
 from adaroll_jax.model.architecture import TINY_CONFIG
 from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.folder import COMPANION_FILES
@@ -52,14 +52,22 @@ def export(
 def write_model(model: BaseModel, out: str | os.PathLike[str], dtype: str) -> None:
     target = _checked(out, dtype)
     tensors = hugging_face_tensors(model.network, model.load_params())
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:
-        draft = Path(scratch, "model")
-        draft.mkdir()
-        with plainly_named(draft) as plain:
-            _write_description(plain, model, dtype)
-            _write_weights(plain, ((k, x.astype(jnp.dtype(dtype), order="C")) for k, x in tensors))
-        draft.replace(target)
+    # A folder that exists is filled and not replaced: it may be a mount point, or private.
+    place = target if target.exists() else target.parent
+    with naming(target):
+        place.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=place, prefix=".export-") as scratch:
+            (draft := Path(scratch, "model")).mkdir()
+            with plainly_named(draft) as plain:
+                _write_description(plain, model, dtype)
+                kind = jnp.dtype(dtype)
+                _write_weights(plain, ((k, x.astype(kind, order="C")) for k, x in tensors))
+            if place != target:
+                draft.replace(target)
+                return
+            # Without config.json, which goes last, the folder is no model.
+            for file in sorted(draft.iterdir(), key=lambda x: x.name == "config.json"):
+                file.rename(target / file.name)
 
 
 def _checked(out: str | os.PathLike[str], dtype: str) -> Path:
@@ -67,7 +75,9 @@ def _checked(out: str | os.PathLike[str], dtype: str) -> Path:
     if "://" in os.fspath(out):
         raise InputError(f"the model is written to a local folder, not to {os.fspath(out)!r}")
     target = user_path(out).resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+    if target.exists() and (
+        not target.is_dir() or any(x.name != "lost+found" for x in target.iterdir())
+    ):
         raise InputError(f"{os.fspath(out)!r} already holds something: choose a new folder")
     return target
 
@@ -86,7 +96,7 @@ def _write_description(folder: Path, model: BaseModel, dtype: str) -> None:
     else:
         backend, (end,) = model.tokenizer.backend, model.tokenizer.stop_ids
         config = TINY_CONFIG | {"bos_token_id": None, "eos_token_id": end}
-        backend.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer.json").write_text(backend.to_str(pretty=True), "utf-8")
         described = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "eos_token": backend.id_to_token(end),
@@ -101,7 +111,10 @@ def _write_weights(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> N
     held: dict[str, np.ndarray] = {}
 
     def write_shard() -> None:
-        safetensors.numpy.save_file(held, folder / f"{len(shards)}.part", {"format": "pt"})
+        try:
+            safetensors.numpy.save_file(held, folder / f"{len(shards)}.part", {"format": "pt"})
+        except safetensors.SafetensorError as error:  # which is how it reports a full disk
+            raise OSError(first_line(error)) from error
         shards.append(list(held))
         held.clear()
 

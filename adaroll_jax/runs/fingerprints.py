@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import linecache
+import re
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any, TypedDict
@@ -45,6 +46,8 @@ def _parts(thing: Any) -> Sequence[Any]:
     match thing:
         case tuple():
             return thing
+        case re.Pattern():
+            return [thing.pattern, thing.flags]
         case functools.partial():
             return [thing.func, *thing.args, *sorted(thing.keywords.items())]
         case types.MethodType():
@@ -55,7 +58,9 @@ def _parts(thing: Any) -> Sequence[Any]:
             defaults = [thing.__defaults__, *(thing.__kwdefaults__ or {}).items()]
             cells = [x.cell_contents for x in thing.__closure__ or () if x != types.CellType()]
             named = map(thing.__globals__.get, _names(code))  # in a notebook, of other cells too
-            own = [x for x in named if getattr(x, "__module__", None) in (None, thing.__module__)]
+            own = [
+                x for x in named if getattr(x, "__module__", None) in (None, "re", thing.__module__)
+            ]
             return [thing.__qualname__, source, *defaults, *cells, *own]
     kind = thing if isinstance(thing, type) else type(thing)
     return [kind.__name__, *(x for x in vars(kind).values() if type(x) is types.FunctionType)]

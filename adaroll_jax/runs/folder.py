@@ -11,11 +11,12 @@ from adaroll_jax.base.migrations import (
     DEFAULTS_VERSION,
     EARLIER_DEFAULTS,
     MOVED_NAMES,
+    as_they_ran,
     current_name,
 )
-from adaroll_jax.base.paths import any_path, in_bucket, write_text
+from adaroll_jax.base.paths import any_path, in_bucket, user_path, write_text
 from adaroll_jax.config.config import Config
-from adaroll_jax.model.settings import TEXT_VERSION
+from adaroll_jax.model.settings import TEXT_VERSION, TINY
 from adaroll_jax.runs.fingerprints import Described, has_changed
 from adaroll_jax.runs.logs import Log
 
@@ -58,6 +59,9 @@ class Record(NamedTuple):
     objects: dict[str, Described]  # by role, such as "optimizer" or "rewards/tidy"
     text_version: int  # of the rules by which its rows and tokens are read; see `TEXT_VERSION`
     defaults_version: int = DEFAULTS_VERSION
+    base: dict[str, Any] | None = None  # as `BaseModel.description` gives it
+    revision: str | None = None  # of a hub's model
+    reward_edits: int = 0  # the resumes at which a reward's code had changed
 
     def passed(self) -> list[str]:
         return [role for role, described in self.objects.items() if described["passed"]]
@@ -113,6 +117,13 @@ class RunFolder:
             )
         # Settings that the record's release lacked ran at their defaults.
         before = _as_json(Config().bindings() | record.settings)
+        # A base may move. Under LoRA its weights are then checked, and otherwise they are not read.
+        source = before["Model.source"]
+        is_gone = record.base and not (
+            record.revision or source == TINY or user_path(source).exists()
+        )
+        if saved and (config.model.lora_rank or is_gone):
+            before["Model.source"] = config.model.source
         changed = [
             f"{name} = {before[name]!r} (now {value!r})"
             for name, value in _as_json(config.bindings()).items()
@@ -123,6 +134,7 @@ class RunFolder:
                 f"{self.path} holds a run with {', '.join(changed)}. "
                 "Resume it with its own config.gin, or choose another folder."
             )
+        self.check_base(now.base or {})
         if now.data_fingerprint != record.data_fingerprint:
             raise InputError(
                 f"{self.path} holds a run whose questions or tokenizer have since changed. "
@@ -143,6 +155,34 @@ class RunFolder:
                 "would erase them. Put its checkpoints back, or choose another folder."
             )
 
+    def check_base(self, now: dict[str, Any]) -> None:
+        """A later release may describe more of a model, so only what both describe is compared."""
+        for name, value in (self.record().base or {}).items():
+            if now.get(name, value) != value:
+                raise InputError(
+                    f"Model.source differs in its {name} from the model that {self.path} began "
+                    "with. Put that model back."
+                )
+
+    def revision(self, config: Config) -> str | None:
+        """That of the hub's model which this run began with, if `config` still names it."""
+        if not self._has_checkpoint():
+            return None
+        record = self.record()
+        return record.revision if record.settings["Model.source"] == config.model.source else None
+
+    def reward_edits(self, now: Record) -> int:
+        if not self._has_checkpoint():
+            return 0
+        before = self.record()
+        roles = before.objects.keys() & now.objects.keys()
+        scoring = (role for role in roles if role.startswith(("rewards/", "environment")))
+        edited = any(has_changed(before.objects[x], now.objects[x]) for x in scoring)
+        return before.reward_edits + edited
+
+    def _has_checkpoint(self) -> bool:
+        return self._record.exists() and any(map(is_whole, self.checkpoints.glob("*")))
+
     def warn_of_edits(self, now: Record) -> None:
         """A fault may have been mended, so a run whose functions have changed is not refused."""
         before = self.record().objects
@@ -156,8 +196,7 @@ class RunFolder:
 
     def text_version(self) -> int:
         """A run that has begun keeps its own, so that its questions and weights stay the same."""
-        begun = self._record.exists() and any(map(is_whole, self.checkpoints.glob("*")))
-        return self.record().text_version if begun else TEXT_VERSION
+        return self.record().text_version if self._has_checkpoint() else TEXT_VERSION
 
     def with_own_defaults(self, config: Config) -> Config:
         """`config` as it was meant when this run began, if the defaults have changed since."""
@@ -169,7 +208,7 @@ class RunFolder:
 
     def _defaults_version(self) -> int:
         version = self.record().defaults_version if self._record.exists() else DEFAULTS_VERSION
-        is_kept = version == DEFAULTS_VERSION or any(map(is_whole, self.checkpoints.glob("*")))
+        is_kept = version == DEFAULTS_VERSION or self._has_checkpoint()
         return version if is_kept or self.metrics.rows() else DEFAULTS_VERSION
 
     def held_out_rows(self) -> list[Any]:
@@ -189,7 +228,9 @@ class RunFolder:
         evaluated = max((row["step"] for row in self.evaluations.rows(last)), default=-1)
         logs = [log for log in self.logs if log.path.exists()]
         kept = [log.rows(evaluated if log is self.samples else last) for log in logs]
-        record = record._replace(defaults_version=self._defaults_version())
+        record = record._replace(
+            defaults_version=self._defaults_version(), reward_edits=self.reward_edits(record)
+        )
         stored = {"format_version": FORMAT_VERSION, **record._asdict()}
         write_text(self._record, json.dumps(stored, indent=1) + "\n")
         note = f"# These were passed in Python, and replace their settings: {record.passed()}\n\n"
@@ -203,14 +244,15 @@ class RunFolder:
             if (version := record["format_version"]) == FORMAT_VERSION:
                 objects = {k: Described(**x) for k, x in dict(record.get("objects", {})).items()}  # type: ignore[typeddict-item]
                 defaults = record.get("defaults_version", 1)
-                # A setting that its release lacked behaved as at its first default.
-                earlier = {k: x for k, x in EARLIER_DEFAULTS.get(defaults, {}).items() if x}
                 return Record(
-                    earlier | dict(record["settings"]),
+                    as_they_ran(dict(record["settings"]), defaults),
                     record["data_fingerprint"],
                     objects,
                     record.get("text_version", 1),
                     defaults,
+                    record.get("base"),
+                    record.get("revision"),
+                    record.get("reward_edits", 0),
                 )
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(

@@ -59,6 +59,9 @@ class Journal:
     def warn_of_edits(self) -> None:
         hosts.on_leader(lambda: self._folder.warn_of_edits(self._record))
 
+    def reward_edits(self) -> int:
+        return hosts.on_leader(lambda: self._folder.reward_edits(self._record))
+
     def log_step(self, metrics: Row, snapshot: Snapshot | None, *, again: bool = False) -> None:
         """`again` says that an earlier attempt failed, perhaps after some of the snapshot."""
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import operator
 import os
 import re
 import time
@@ -60,10 +61,21 @@ class Log:
             return self.path.read_bytes() if self.path.exists() else b""
 
 
-def best_step(evaluations: list[dict[str, Any]], figure: str | None) -> int | None:
-    """The first step at which `figure` was highest."""
-    rows = [row for row in evaluations if figure and row.get(figure) is not None]
-    return max(rows, key=lambda row: row[figure or ""])["step"] if rows else None
+def best_evaluations(evaluations: list[dict[str, Any]], figure: str | None) -> list[dict[str, Any]]:
+    """The first at which `figure` was highest, for each version of the rewards in turn.
+
+    An edit may have rescaled them. Where pass@k is ever missing, the reward stands in for it.
+    """
+    if figure is None:
+        return []
+    best = []
+    for edits in sorted({row.get("reward_edits", 0) for row in evaluations}):
+        rows, name = [row for row in evaluations if row.get("reward_edits", 0) == edits], figure
+        if any(row.get(figure) is None for row in rows):
+            name = re.sub(r"pass@\d+$", "reward", figure)
+        if known := [row for row in rows if row.get(name) is not None]:
+            best.append(max(known, key=operator.itemgetter(name)))
+    return best
 
 
 def missing_steps(rows: list[dict[str, Any]], last_step: int) -> str:

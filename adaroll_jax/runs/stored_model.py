@@ -15,7 +15,7 @@ from adaroll_jax.model.network import Params
 from adaroll_jax.model.settings import Mesh, Model
 from adaroll_jax.runs.checkpoints import Checkpoints
 from adaroll_jax.runs.folder import RunFolder
-from adaroll_jax.runs.logs import best_step
+from adaroll_jax.runs.logs import best_evaluations
 
 StepChoice = int | Literal["best"] | None  # a run's checkpoint; None is the latest
 
@@ -36,17 +36,24 @@ def stored_config(source: str) -> Config:
 
 
 def open_stored(
-    config: Config, run: RunFolder | None, step: StepChoice = None, reuse: Reuse | None = None
+    config: Config,
+    run: RunFolder | None,
+    step: StepChoice = None,
+    reuse: Reuse | None = None,
+    checksum: str | None = None,
 ) -> BaseModel:
-    """With a `run`, its weights at `step` or at its latest checkpoint; the rest is its base's."""
+    """With a `run`, its weights at `step` or at its latest checkpoint; the rest is its base's.
+
+    Weights other than those of `checksum` are refused.
+    """
     if run is None:
         if step is not None:
             raise InputError(f"a step was given, but {config.model.source!r} is not a run's folder")
         return open_model(config.model, make_mesh(config.mesh), config.run.seed, reuse)
     if step == "best":
-        step = best_step(run.evaluations.rows(), config.run.keep_best)
-        if step is None:
+        if not (best := best_evaluations(run.evaluations.rows(), config.run.keep_best)):
             raise InputError(f"{run.path} has no best checkpoint, which needs Run.keep_best")
+        step = int(best[-1]["step"])
     saved = []
     if run.checkpoints.is_dir():
         with Checkpoints(run.checkpoints, keep=None) as checkpoints:
@@ -55,13 +62,16 @@ def open_stored(
         raise InputError(f"{run.path} has no checkpoint yet")
     if step is not None and step not in saved:
         raise InputError(f"{run.path} has checkpoints of steps {saved}, and none of step {step!r}")
-    base = open_model(
-        config.model, make_mesh(config.mesh), reuse=reuse, text_version=run.text_version()
-    )
+    mesh, as_begun = make_mesh(config.mesh), (run.text_version(), run.revision(config))
+    base = open_model(config.model, mesh, 0, reuse, *as_begun)
+    run.check_base(base.description())
     chosen = saved[-1] if step is None else step
-    return base._replace(load_params=partial(_weights, run, chosen, base))
+    return base._replace(load_params=partial(_weights, run, chosen, base, checksum))
 
 
-def _weights(run: RunFolder, step: int, base: BaseModel) -> Params:
+def _weights(run: RunFolder, step: int, base: BaseModel, checksum: str | None) -> Params:
     with Checkpoints(run.checkpoints, keep=None, base=base) as checkpoints:
-        return checkpoints.weights(step, base.network)
+        weights = checkpoints.weights(step, base.network)
+    if checksum not in (None, checkpoints.weights_checksum):
+        raise InputError(f"{run.path} now holds another run's step {step}, so this model is gone")
+    return weights

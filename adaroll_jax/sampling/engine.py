@@ -28,7 +28,7 @@ class Request(NamedTuple):
     tally: Tally  # says which question each group asks; more groups may open at any time
     room: int  # the prompts whose keys and values are held at once
     limit: Limit | None = None  # for benchmarks, to give random weights realistic lengths
-    questions: Sequence[Question] = ()  # of the prompts; needed only for episodes
+    questions: Sequence[Question] = ()  # of the prompts; a benchmark has none
     # Above 0, a rollout whose reply has ended keeps its slot, and may grow to so many tokens.
     episode_tokens: int = 0
     in_flight: int | None = None  # the most rollouts at once, if that is below the capacity
@@ -47,6 +47,7 @@ class History(NamedTuple):
     reward: float  # the environment's
     events: list[str]  # what is counted of its tool calls
     unfinished: bool  # whether the limit on turns or on tokens ended it
+    last_reply: tuple[bool, bool]  # whether it ended by itself, and whether it began in thinking
 
 
 class Finished(NamedTuple):
@@ -67,6 +68,7 @@ class Extension(NamedTuple):
     reply: Finished
     tokens: list[int]
     limit: int
+    opens_thinking: bool = False
 
 
 class Decoding(Protocol):

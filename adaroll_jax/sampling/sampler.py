@@ -82,11 +82,12 @@ class Sampler:
     def prompts(self, task: Task) -> PromptSet:
         return dataclasses.replace(self._prompts, ids=task.prompts)
 
-    def response(self, rollouts: Rollouts, index: int) -> str:
-        """A rollout's text, as its rewards saw it. That of an episode is its last reply."""
+    def response(self, task: Task, rollouts: Rollouts, index: int) -> str:
+        """A rollout's text. That of an episode is its last reply."""
         if rollouts.histories:
             return rollouts.histories[index].transcript[-1].content
-        return self._stops.text(rollouts.completion(index))
+        question = task.questions[rollouts.tally.questions[rollouts.group_id[index]]]
+        return self._stops.text(rollouts.completion(index), question.opens_thinking)
 
     def sample(
         self,
@@ -110,9 +111,12 @@ class Sampler:
             ids = rollout.tokens[: rollout.length].tolist()
             question = task.questions[tally.questions[rollout.group]]
             if history := rollout.history:
-                turns = history.transcript
-                return Reply(question, turns[-1].content, ids, turns, history.reward)
-            return Reply(question, self._stops.text(ids), ids)
+                turns, last = history.transcript, history.transcript[-1]
+                text = "" if last.more else last.content  # a call is no answer
+                return Reply(question, text, ids, turns, history.reward, *history.last_reply)
+            opened = question.opens_thinking
+            text = self._stops.text(ids, opened)
+            return Reply(question, text, ids, ended=rollout.stopped, opened=opened)
 
         def refill(tally: Tally, count: int) -> np.ndarray:
             self._signals.stop_if_asked()

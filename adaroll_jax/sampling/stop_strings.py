@@ -1,14 +1,20 @@
 """Ending a completion at a piece of text, however that text is divided into tokens."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
+from adaroll_jax.base.thinking import is_thinking
 
 if TYPE_CHECKING:  # so that `adaroll bench` runs without the tokenizers' libraries
     from adaroll_jax.model.tokenizer import Tokenizer
 
 
 class StopStrings:
-    """The completion keeps the stop string, since a reward for format may look for it."""
+    """The completion keeps the stop string, since a reward for format may look for it.
+
+    One that lies wholly inside thinking stops nothing. `opened` says that the prompt began that.
+    """
 
     def __init__(self, strings: Sequence[str], tokenizer: "Tokenizer") -> None:
         self._decode = tokenizer.decode_reply
@@ -22,7 +28,7 @@ class StopStrings:
     def __bool__(self) -> bool:
         return bool(self._strings)
 
-    def length(self, ids: Sequence[int], checked: int) -> int | None:
+    def length(self, ids: Sequence[int], checked: int, opened: bool = False) -> int | None:
         """The fewest tokens that hold a stop string, given that the first `checked` hold none."""
         # A token that shows is a byte or more. One more keeps a decoder from trimming a space.
         start, shown = checked, 0
@@ -31,15 +37,18 @@ class StopStrings:
             shown += bool(self._decode(ids[start : start + 1]))
 
         def holds_one(end: int) -> bool:
-            text = self._decode(ids[start:end])
-            return any(x in text for x in self._strings)
+            return bool(self._ends(self._decode(ids[:end]), opened))
 
-        if not holds_one(len(ids)):
+        newest = self._decode(ids[start:])  # which spares decoding the whole, nearly every time
+        if not any(x in newest for x in self._strings) or not holds_one(len(ids)):
             return None
         return next(filter(holds_one, range(checked + 1, len(ids) + 1)), None)
 
-    def text(self, ids: Sequence[int]) -> str:
+    def text(self, ids: Sequence[int], opened: bool = False) -> str:
         """A completion's text. The token that ends a stop string may hold more, which is cut."""
         text = self._decode(ids)
-        ends = [text.index(x) + len(x) for x in self._strings if x in text]
-        return text[: min(ends, default=len(text))]
+        return text[: min(self._ends(text, opened), default=len(text))]
+
+    def _ends(self, text: str, opened: bool) -> list[int]:
+        spans = (found.span() for x in self._strings for found in re.finditer(re.escape(x), text))
+        return [x[1] for x in spans if not all(is_thinking(text[:at], opened) for at in x)]

@@ -45,6 +45,7 @@ class _Progress:
     """An episode so far."""
 
     episode: Episode
+    opened: bool  # whether the current reply began inside thinking
     replies: list[Finished] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -53,12 +54,12 @@ class _Progress:
     events: list[str] = field(default_factory=list)
     answer: Callable[[], Answer] | None = None  # on the process that works it out
 
-    def add_reply(self, reply: Finished, text: str) -> None:
+    def add_reply(self, reply: Finished, turn: Turn) -> None:
         self.replies.append(reply)
         self.tokens += reply.tokens[: reply.length].tolist()
         self.logprobs += reply.logprobs[: reply.length].tolist()
         self.given += [False] * reply.length
-        self.transcript.append(Turn("assistant", text))
+        self.transcript.append(turn)
 
     def add_answer(self, turns: list[Turn], tokens: list[int]) -> None:
         self.tokens += tokens
@@ -82,6 +83,7 @@ class _Progress:
                 reward,
                 self.events,
                 unfinished,
+                (self.replies[-1].stopped, self.opened),
             ),
         )
 
@@ -105,7 +107,7 @@ class Turns:
         for group, number in rollouts:
             question = self._questions[self._tally.questions[group]]
             episode = Episode(engine.rules, engine.dialogue.call_format, question)
-            self._held[group, number] = _Progress(episode)
+            self._held[group, number] = _Progress(episode, question.opens_thinking)
         self._slots.start(rollouts)
 
     def advance(self) -> list[Finished]:
@@ -125,9 +127,9 @@ class Turns:
     def _hear(self, reply: Finished) -> Finished | None:
         """The whole episode, if nothing answers this reply."""
         engine, progress = self._engine, self._held[reply.group, reply.number]
-        text = engine.stops.text(reply.tokens[: reply.length].tolist())
-        progress.add_reply(reply, text)
-        calls = progress.episode.calls(text)
+        text = engine.stops.text(reply.tokens[: reply.length].tolist(), progress.opened)
+        turn, calls = progress.episode.read(text, progress.opened)
+        progress.add_reply(reply, turn)
         if self._is_at_a_limit(progress) if calls else not engine.rules.environment:
             return progress.finished(
                 engine.width, engine.rules.unfinished_reward, unfinished=bool(calls)
@@ -150,7 +152,8 @@ class Turns:
                 tokens = engine.dialogue.between(progress.tokens[-1], turns)
                 if (room := engine.width - len(progress.tokens) - len(tokens)) > 0:
                     progress.add_answer(turns, tokens)
-                    extensions.append(Extension(reply, tokens, room))
+                    progress.opened = engine.dialogue.tokenizer.opens_thinking(tokens)
+                    extensions.append(Extension(reply, tokens, room, progress.opened))
                     continue
             reward = engine.rules.unfinished_reward if turns else reward
             ended.append(progress.finished(engine.width, reward, unfinished=bool(turns)))

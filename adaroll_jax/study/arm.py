@@ -54,6 +54,8 @@ class Arm(NamedTuple):
         folder = workdir / self.name / SEED_FOLDER.format(seed)
         train(self.config.replace({"Run.seed": seed, **(changes or {})}), folder, **self.objects)
         log = RunLog.read(folder)
+        if log.gap:
+            raise InputError(f"{folder}'s log lacks steps {log.gap}, so costs cannot be added up")
         if not log.ends_as(self.config.run):
             raise InputError(
                 f"{folder} has run for {len(log.metrics)} steps, with other Run settings "

@@ -67,7 +67,7 @@ def mixed_groups(axes: Axes, arms: ArmLogs) -> None:
     for runs, style in _styled(arms):
         if started := [run for run in runs if run.metrics]:
             steps = min(len(run.metrics) for run in started)
-            spent = np.mean([run.spent("rollouts")[1 : steps + 1] for run in started], axis=0)
+            spent = np.mean([x.spent("rollouts")[x.series("step")[0][:steps]] for x in started], 0)
             shares = np.mean([run.series("mixed_groups")[1][:steps] for run in started], axis=0)
             axes.plot(_averaged(spent, POINTS), _averaged(shares, POINTS), marker=".", **style)
     axes.set(xlabel="rollouts generated", ylabel="groups with both outcomes", ylim=(-0.03, 1.03))

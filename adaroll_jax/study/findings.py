@@ -39,6 +39,7 @@ class Finding(NamedTuple):
 def findings(run: RunLog) -> list[Finding]:
     """Likely causes come before their symptoms."""
     checks = (
+        _logs,
         _grades,
         _entropy,
         _signal,
@@ -62,12 +63,26 @@ def findings_of_arm(runs: Sequence[RunLog]) -> list[dict[str, Any]]:
     return list(found.values())
 
 
+def _logs(run: RunLog) -> Iterator[Finding]:
+    if run.gap:
+        yield Finding(
+            "The log has a gap",
+            f"metrics.jsonl lacks steps {run.gap}. Each is taken to have cost as much as most.",
+        )
+    if not run.has_pass_rates:
+        yield Finding(
+            "The run is judged by its reward",
+            "No reward is known to tell success from failure, so there is no pass@k. If one "
+            "reaches 1 just when a response is right, name it in Data.success.",
+        )
+
+
 def _grades(run: RunLog) -> Iterator[Finding]:
     if (share := _late_per_rollout(run, "ungraded")) > MANY:
         yield Finding(
             "Many rollouts have no reward",
             f"In the last steps, {share:.0%} of rollouts were ungraded, and so taught nothing. "
-            "Their reward returned None or passed its deadline.",
+            "Their reward returned None.",
         )
     if (share := _late_per_rollout(run, "grading_timeouts")) > MANY:
         yield Finding(
@@ -83,9 +98,9 @@ def _entropy(run: RunLog) -> Iterator[Finding]:
         return
     # Entropy can collapse within a few steps, so its start is not a tenth of the run.
     first, last = values[:3].mean(), _late(values)
-    accuracy = run.evaluations[-1]["pass@1"] if run.evaluations else _ends(run, "accuracy")[1]
+    accuracy = run.evaluations[-1].get("pass@1") if run.evaluations else _ends(run, "accuracy")[1]
     low = first * (COLLAPSED if len(run.evaluations) < 2 or _has_gained(run) else FALLEN)
-    if last < low and not accuracy > MASTERED:
+    if last < low and not (accuracy or 0) > MASTERED:
         since = steps[np.argmax(values < low)]
         final, gap = run.evaluations[-1] if run.evaluations else {}, ""
         if final.get("pass@8") is not None:
@@ -108,7 +123,7 @@ def _entropy(run: RunLog) -> Iterator[Finding]:
 def _signal(run: RunLog) -> Iterator[Finding]:
     if len(run.metrics) < LEAST_STEPS:
         return
-    if not any(any(row["successes"]) for row in run.metrics):
+    if run.has_pass_rates and not any(any(row["successes"]) for row in run.metrics):
         yield Finding(
             "No rollout has succeeded",
             "The reward that defines success never reached 1, so the allocator and pass@k have "
@@ -191,6 +206,12 @@ def _tools(run: RunLog) -> Iterator[Finding]:
     for name, (title, remedy) in TOOL_FAILURES.items():
         if (rate := _late_per_rollout(run, name)) > MANY:
             yield Finding(title, f"The last steps had {rate:.2f} such calls a rollout. {remedy}.")
+    if (share := _late_per_rollout(run, "unfinished_episodes")) > MANY:
+        yield Finding(
+            "Many episodes are unfinished",
+            f"In the last steps, {share:.0%} of episodes met Sampling.max_turns, or passed "
+            "Sampling.max_episode_tokens, as a long result from a tool can make them.",
+        )
     calls = run.series("tool_calls", per_rollout=True)[1]
     if len(calls) >= LEAST_STEPS and _early(calls) > MANY and _late(calls) < _early(calls) / 10:
         yield Finding(
@@ -202,11 +223,12 @@ def _tools(run: RunLog) -> Iterator[Finding]:
 
 def _rewards(run: RunLog) -> Iterator[Finding]:
     """One reward is climbed while success stands still."""
-    if len(run.reward_names) < 2 or len(run.evaluations) < 2 or _has_gained(run):
+    if len(run.reward_names) < 2 or len(run.evaluations) < 2 or not run.has_pass_rates:
         return
     first, last = run.evaluations[0], run.evaluations[-1]
-    for name in run.reward_names:
-        if name != f"rewards/{run.settings.get('Data.success')}" and _rose(run, name):
+    deciding = last.get("success") or run.settings.get("Data.success")
+    for name in [] if _has_gained(run) else run.reward_names:
+        if name != f"rewards/{deciding}" and _rose(run, name):
             before, after = _ends(run, name)
             yield Finding(
                 "A reward rose while success did not",
@@ -218,7 +240,7 @@ def _rewards(run: RunLog) -> Iterator[Finding]:
 
 
 def _held_out(run: RunLog) -> Iterator[Finding]:
-    if len(run.evaluations) < 2 or len(run.metrics) < LEAST_STEPS:
+    if len(run.evaluations) < 2 or len(run.metrics) < LEAST_STEPS or not run.has_pass_rates:
         return
     first, last = run.evaluations[0], run.evaluations[-1]
     best = max(run.evaluations, key=lambda row: row["pass@1"])
@@ -289,7 +311,9 @@ def _rose(run: RunLog, name: str) -> bool:
 
 
 def _has_gained(run: RunLog) -> bool:
-    """Whether held-out pass@1 has risen by more than its noise."""
+    """Whether held-out pass@1 has risen by more than its noise, or else the reward has."""
+    if not run.has_pass_rates:
+        return _rose(run, "reward")
     start, end = (run.evaluations[at]["pass@1"] for at in (0, -1))
     return end - start > _noise(run, start, end)
 

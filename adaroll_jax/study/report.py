@@ -47,6 +47,7 @@ COUNTS = {  # each is drawn for a rollout
     "unknown_tools": "Calls to unknown tools",
     "tool_errors": "Tool errors",
     "tool_timeouts": "Tool timeouts",
+    "unfinished_episodes": "Unfinished episodes",
 }
 STEPS_SHOWN = 3  # of the training rollouts: the first, one from the middle, and the last
 
@@ -64,7 +65,7 @@ def write_report(folders: Sequence[str], out: Path) -> None:
 def render_report(arms: ArmLogs, tunings: Sequence[dict[str, Any]] = ()) -> str:
     finished = {name: [run for run in runs if run.finished] for name, runs in arms.items()}
     unfinished = [
-        f"{name} (seed {run.seed}, at step {len(run.metrics)})"
+        f"{name} (seed {run.seed}, at step {run.last_step})"
         for name, runs in arms.items()
         for run in runs
         if not run.finished

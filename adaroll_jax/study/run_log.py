@@ -31,7 +31,7 @@ _LOGGED: dict[str, dict[str, Any]] = {
         "seconds": int | float,
         "mixed_groups": int | float,
     },
-    "evaluations": {"pass@1": int | float, "pass@8": _Figure, "reward": _Figure},
+    "evaluations": {"pass@1": _Figure, "pass@8": _Figure, "reward": _Figure},
     "samples": _SAMPLE,
     "training_samples": _SAMPLE | {"transcript": list | None},
     "beliefs": {"counts": list, "unseen": int},
@@ -57,18 +57,30 @@ class RunLog:
         folder = RunFolder(path)
         logs = {name: _checked_rows(getattr(folder, name), x) for name, x in _LOGGED.items()}
         steps, where = [row["step"] for row in logs["metrics"]], folder.metrics.path
-        if gap := missing_steps(logs["metrics"], max([0, *steps])):
-            raise InputError(f"{where} lacks steps {gap}, so costs cannot be added up")
-        if steps != list(range(1, len(steps) + 1)):
+        if steps != sorted(set(steps)) or min(steps, default=1) < 1:
             raise InputError(f"{where} must hold each step once, in order, from 1")
         # A run that is still going can log an evaluation between the two reads.
-        logs["evaluations"] = [x for x in logs["evaluations"] if x["step"] <= len(steps)]
+        logs["evaluations"] = [x for x in logs["evaluations"] if x["step"] <= max([0, *steps])]
         unsolved = read_record(folder.never_solved, _check_never_solved)
         return cls(folder.config().bindings(), **logs, never_solved=unsolved)
 
     @property
     def seed(self) -> int:
         return self.settings["Run.seed"]
+
+    @property
+    def last_step(self) -> int:
+        return self.metrics[-1]["step"] if self.metrics else 0
+
+    @property
+    def gap(self) -> str:
+        """The steps that the log lacks, whose costs are taken to be the median."""
+        return missing_steps(self.metrics, self.last_step)
+
+    @property
+    def has_pass_rates(self) -> bool:
+        """Otherwise no reward tells success from failure, and the run is judged by its reward."""
+        return all(row.get("pass@1") is not None for row in self.evaluations)
 
     @property
     def evaluated_rollouts(self) -> int:
@@ -81,7 +93,9 @@ class RunLog:
     def has_graded_reward(self) -> bool:
         """Whether the reward is more than success, which pass@1 shows already."""
         rows = [row for row in self.evaluations if row.get("reward") is not None]
-        return any(abs(row["reward"] - row["pass@1"]) > 1e-9 for row in rows)
+        return not self.has_pass_rates or any(
+            abs(row["reward"] - row["pass@1"]) > 1e-9 for row in rows
+        )
 
     @property
     def reward_names(self) -> list[str]:
@@ -93,7 +107,7 @@ class RunLog:
         spent = self.spent("rollouts")
         limit = np.searchsorted(spent, run.rollouts) if run.rollouts else run.steps
         evaluated = [row["step"] for row in self.evaluations[-1:]]
-        return evaluated == [len(self.metrics)] == [min(run.steps, int(limit))]
+        return evaluated == [self.last_step] == [min(run.steps, int(limit))]
 
     @property
     def finished(self) -> bool:
@@ -101,12 +115,14 @@ class RunLog:
 
     def spent(self, cost: str) -> np.ndarray:
         """The "rollouts", "tokens" or "seconds" of training up to each step, from step 0."""
-        if cost == "seconds":
-            return np.cumsum([0, *self._seconds_without_compiling()])
-        each = [
-            sum(row["group_sizes"]) if cost == "rollouts" else row[cost] for row in self.metrics
-        ]
-        return np.cumsum([0, *each])
+        each = (
+            list(self._seconds_without_compiling())
+            if cost == "seconds"
+            else [sum(x["group_sizes"]) if cost == "rollouts" else x[cost] for x in self.metrics]
+        )
+        logged = {row["step"]: x for row, x in zip(self.metrics, each, strict=True)}
+        usual = statistics.median_low(each or [0])
+        return np.cumsum([0, *(logged.get(x, usual) for x in range(1, self.last_step + 1))])
 
     def curve(self, cost: str, figure: str = "pass@1") -> tuple[np.ndarray, np.ndarray]:
         """What had been spent at each evaluation, and its figure."""

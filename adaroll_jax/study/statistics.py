@@ -73,34 +73,40 @@ def on_one_grid(
     return grid, np.array([np.interp(grid, *curve) for curve in curves])
 
 
-def cost_to_reach(runs: Sequence[RunLog], cost: str, target: float) -> Estimate:
+def cost_to_reach(
+    runs: Sequence[RunLog], cost: str, target: float, figure: str = "pass@1"
+) -> Estimate:
     """Where the mean curve first reaches `target`, with an interval from resampling the seeds."""
-    costs = _first_reached(runs, cost, target).round()
+    costs = _first_reached(runs, cost, target, figure).round()
     low, high = _interval(costs, len(runs))
     if low == high < np.inf:  # seeds that agree still only place it between two evaluations
-        evaluated = runs[0].curve(cost)[0]
+        evaluated = runs[0].curve(cost, figure)[0]
         low = evaluated[evaluated < low].max(initial=0)
         high = min(evaluated[evaluated > high], default=np.inf)
     return _where_finite(int, mean=costs[0], low=low, high=high)
 
 
 def times_cheaper(
-    runs: Sequence[RunLog], baseline: Sequence[RunLog], cost: str, target: float | None
+    runs: Sequence[RunLog],
+    baseline: Sequence[RunLog],
+    cost: str,
+    target: float | None,
+    figure: str = "pass@1",
 ) -> Estimate:
     """The baseline's cost to reach `target` over that of `runs`, on the seeds that both have.
 
     The interval is from resampling the seeds in pairs. With no `target`, each resample has its own:
-    the baseline's last pass@1. The ratio is 0 if only the baseline gets there, and None if the
+    the baseline's last figure. The ratio is 0 if only the baseline gets there, and None if the
     baseline never does, or starts there.
     """
     theirs = {run.seed: run for run in baseline}
     if not (runs := [run for run in runs if run.seed in theirs]):
         return estimate([])
     baseline = [theirs[run.seed] for run in runs]
-    targets = _last_means(baseline) if target is None else target
-    needed = _first_reached(baseline, cost, targets)
+    targets = _last_means(baseline, figure) if target is None else target
+    needed = _first_reached(baseline, cost, targets, figure)
     with np.errstate(divide="ignore", invalid="ignore"):
-        ratios = np.where(needed > 0, needed / _first_reached(runs, cost, targets), np.nan)
+        ratios = np.where(needed > 0, needed / _first_reached(runs, cost, targets, figure), np.nan)
     low, high = _interval(np.where(np.isnan(ratios), 1, ratios), len(runs))  # NaN: neither is ahead
     return _where_finite(float, mean=ratios[0], low=low, high=high)
 
@@ -121,25 +127,29 @@ def _where_finite(kind: type, **figures: float) -> Estimate:
     return {name: kind(x) if np.isfinite(x) else None for name, x in figures.items()}
 
 
-def _last_means(runs: Sequence[RunLog]) -> np.ndarray:
-    last = np.array([run.evaluations[-1]["pass@1"] for run in runs])
+def _last_means(runs: Sequence[RunLog], figure: str) -> np.ndarray:
+    last = np.array([run.evaluations[-1].get(figure) or 0 for run in runs])
     return last[_resamples(len(runs))].mean(axis=1)
 
 
-def _first_reached(runs: Sequence[RunLog], cost: str, target: float | np.ndarray) -> np.ndarray:
+def _first_reached(
+    runs: Sequence[RunLog], cost: str, target: float | np.ndarray, figure: str
+) -> np.ndarray:
     """For each of `_resamples`, where its mean curve first reaches its target; inf if never."""
-    grid, curves = on_one_grid(runs, cost)
+    grid, curves = on_one_grid(runs, cost, figure)
     means, least = curves[_resamples(len(runs))].mean(axis=1), np.subtract(target, 1e-9)
     reached = (least <= means.T).T
     # Seeds spend unequal totals, so the mean of their last figures belongs at the mean total.
-    reached[:, -1] |= _last_means(runs) >= least
+    reached[:, -1] |= _last_means(runs, figure) >= least
     return np.where(reached.any(axis=1), grid[reached.argmax(axis=1)], np.inf)
 
 
 def summarise(arms: ArmLogs, target: float | None = None) -> dict[str, Any]:
     """Each arm's last evaluation, and its difference from the first arm's on the same seeds."""
     baseline = next(iter(arms.values()))
-    goal = float(_last_means(baseline)[0]) if target is None else target
+    has_pass_rates = all(run.has_pass_rates for runs in arms.values() for run in runs)
+    judged_by = "pass@1" if has_pass_rates else "reward"
+    goal = float(_last_means(baseline, judged_by)[0]) if target is None else target
     graded = any(run.has_graded_reward for runs in arms.values() for run in runs)
 
     def summary(runs: list[RunLog]) -> dict[str, Any]:
@@ -157,16 +167,17 @@ def summarise(arms: ArmLogs, target: float | None = None) -> dict[str, Any]:
         result["mixed_groups"] = estimate(_means_over_steps(runs, "mixed_groups"), SHARE)
         for cost in ("rollouts", "tokens"):
             result[cost] = round(np.mean([run.spent(cost)[-1] for run in runs]))
-            result[f"{cost}_to_target"] = cost_to_reach(runs, cost, goal)
+            result[f"{cost}_to_target"] = cost_to_reach(runs, cost, goal, judged_by)
         result["seconds"] = float(np.mean([run.spent("seconds")[-1] for run in runs]))
         for name, cost in (("times_fewer_rollouts", "rollouts"), ("times_sooner", "seconds")):
-            result[name] = times_cheaper(runs, baseline, cost, target)
+            result[name] = times_cheaper(runs, baseline, cost, target, judged_by)
         for name in ("completion_length", "trained_tokens", "free_entropy"):
             result[name] = estimate(_means_over_steps(runs, name))
         return result
 
     return {
         "baseline": next(iter(arms)),
+        "judged_by": judged_by,
         "target": goal,
         "graded_reward": graded,
         "arms": {name: summary(runs) for name, runs in arms.items()},

@@ -31,6 +31,7 @@ def tune(
     """Tries each rate on `count` seeds other than those `reported`, and stores what it found.
 
     The highest mean last pass@1 wins. Ties go to the higher mean reward, then to the lower rate.
+    If any run has no pass@1, the reward alone decides.
     """
     rates, seeds = _checked_rates(rates), _other_seeds(count, reported)
     for arm in arms:
@@ -39,13 +40,15 @@ def tune(
     lasts: dict[str, dict[float, list[list[float]]]] = {
         arm.name: {rate: [] for rate in rates} for arm in arms
     }
+    judged_by_reward = False
     for seed, arm in itertools.product(seeds, arms):  # a seed's runs share their warm start
         at_the_end = {"Run.eval_every": max(arm.config.run.steps, 1)}
         for rate in list(lasts[arm.name]):
             try:
                 log = arm.at_rate(rate).run(seed, workdir / TUNING_FOLDER, at_the_end)
                 last = log.evaluations[-1]
-                lasts[arm.name][rate].append([last["pass@1"], last.get("reward") or 0])
+                lasts[arm.name][rate].append([last.get(x) or 0 for x in ("pass@1", "reward")])
+                judged_by_reward |= not log.has_pass_rates
             except CannotLearn as error:
                 logger.warning("%s is not given the learning rate %g. %s", arm.name, rate, error)
                 del lasts[arm.name][rate]
@@ -54,12 +57,14 @@ def tune(
     for name, found in lasts.items():
         if not (means := {rate: np.mean(x, axis=0).tolist() for rate, x in found.items()}):
             raise InputError(f"{name} cannot learn at any of the learning rates: see the warnings")
+        ranks = {rate: x[1:] if judged_by_reward else x for rate, x in means.items()}
         chosen[name] = {
             "pass@1": [means[x][0] if x in means else None for x in rates],
             "reward": [means[x][1] if x in means else None for x in rates],
-            "learning_rate": max(means, key=means.__getitem__),
+            "learning_rate": max(means, key=ranks.__getitem__),
         }
     tuning = {"learning_rates": rates, "seeds": list(seeds), "arms": chosen}
+    tuning |= {"judged_by": "reward"} if judged_by_reward else {}
     hosts.on_leader(lambda: write_record(workdir / TUNING_FILE, tuning))
     return tuning
 

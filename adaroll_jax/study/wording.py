@@ -67,29 +67,29 @@ def tables(summary: Summary) -> list[Table]:
 
 
 def verdicts(summary: Summary) -> list[str]:
-    """A few sentences for each arm but the baseline, led by pass@1."""
-    baseline, paragraphs = summary["baseline"], []
+    """A few sentences for each arm but the baseline, led by the figure that judges them."""
+    baseline, paragraphs, by = summary["baseline"], [], summary.get("judged_by", "pass@1")
     for name, arm in summary["arms"].items():
         if name == baseline:
             continue
-        if not (found := arm["pass@1_verdict"]):
+        if not (found := arm[f"{by}_verdict"]):
             paragraphs.append(f"{name} shares no seed with {baseline}, so there is no verdict.")
             continue
         lead = "is undecided against" if found == "undecided" else f"is {found} than"
-        difference, pairs = describe(arm["pass@1_difference"], "+.3f"), arm["pass@1_pairs"]
+        difference, pairs = describe(arm[f"{by}_difference"], "+.3f"), arm[f"{by}_pairs"]
         sentences = [
-            f"{name} {lead} {baseline}: its pass@1 differs by {difference}, "
+            f"{name} {lead} {baseline}: its {by} differs by {difference}, "
             f"over {pairs} paired seed{'s' * (pairs > 1)}."
         ]
         if found == "undecided":
-            sentences.append(_what_would_decide(arm))
+            sentences.append(_what_would_decide(arm, by))
         if all(arm[x]["mean"] for x in _HEADLINES):
             fewer, sooner = (_times(arm[x]) for x in _HEADLINES)
             sentences.append(
                 f"It reaches the target from {fewer} times fewer rollouts, "
                 f"and {sooner} times sooner."
             )
-        for figure in _figures(summary)[1:]:
+        for figure in (x for x in _figures(summary) if x != by):
             if (other := arm[f"{figure}_verdict"]) not in (None, "undecided"):
                 difference = describe(arm[f"{figure}_difference"], "+.3f")
                 sentences.append(f"Its {figure} is {other}, by {difference}.")
@@ -103,9 +103,10 @@ def verdicts(summary: Summary) -> list[str]:
 def tuning_results(tuning: dict[str, Any]) -> tuple[Table, str]:
     """Each arm's mean last pass@1 at each learning rate, and a note on the choice."""
     seeds, rates = tuning["seeds"], tuning["learning_rates"]
-    rows = [["arm", *(f"pass@1 at {rate:g}" for rate in rates), "rate chosen"]]
+    figure = tuning.get("judged_by", "pass@1")
+    rows = [["arm", *(f"{figure} at {rate:g}" for rate in rates), "rate chosen"]]
     for name, arm in tuning["arms"].items():
-        cells = ["failed" if x is None else f"{x:.3f}" for x in arm["pass@1"]]
+        cells = ["failed" if x is None else f"{x:.3f}" for x in arm[figure]]
         rows.append([name, *cells, f"{arm['learning_rate']:g}"])
     note = f"Learning rates were chosen on other seeds: {', '.join(map(str, seeds))}."
     for end, rate in (("lowest", rates[0]), ("highest", rates[-1])):
@@ -140,9 +141,9 @@ def _costs(arm: dict[str, Any]) -> list[str]:
     ]
 
 
-def _what_would_decide(arm: dict[str, Any]) -> str:
-    if arm["pass@1_pairs"] < 2:
+def _what_would_decide(arm: dict[str, Any], figure: str) -> str:
+    if arm[f"{figure}_pairs"] < 2:
         return "One seed gives no interval: run three or more."
-    if needed := arm["pass@1_seeds_to_decide"]:
+    if needed := arm[f"{figure}_seeds_to_decide"]:
         return f"If that difference is real, about {needed} seeds in all would decide it."
     return f"Not even {MOST_SEEDS:,} seeds would be likely to decide a difference so small."

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,9 +13,10 @@ from adaroll_jax.base import hosts
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.progress import Progress
 from adaroll_jax.base.signals import Preempted
+from adaroll_jax.rewards.calls import awaited
 from adaroll_jax.runs.checkpoints import Checkpoints, RunState
 from adaroll_jax.runs.journal import Journal, Row, Snapshot
-from adaroll_jax.runs.logs import best_step, missing_steps
+from adaroll_jax.runs.logs import best_evaluations, missing_steps
 from adaroll_jax.sampling.scheduler import Rollouts
 from adaroll_jax.training.callbacks import Step, Tracking
 from adaroll_jax.training.diagnostics import Diagnostics
@@ -43,8 +45,9 @@ class Bookkeeper:
         metrics, evaluations = journal.rows(step)
         # The last line and its "_snapshot", if a log failed and only the checkpoint holds them.
         self._unlogged: Row | None = None
+        notes = checkpoints.notes(step) if restored else {}
         if restored and step not in (row["step"] for row in metrics[-1:]):
-            self._unlogged = checkpoints.unlogged(step)
+            self._unlogged = notes.get("unlogged")
             metrics += filter(None, [self._unlogged])
         if (gap := missing_steps(metrics, step)) and hosts.is_leader():
             logger.warning("metrics.jsonl has lost steps %s. The run goes on after them.", gap)
@@ -53,9 +56,17 @@ class Bookkeeper:
             logged = sum(sum(row["group_sizes"]) for row in metrics)
             self.state = self.state._replace(rollouts=logged + lost)
         self._evaluations = evaluations if restored else []
+        self._lost_best = [x for x in notes.get("best", []) if x not in evaluations]
+        self._reward_edits = journal.reward_edits()
+        self._snapshot: Snapshot | None = None  # of the latest step
         self._diagnostics = Diagnostics(trainer.collector, metrics)
         self._recent = collections.deque[Row](maxlen=self._run.max_failed_steps)
-        self._is_stopping = self._is_saving = False
+        self._is_stopping, self._is_saving = notes.get("stopped_within") == self._limits, False
+
+    @property
+    def _limits(self) -> list[int]:
+        """A run that a callback has stopped stays finished until one of these changes."""
+        return [self._run.steps, self._run.rollouts]
 
     def is_last(self) -> bool:
         spent = 0 < self._run.rollouts <= (self.state.rollouts or 0)
@@ -72,14 +83,19 @@ class Bookkeeper:
         if self._unlogged:
             snapshot = self._unlogged.pop("_snapshot", None)
             self._log_step(self._unlogged, snapshot, again=True)
+        for evaluation in self._lost_best:  # with eval.jsonl, so that it is found again
+            if all(row["step"] < evaluation["step"] for row in self._evaluations):
+                self.journal.log_evaluation(evaluation, [])
+                self._evaluations.append(evaluation)
         self._store_never_solved()  # the stored list may be of a step that is now dropped
         self._evaluate_and_save({}, None)
 
-    def record(self, state: RunState, metrics: Row, rollouts: Rollouts) -> None:
-        self.state = state
-        snapshot = self._diagnostics.observe(state, metrics, rollouts)
-        self._log_step(metrics, snapshot)
-        self._call_back("__call__", metrics, rollouts, snapshot)
+    def log(self, state: RunState, metrics: Row, rollouts: Rollouts) -> None:
+        self.state, self._snapshot = state, self._diagnostics.observe(state, metrics, rollouts)
+        self._log_step(metrics, self._snapshot)
+
+    def end_step(self, metrics: Row, rollouts: Rollouts) -> None:
+        self._call_back("__call__", metrics, rollouts, self._snapshot)
         with self._saving():
             self._checkpoints.is_saving()  # which raises if that has failed
         self._recent.append(metrics)
@@ -100,9 +116,18 @@ class Bookkeeper:
                         tracking.on_preemption()
                 if self._can_save_after(failure):
                     by = f" by {signals.stopped_by}" if signals.stopped_by else ""
-                    self._save_after(failure, f"Stopped{by}")
+                    with signals.shielded():
+                        self._save_after(failure, f"Stopped{by}")
+                elif isinstance(failure, KeyboardInterrupt):
+                    self._say_what_is_saved()
                 raise
-            self._checkpoints.wait()
+            with signals.shielded():
+                self._checkpoints.wait()
+
+    def _say_what_is_saved(self) -> None:
+        saved = self._checkpoints.steps()
+        last = f"step {saved[-1]} is the last that was" if saved else "no step has been"
+        self._progress.say(f"Interrupted, and {last} saved")
 
     def _can_save_after(self, failure: BaseException) -> bool:
         """Saving takes every process, so all must have had the failure."""
@@ -119,8 +144,12 @@ class Bookkeeper:
             self.journal.flush()
             self._store_never_solved()
         with contextlib.suppress(*[OSError] * isinstance(failure, OSError)):
-            self._checkpoints.save(self.state, self._best_step(), self._unlogged)
-            self._checkpoints.wait()
+            try:
+                self._save()
+                self._checkpoints.wait()
+            except KeyboardInterrupt:
+                self._say_what_is_saved()
+                raise
             step = self.state.step
             self._progress.say(f"{cause}, with step {step} saved: the same command resumes")
 
@@ -128,8 +157,14 @@ class Bookkeeper:
     def _saving(self) -> Iterator[None]:
         """A failure inside this is one of saving, which is then not tried again."""
         self._is_saving = True
-        yield
+        with self._trainer.signals.shielded():
+            yield
         self._is_saving = False
+
+    def _save(self) -> None:
+        notes: Row = {"unlogged": self._unlogged, "best": self._best()}
+        notes |= {"stopped_within": self._limits} if self._is_stopping else {}
+        self._checkpoints.save(self.state, [row["step"] for row in self._best()], notes)
 
     def _log_step(self, metrics: Row, snapshot: Snapshot | None, *, again: bool = False) -> None:
         self._unlogged = metrics | {"_snapshot": snapshot}
@@ -144,15 +179,16 @@ class Bookkeeper:
         if self._evaluation_is_due():
             weights = self.state.learner.weights
             evaluation, samples = self._trainer.held_out.evaluate(weights, step, self._progress)
+            evaluation |= {"reward_edits": self._reward_edits} if self._reward_edits else {}
             self.journal.log_evaluation(evaluation, samples)
             self._evaluations.append(evaluation)
             self._call_back("on_evaluation", metrics, rollouts)
         is_due = step and _is_multiple(step, self._run.checkpoint_every)
-        if is_due or self.is_last() or self._best_step() == step:
+        if is_due or self.is_last() or any(row["step"] == step for row in self._best()):
             self._store_never_solved()
             with self._saving():
                 self.journal.flush()
-                self._checkpoints.save(self.state, self._best_step())
+                self._save()
 
     def _call_back(
         self, method: str, metrics: Row, rollouts: Rollouts | None, snapshot: Snapshot | None = None
@@ -162,13 +198,13 @@ class Bookkeeper:
             collector = self._trainer.collector
             step = Step(self.state.step, metrics, latest, collector, rollouts, snapshot)
             for callback in self._callbacks:
-                getattr(callback, method, lambda _: None)(step)
+                awaited(functools.partial(getattr(callback, method, lambda _: None), step))
             return step.stopping
 
         self._is_stopping |= hosts.on_leader(call)
 
-    def _best_step(self) -> int | None:
-        return best_step(self._evaluations, self._run.keep_best)
+    def _best(self) -> list[Row]:
+        return best_evaluations([*self._lost_best, *self._evaluations], self._run.keep_best)
 
     def _evaluation_is_due(self) -> bool:
         step, period = self.state.step, self._run.eval_every

@@ -3,6 +3,7 @@
 import copy
 import functools
 import logging
+import re
 
 from adaroll_jax.base.progress import CUT_OFF_WARNING, Progress
 from adaroll_jax.runs.journal import Row, Snapshot
@@ -24,6 +25,8 @@ _SHOWN = {
     "tool_calls": "{} tool calls",
 }
 _SHOWN_UNLESS_ZERO = {
+    "ungraded": "{} ungraded",
+    "unfinished_episodes": "{} unfinished",
     "malformed_calls": "{} malformed",
     "unknown_tools": "{} to unknown tools",
     "tool_errors": "{} tool errors",
@@ -138,6 +141,9 @@ class Reporting(Callback):
         named = [name for name in row if "/" in name and name.rpartition("/")[2] in shown]
         named = [name for name in named if f"{name.rpartition('/')[0]}/questions" in row]
         figures = [f"{x} {row[x]:.3f}" for x in named or shown if row.get(x) is not None]
+        figures += [f"{x} {row[x]:.3f}" for x in row if re.fullmatch("rewards/.*/pass@1", x)]
+        figures += [f"{row['ungraded']} ungraded"] if row.get("ungraded") else []
+        figures += [f"success by {row['success']!r}"] if row.get("success") else []
         self._progress.say(f"Step {step.number}: {', '.join(figures)}")
 
     def _warn(self, metrics: Row) -> None:

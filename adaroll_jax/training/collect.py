@@ -101,7 +101,10 @@ class Collector:
         metrics["sampling_seconds"] = time.perf_counter() - started
         metrics |= {f"{k}_seconds": x + timed.seconds[k] for k, x in rollouts.seconds.items()}
         check_allocators_names(metrics, feedback.metrics)
-        return Collected(experience, state, rollouts, {**metrics, **feedback.metrics})
+        metrics |= feedback.metrics
+        if not rollouts.scores.tells_success:
+            metrics["accuracy"] = None
+        return Collected(experience, state, rollouts, metrics)
 
     def _experience(
         self, rollouts: Rollouts, rewards: np.ndarray, feedback: Feedback, rule: Allocator
@@ -141,7 +144,7 @@ class Collector:
         return rollouts.scores.reward + overlong_penalty(longest, limit, margin)
 
     def _check_groups(self, rollouts: Rollouts) -> None:
-        tally, kind = rollouts.tally, self._advantage or self._objective.advantage
+        tally, kind = rollouts.tally, self._advantage or self._objective.advantage_name
         if tally.step == 1 and tally.sizes.max() == 1:
             logger.warning(
                 "Every group is one rollout, and the allocator gives no baselines. An advantage "

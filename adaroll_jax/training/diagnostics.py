@@ -1,11 +1,8 @@
 """What a run stores to explain itself: a few rollouts, the beliefs, and questions never solved."""
 
-import json
-
 import numpy as np
 
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.task import as_json
 from adaroll_jax.inference.held_out import for_json
 from adaroll_jax.runs.checkpoints import RunState
 from adaroll_jax.runs.journal import Row, Snapshot
@@ -40,13 +37,13 @@ def rollout_row(collector: Collector, rollouts: Rollouts, index: int) -> Row:
     turns = rollouts.histories[index].transcript if rollouts.histories else []
     return {
         "prompt": question.text if question.prompt is None else question.prompt,
-        "response": collector.sampler.response(rollouts, index),
+        "response": collector.sampler.response(collector.task, rollouts, index),
         "reward": for_json(scores.reward[index]),
         "success": for_json(scores.success[index]),
         "rewards": {name: for_json(x[index]) for name, x in scores.parts.items()},
         "group": int(rollouts.group_id[index]),
         "row": question.row,
-        **({"transcript": [turn._asdict() for turn in turns]} if turns else {}),
+        **({"transcript": [turn.as_text() for turn in turns]} if turns else {}),
     }
 
 
@@ -156,9 +153,8 @@ def _spread_by_reward(rollouts: Rollouts) -> list[int]:
 
 
 def _described(question: Question) -> Row:
-    """Where a user's reward needs no answer, the whole row stands in for one."""
-    answer = question.answer or json.dumps(as_json(question.row or {}), ensure_ascii=False)
-    texts = {"origin": question.origin, "question": question.text, "answer": answer}
+    """No other column is stored, since a row may hold what its owner would not publish."""
+    texts = {"origin": question.origin, "question": question.text, "answer": question.answer}
     return {name: _shortened(text) for name, text in texts.items()}
 
 

@@ -26,7 +26,7 @@ def rollout_metrics(
 ) -> dict[str, Any]:
     """The first `fair_rollouts` of each group were drawn whatever the outcomes before them."""
     tally, outcome = rollouts.tally, rollouts.scores.success
-    graded, asked = ~np.isnan(outcome), tally.sizes > 0
+    asked, fair = tally.sizes > 0, rollouts.number < fair_rollouts
     levels = [questions[number].level for number in tally.questions[asked]]
     columns = (rollouts.group_id, outcome, rollouts.scores.reward, rollouts.length)
     free_entropy = mean_or_none(free_entropies(Outcomes(*columns, rollouts.logprobs)))
@@ -36,7 +36,7 @@ def rollout_metrics(
         "failures": tally.failures[asked].tolist(),
         **({"levels": levels} if set(levels) != {None} else {}),
         **reward_metrics(rollouts.scores),
-        "accuracy": mean_or_none(outcome[graded & (rollouts.number < fair_rollouts)]),
+        "accuracy": mean_or_none(outcome[fair] == 1),  # an ungraded rollout has not passed
         "mixed_groups": mean_or_none(((tally.successes > 0) & (tally.failures > 0))[asked]),
         "tokens": int(rollouts.length.sum()),
         "completion_length": float(rollouts.length.mean()),
@@ -44,7 +44,7 @@ def rollout_metrics(
         "entropy": mean_or_none(-rollouts.logprobs[rollouts.mask & np.isfinite(rollouts.logprobs)]),
         "free_entropy": free_entropy and max(free_entropy, 0.0),
         "cut_off": mean_or_none(~rollouts.stopped),
-        "ungraded": int((~graded).sum()),
+        "ungraded": int(np.isnan(rollouts.scores.reward).sum()),
         "grading_timeouts": int(rollouts.scores.timed_out.sum()),
         "occupancy": int(rollouts.length.sum()) / rollouts.slot_steps,
         **episode_metrics(rollouts.histories),

@@ -33,7 +33,9 @@ def record_of(trainer: Trainer) -> Record:
         optimizer = describe(trainer.optimizer, passed=objects.optimizer is not None)
         described["optimizer"] = optimizer | {"name": _kinds_of_state(trainer)}
     fingerprint = "".join(task.fingerprint(trainer.text_version) for task in tasks)
-    return Record(trainer.config.bindings(), fingerprint, described, trainer.text_version)
+    revision = trainer.model.folder.revision if trainer.model.folder else None
+    record = Record(trainer.config.bindings(), fingerprint, described, trainer.text_version)
+    return record._replace(base=trainer.model.description(), revision=revision)
 
 
 def rows_to_store(trainer: Trainer) -> list[Row]:

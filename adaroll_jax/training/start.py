@@ -63,10 +63,11 @@ def train(
         eval_data: the held-out rows, or a dict that gives each of several sets a name.
         rewards: a function, a list of them, or a dict of them by name.
         reward_weights: each reward's weight in the sum, by name. It is 1 where left out.
-        success: the name of the reward that must reach 1. By default it is the first.
+        success: the name of the reward that must reach 1. By default it is the environment's, or
+            the maths grader, or the only reward. Otherwise none is assumed.
         tools: typed functions with docstrings, which the model may call between its replies.
         environment: a class whose instance for a row is one episode, with `prompt()` and
-            `step(reply)`. Its reward is named "environment", and comes first.
+            `step(reply)`. Its reward is named "environment".
         allocator: an `Allocator`, or a subclass of it to make from `config.allocation`.
         advantage: a JAX function of (rewards, groups) that gives each rollout's advantage.
         optimizer: an Optax optimiser, or a function such as `optax.lion` that makes one from
@@ -86,8 +87,6 @@ def train(
         raise InputError(f"config must be a Config, as load_config gives, not {config!r:.80}")
     if rewards is not None:
         rewards = named_rewards(rewards)
-        if environment is None and config.data.environment is None:
-            success = success or config.data.success or next(iter(rewards))
     plain = {"Data.reward_weights": reward_weights, "Data.success": success}
     config = config.replace({name: x for name, x in plain.items() if x is not None})
     objects = Objects(
@@ -107,7 +106,9 @@ def train(
     if kept := [f"{k} = {x!r}" for k, x in config.bindings().items() if x != given.bindings()[k]]:
         Progress().say(f"This run began under earlier defaults, and keeps {', '.join(kept)}")
     own_callbacks = hosts.together(lambda: callbacks_of(config, objects))
-    trainer = hosts.together(lambda: Trainer(config, objects, reuse, folder.text_version()))
+    trainer = hosts.together(
+        lambda: Trainer(config, objects, reuse, folder.text_version(), folder.revision(config))
+    )
     return _run(trainer, folder, own_callbacks)
 
 
@@ -125,7 +126,9 @@ def _run(trainer: Trainer, folder: RunFolder, callbacks: list[Callable[[Step], A
         if is_resumed:
             journal.warn_of_edits()
         if books.is_finished():
-            limit = "steps" if step >= config.run.steps else "rollouts"
+            limit = (
+                "rollouts" if 0 < config.run.rollouts <= (books.state.rollouts or 0) else "steps"
+            )
             progress.say(f"Already at step {step}: raise Run.{limit} to go on")
         else:
             if is_resumed:
@@ -141,8 +144,11 @@ def _run(trainer: Trainer, folder: RunFolder, callbacks: list[Callable[[Step], A
         metrics, evaluations = journal.rows(step := books.state.step)
     check_learning(metrics)  # a run may be shorter than Run.max_failed_steps
     run, objects = RunFolder(resolved(folder.path)), trainer.objects
-    return Result(metrics, evaluations, functools.partial(_model, config, run, step, objects))
+    load = functools.partial(_model, config, run, step, objects, saved.weights_checksum)
+    return Result(metrics, evaluations, load)
 
 
-def _model(config: Config, run: RunFolder, step: int, objects: Objects) -> LanguageModel:
-    return LanguageModel(open_stored(config, run, step), config, run, objects)
+def _model(
+    config: Config, run: RunFolder, step: int, objects: Objects, checksum: str | None
+) -> LanguageModel:
+    return LanguageModel(open_stored(config, run, step, checksum=checksum), config, run, objects)

@@ -3,10 +3,12 @@
 import logging
 from functools import partial
 
+from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.migrations import EARLIER_DEFAULTS
 from adaroll_jax.base.progress import Progress
 from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.base.signals import Signals
+from adaroll_jax.config.allocation import name_of
 from adaroll_jax.config.components import (
     NO_OBJECTS,
     Objects,
@@ -32,6 +34,7 @@ from adaroll_jax.training.collect import Collector
 from adaroll_jax.training.warm_start import warm_start
 from adaroll_solver import Allocator
 from adaroll_solver.allocation.auto import Auto
+from adaroll_solver.allocation.uniform import Uniform
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +48,7 @@ class Trainer:
         objects: Objects = NO_OBJECTS,
         reuse: Reuse | None = None,
         text_version: int = TEXT_VERSION,
+        revision: str | None = None,
     ) -> None:
         self.config = config = config.with_decay_fixed()
         self.objects, self.text_version, self.signals = objects, text_version, Signals()
@@ -57,13 +61,21 @@ class Trainer:
         self.rewards = make_rewards(data, objects.rewards, calls, rules)
         if isinstance(allocator, Auto):
             count = sum(data.reward_weights.get(x, 1) != 0 for x in self.rewards.by_name)
+            count = count if self.rewards.success else len(self.rewards.by_name)
             allocator.groups_needed = why_groups_are_needed(config.objective, objects, count)
+        elif self.rewards.success is None and type(allocator) is not Uniform:
+            raise InputError(
+                f"The allocator {name_of(allocator)!r} chooses by success, and any of the rewards "
+                f"{', '.join(self.rewards.by_name)} could decide that. Name one in Data.success."
+            )
         training, sets = split_questions(
             data, self.rewards, objects.data, objects.eval_data, text_version
         )
 
         mesh, sampling = make_mesh(config.mesh), config.sampling.under(allocator)
-        self.model = model = open_model(config.model, mesh, config.run.seed, reuse, text_version)
+        self.model = model = open_model(
+            config.model, mesh, config.run.seed, reuse, text_version, revision
+        )
         encode = partial(Task.encode, tokenizer=model.tokenizer, data=data, rules=rules)
         self.training, held_out = encode(training), {name: encode(x) for name, x in sets.items()}
         engine = None if objects.engine is None else made_engine(objects.engine, model, sampling)

@@ -25,6 +25,8 @@ from adaroll_solver.allocation.protocol import batch_at
 
 logger = logging.getLogger(__name__)
 
+RANDOM_RATE = 3e-3  # which would wipe out what a pretrained model knows
+PRETRAINED_RATE, LORA_RATE = 2e-5, 2e-4
 RAMP_STEPS = 40
 ACCURACY_WINDOW = 10  # steps
 
@@ -53,9 +55,9 @@ def _learn(
     distribution = TokenDistribution(model.tokenizer.vocab_size)
     replies = model.tokenizer.encode_replies([question.answer for question in task.questions])
     longest_prompt, longest_reply = max(map(len, task.prompts)), max(map(len, replies))
-    rate = optax.linear_schedule(
-        settings.learning_rate / RAMP_STEPS, settings.learning_rate, RAMP_STEPS
-    )
+    if (peak := settings.learning_rate) is None:
+        peak = (LORA_RATE if network.lora else PRETRAINED_RATE) if model.folder else RANDOM_RATE
+    rate = optax.linear_schedule(peak / RAMP_STEPS, peak, RAMP_STEPS)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate, b2=0.98))
     params, frozen = lora.split(model.load_params())
     layout = weight_shardings(network.mesh, (params, jax.eval_shape(optimizer.init, params)))

@@ -1,11 +1,20 @@
 """How bad input is refused. The trainer's commands import this, so it must stay quick to import."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
 class InputError(ValueError):
     """Something the user gave cannot be used. The message names the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a user's text cannot command a terminal."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def check_name(what: str, name: object, known: Iterable[str]) -> None:

@@ -20,7 +20,7 @@ from adaroll_solver.errors import InputError, check_name
 from adaroll_trl import checkpoint, obstacles, waves
 from adaroll_trl.replies import Replies, measure
 from adaroll_trl.rewards import StepRewards
-from adaroll_trl.strategies import STRATEGIES, AutoStrategy, Row, UntilSolvedStrategy
+from adaroll_trl.strategies import STRATEGIES, AutoStrategy, Row
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class AdaRollTrainer(GRPOTrainer):
             would, and divides the rollouts among them in waves, as their rewards arrive. By
             default a new run is "auto", and a resumed one keeps its checkpoint's strategy.
         success: the name of the reward function that must reach 1 for a rollout to count as a
-            success. By default it is the first. "auto" and "until_solved" skip any of weight 0.
+            success. It is needed if several have a weight, unless the strategy is "auto".
         strategy_kwargs: the strategy's settings. "auto" takes `waves`, and "until_solved" also
             `give_up_after`. "curriculum" takes `focus`. "adaroll" takes `min_group`, `max_group`,
             `waves`, `utility`, `prior`, `block_size`, `refit_every` and `refit_window`.
@@ -157,11 +157,15 @@ class AdaRollTrainer(GRPOTrainer):
     def _adopt(self, name: str) -> None:
         obstacle = obstacles.obstacle(self, name, has_rows=self._has_rows)
         self._strategy = STRATEGIES[name](self.args, self.train_dataset, self._settings, obstacle)
-        self._success_column = 0
+        weighted = self.reward_weights.numpy(force=True) != 0
+        self._success_column = int(np.argmax(weighted))
         if self._success is not None:
             self._success_column = self.reward_func_names.index(self._success)
-        elif isinstance(self._strategy, UntilSolvedStrategy):
-            self._success_column = int(np.argmax(self.reward_weights.numpy(force=True) != 0))
+        elif weighted.sum() > 1 and name != "auto":  # which then follows plain GRPO
+            raise InputError(
+                f'strategy="{name}" chooses by success, and any of the reward functions '
+                f"{', '.join(self.reward_func_names)} could decide that. Name one in success=."
+            )
 
     def _own(self, count: int) -> np.ndarray:
         """Marks this process's share of `count` rollouts."""

@@ -14,6 +14,10 @@ def test_data_prints_what_was_read_and_counts_the_rest_aloud(tmp_path):
     assert "Left out 1 rows with an empty question or answer: a.csv line 3" in errors
 
 
+def differs(response, answer):
+    return response != answer
+
+
 def test_grade_gives_the_same_rows_with_a_reward(tmp_path):
     lines = [
         '{"id": 1.50, "more": {"a": [1e400, true, null]}, "response": "It is 7.", "answer": 7',
@@ -27,7 +31,7 @@ def test_grade_gives_the_same_rows_with_a_reward(tmp_path):
     assert (status, output.splitlines()) == (0, expected)
     assert "1 rows have no answer or no grade: a.jsonl line 4" in errors
 
-    _, output, _ = adaroll("grade", tmp_path / "a.jsonl", "--reward", "operator:ne")
+    _, output, _ = adaroll("grade", tmp_path / "a.jsonl", "--reward", f"{__name__}:differs")
     assert [json.loads(line)["reward"] for line in output.splitlines()] == [1, 1, 1, None]
 
 
@@ -35,7 +39,7 @@ def test_grade_gives_the_same_rows_with_a_reward(tmp_path):
     ("words", "cause"),
     [
         (["grade", "a.jsonl"], "line 2 must have one 'response' field"),
-        (["grade", "a.jsonl", "--deadline", "0"], "grading_seconds must be above 0"),
+        (["grade", "a.jsonl", "--deadline", "0"], "_seconds = 0.0: Input should be greater than 0"),
         (["grade", "absent.jsonl"], "there is no file"),
         (["data", "a.jsonl"], "line 1 must have one 'question' field"),
         (["data", "arithmetic", "--split", "test"], "must be one of train"),

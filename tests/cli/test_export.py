@@ -117,7 +117,7 @@ def test_lora_starts_as_the_base_trains_only_adapters_and_resumes(lora_run, tmp_
     [
         (["--step", 3], "steps [2, 4], and none of step 3"),
         (["--out", "."], "already holds something"),
-        (["--base", "tiny"], "weights of other shapes"),
+        (["--base", "tiny"], "differs in its vocab_size"),
         (["--base", "./absent"], "cannot be loaded"),
     ],
 )

@@ -14,7 +14,11 @@ class Actor:
 
     def open(self, request, timed):
         self.turn, self.running, self.slot_steps = {}, {}, 0
+        self.holds_replies = request.episode_tokens
         return self
+
+    def __len__(self):
+        return len(self.running)
 
     def start(self, rollouts):
         for rollout in rollouts:
@@ -27,10 +31,12 @@ class Actor:
         self.slot_steps += self.capacity
         ended = [self.reply(*x, limit) for x, (left, limit) in self.running.items() if left == 1]
         self.running = {x: (n - 1, limit) for x, (n, limit) in self.running.items() if n > 1}
+        if not self.holds_replies:
+            self.release(ended)
         return ended
 
     def extend(self, extensions):
-        for reply, _, limit in extensions:
+        for reply, _, limit, _ in extensions:
             self.turn[reply[:2]] += 1
             self.running[reply[:2]] = self.delay(reply.number), min(limit, self.width)
 

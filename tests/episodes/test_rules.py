@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from adaroll_jax import InputError, load_config, load_model, train
+from adaroll_jax import InputError, ToolError, load_config, load_model, train
+from adaroll_jax.data.arithmetic import arithmetic_rows
 from adaroll_jax.model.network import Network
 from adaroll_jax.model.tokenizer import Tokenizer
+from adaroll_jax.study.report import write_report
 from tests.episodes.actor import Actor
 from tests.runs import untimed, without_checkpoints
 
@@ -104,8 +106,8 @@ def said(rollout):
         (call("add", a="two"), "a: Input should be a valid integer", "malformed_calls", None),
         (call("add", a=1, c=1), "c: Extra inputs", "malformed_calls", None),
         (call("exec", code="1"), "no tool 'exec'. The tools are add, fail", "unknown_tools", None),
-        (call("fail"), "fail raised KeyError: 'lost'", "tool_errors", None),
-        (call("fail"), "fail raised KeyError: 'lost'", "tool_errors", 2),
+        (call("fail"), "fail raised KeyError.", "tool_errors", None),
+        (call("fail"), "fail raised KeyError.", "tool_errors", 2),
         (call("leave"), "leave raised SystemExit", "tool_errors", None),
         (call("leave"), "leave raised SystemExit", "tool_errors", 2),
         (call("hang"), "hang took too long", "tool_timeouts", None),
@@ -126,7 +128,7 @@ def test_every_call_is_answered_in_text_and_counted(act, reply, answer, counted,
 
 def test_several_calls_are_answered_in_order_and_thinking_calls_nothing(act):
     reply = f"<think>{call('fail')}</think>{call('add', a=1)}{call('add', a=7)}"
-    reply += f"<think>{call('fail')}"
+    reply += f"<think>{call('fail')}</think>"
     _, rollout = act([reply, "5"], "Sampling.max_new_tokens = 400", tools=[add], rewards=says_5)
     assert said(rollout)[1:] == ["2", "8", "5"]
 
@@ -136,7 +138,9 @@ def test_rewards_can_read_the_whole_episode(act):
         return len(transcript)
 
     def of_trl(completions, **_):
-        return [len(x) + (x[1] == {"role": "tool", "content": "3"}) for x in completions]
+        return [
+            len(x) + (x[1] == {"role": "tool", "name": "add", "content": "3"}) for x in completions
+        ]
 
     rows = [{"prompt": [{"role": "user", "content": str(n)}]} for n in range(5)]
     metrics, _ = act([call("add", a=2), "5"], tools=[add], rewards=[tidy, of_trl], data=rows)
@@ -241,7 +245,7 @@ def test_every_allocator_repeats_exactly_however_long_its_tools_take(act, strate
     assert sum(row["tool_calls"] for row in first) > 0
 
 
-@pytest.mark.parametrize("row", [lambda n: {"idx": n}, lambda n: {"puzzle": object()}])
+@pytest.mark.parametrize("row", [lambda n: {"idx": n}, lambda n: {"puzzle": Game({"secret": n})}])
 def test_rows_that_differ_only_in_an_index_or_an_object_are_different_episodes(act, row):
     game = game_with(__init__=lambda *_: None, step=lambda *_: 1)
     sets = {"data": list(map(row, range(5))), "eval_data": list(map(row, range(5, 8)))}
@@ -255,11 +259,94 @@ def test_a_step_runs_in_the_main_thread_unless_workers_are_asked_for(act):
     assert act(["5"], "Data.reward_workers = 2", environment=game)[0]["reward"] == 0
 
 
-def test_a_loss_that_scores_below_stalling_is_warned_of(act, caplog):
-    act(["5"], "Data.unfinished_reward = -1.0", environment=game_with(step=lambda *_: -1))
-    assert "unfinished_reward" not in caplog.text
-    act(["5"], environment=game_with(step=lambda *_: -1))
-    assert caplog.text.count("Set Data.unfinished_reward") == 1
+@pytest.mark.parametrize(("setting", "stalling"), [(None, -2), (-5.0, -5)])
+def test_stalling_never_pays_better_than_losing(act, setting, stalling):
+    game = game_with(step=lambda _, reply: -2 if reply == "lose" else "again")
+    settings = (f"Data.unfinished_reward = {setting}", "Sampling.max_turns = 2")
+    metrics, _ = act(lambda _, number: "lose" if number else "stall", *settings, environment=game)
+    assert (metrics["unfinished_episodes"], metrics["reward"]) == (2, (stalling - 2) / 2)
+
+
+def test_a_call_that_is_never_answered_is_no_final_answer(act):
+    def ramble(n: int) -> str:
+        """Says too much."""
+        return "x" * 2048
+
+    rows = [{"question": f"{n}", "answer": "7"} for n in range(5)]
+    metrics, _ = act([call("ramble", n=7)], tools=[ramble], data=rows)
+    assert (metrics["unfinished_episodes"], metrics["reward"]) == (4, 0)
+    assert act(["7"], tools=[ramble], data=rows)[0]["reward"] == 1
+
+
+def test_a_reward_of_trl_finds_the_calls_where_trl_puts_them(act):
+    seen = []
+
+    def of_trl(completions, **_):
+        seen.extend(completions)
+        return [0] * len(completions)
+
+    rows = [{"prompt": [{"role": "user", "content": str(n)}]} for n in range(5)]
+    act([f"Let me see. {call('add', a=2)}", "3"], tools=[add], rewards=of_trl, data=rows)
+    made = [{"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}]
+    assert seen[0] == [
+        {"role": "assistant", "content": "Let me see.", "tool_calls": made},
+        {"role": "tool", "name": "add", "content": "3"},
+        {"role": "assistant", "content": "3"},
+    ]
+
+
+@pytest.mark.parametrize("kind", [ValueError, ToolError])
+def test_only_an_error_that_is_meant_for_the_model_reaches_it_and_the_folder(
+    act, kind, tmp_path, caplog
+):
+    def look_up() -> None:
+        """Fails."""
+        raise kind("key sk-123")
+
+    rows = [row | {"email": "someone@example.com"} for row in ROWS]
+    act([call("look_up"), "5"], tools=[look_up], rewards=says_5, data=rows, folder=tmp_path)
+    write_report([str(tmp_path)], tmp_path / "report.html")
+    for name in ("training_samples.jsonl", "report.html"):
+        assert ("sk-123" in (tmp_path / name).read_text()) == (kind is ToolError)
+        assert "example.com" not in (tmp_path / name).read_text()
+    assert ("sk-123" in caplog.text) == (kind is ValueError)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "limit", "reward"),
+    [
+        ("{question}", "So 42", 9, 1),
+        ("{question}", "So 42 and", 5, 0),
+        ("{question}", "\\boxed{42} and", 12, 1),
+        ("{question} Use \\boxed{}.", "So 42", 9, 0),
+        ("{question} Use \\boxed{}.", "\\boxed{42}", 20, 1),
+        ("{question}<think>", "Perhaps \\boxed{42}. But", 99, 0),
+        ("{question}<think>", "Hm</think>42", 99, 1),
+        ("{question} You may use <think> tags.", "42", 99, 1),
+        ("{question}", "42!", 9, 0),
+        ("{question}", "42k", 9, 0),
+    ],
+)
+def test_the_grader_knows_how_the_prompt_and_the_reply_ended(act, prompt, reply, limit, reward):
+    settings = (f"Data.prompt = {prompt!r}", f"Sampling.max_new_tokens = {limit}")
+    rows = [{"question": f"{n}", "answer": "42"} for n in range(5)]
+    assert act([reply], *settings, data=rows)[0]["reward"] == reward
+
+
+def test_only_tinys_own_task_is_read_leniently(act):
+    question = act(["0"], "Allocation.batch_size = 1", data=None)[1]["prompt"]
+    (answer,) = (row["answer"] for _, row in arithmetic_rows() if row["question"] == question)
+    assert act([f"{answer}k"], "Allocation.batch_size = 1", data=None)[0]["reward"] == 1
+
+
+@pytest.mark.parametrize(("kind", "rewards"), [("any", [1, 0]), ("all", [0, 1])])
+def test_a_listed_answer_means_any_or_all_as_the_user_says(act, kind, rewards):
+    rows = [{"question": f"{n}", "answer": ["Oslo", "Christiania"]} for n in range(5)]
+    with pytest.raises(InputError, match="any one of them right, or only all"):
+        act(["Oslo"], data=rows)
+    replies = ["\\boxed{Christiania}", "\\boxed{Oslo, Christiania}"]
+    found = [act([x], f"Data.answer_lists = {kind!r}", data=rows)[0]["reward"] for x in replies]
+    assert found == rewards
 
 
 def test_the_overlong_penalty_is_for_the_longest_reply(act, scripted):

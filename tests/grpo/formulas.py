@@ -47,7 +47,7 @@ def advantages(kind, rewards, group_id, valid):
 
 def loss(objective, batch, new, reference=None):
     """`new` and `reference` map a valid row to the log-probabilities of its tokens."""
-    advantage = advantages(objective.advantage, batch.rewards, batch.group_id, batch.valid)
+    advantage = advantages(objective.advantage_name, batch.rewards, batch.group_id, batch.valid)
     rows = batch.valid if batch.weights is None else batch.valid & batch.weights
     total = divisor = 0
     for row in np.flatnonzero(rows):

@@ -38,7 +38,9 @@ class Batch(NamedTuple):
     def experience(self, objective=None):
         rewards = np.where(self.valid, self.rewards, np.nan)
         rewarded = Rewarded(self.group_id, rewards, self.weights, self.baselines)
-        objective = dataclasses.replace(objective or Objective(), name="grpo", kl=0)  # one program
+        objective = objective or Objective()
+        one_program = {"name": "grpo", "kl": 0, "advantage": objective.advantage_name}
+        objective = dataclasses.replace(objective, **one_program)
         credit = _assign_credit(rewarded, len(self.prompts.last_token), objective)
         return Experience(*self[:5], *jax.device_get(credit))
 

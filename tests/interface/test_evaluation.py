@@ -22,9 +22,9 @@ def test_each_named_set_has_its_own_figures_and_none_is_trained_on(run):
     assert trained == set(range(3, 25))
 
 
-def test_evaluating_on_the_training_rows_is_allowed_and_named(run, caplog):
-    assert run(eval_data=ROWS, rewards=odd).evaluations[0]["questions"] == 5
-    assert "not held out" in caplog.text
+def test_holding_out_every_training_row_is_refused(run):
+    with pytest.raises(InputError, match="every training question is also held out"):
+        run(eval_data=ROWS, rewards=odd)
 
 
 @pytest.mark.parametrize(("samples", "ks"), [(1, [1]), (3, [1, 3]), (20, [1, 8, 20])])

@@ -29,7 +29,9 @@ def trained(llama_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     changes = ["Data.system_prompt = '9'", "Run.eval_temperature = 0", "Run.steps = 2"]
     changes += ["Sampling.slots = 4"]  # so that every call shares its programs
-    config = quick_config(llama_folder, *changes, "Optimizer.learning_rate = 1e-3")
+    config = quick_config(
+        llama_folder, *changes, "Optimizer.learning_rate = 1e-3", "Data.success = 'short'"
+    )
     rewards = {"short": short, "digit": has_digit}
     return folder, train(config, folder, data=ROWS, rewards=rewards, reward_weights={"digit": 3})
 

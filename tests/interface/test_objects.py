@@ -85,7 +85,8 @@ def test_a_callback_sees_each_step_and_evaluation_and_can_stop_the_run(run, tmp_
         *[("evaluation", 2, 2, 32), ("step", 3, 2, 32), ("evaluation", 3, 3, 32)],
     ]
     assert (len(stopped.metrics), (tmp_path / "run/checkpoints/3").is_dir()) == (3, True)
-    assert untimed(run(folder="run", rewards=odd))[:4] == untimed(run(rewards=odd))[:4]
+    raised = run("Run.steps = 5", folder="run", rewards=odd)
+    assert untimed(raised)[:4] == untimed(run(rewards=odd))[:4]
 
 
 def test_a_callbacks_own_error_comes_out_after_its_step_is_saved(run, tmp_path):
@@ -120,13 +121,13 @@ def test_an_object_of_the_wrong_kind_is_named_before_anything_is_written(
         ({"optimizer": optax.adam(0.1)}, "ScaleByLionState.* cannot take over"),
         ({"allocator": Allocator}, "this one is passed .*allocator"),
         ({"rewards": [odd]}, "rewards/length"),
-        ({"rewards": [length, odd]}, "Data.success = 'odd'"),
+        ({"success": "length"}, "Data.success = 'odd'"),
         ({"reward_weights": {"odd": 2}}, "Data.reward_weights"),
         ({"data": [row | {"n": 0} for row in ROWS]}, "questions or tokenizer have since changed"),
     ],
 )
 def test_a_resume_with_other_objects_is_refused(run, tmp_path, change, cause):
-    objects = {"rewards": [odd, length], "optimizer": optax.lion(0.1)}
+    objects = {"rewards": [odd, length], "success": "odd", "optimizer": optax.lion(0.1)}
     run("Run.steps = 1", folder="run", **objects)
     before = contents(tmp_path / "run")
     with pytest.raises(InputError, match=cause):
@@ -217,7 +218,9 @@ def test_the_packages_have_no_import_cycle():
 def test_compare_takes_configs_rows_and_an_arms_own_objects(llama_folder, tmp_path, scripted):
     config = quick_config(llama_folder, "Run.steps = 2", "Run.eval_samples = 3")
     arms = {"base": config, "mine": (config, {"allocator": Allocator(batch_size=3, group_size=2)})}
-    comparison = compare(arms, tmp_path, seeds=[4, 7], data=ROWS, rewards=[odd, length])
+    comparison = compare(
+        arms, tmp_path, seeds=[4, 7], data=ROWS, rewards=[odd, length], success="odd"
+    )
     assert [arm["rollouts"] for arm in comparison["arms"].values()] == [64, 12]
     lasts = [
         Path(tmp_path, f"mine/seed-{k}/eval.jsonl").read_text().splitlines()[-1] for k in (4, 7)

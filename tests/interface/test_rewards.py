@@ -67,8 +67,10 @@ def test_success_is_a_reward_that_reaches_1_before_it_is_weighted(seen, value, s
 def test_names_in_a_config_give_the_same_run_as_objects(run):
     named = f"Data.reward = {{'odd': '{__name__}:odd', 'length': '{__name__}:length'}}"
     source = "Data.source = 'python:tests.interface.conftest:ROWS'"
-    by_name = run(named, source, "Data.reward_weights = {'length': 0.3}", data=None)
-    assert untimed(by_name) == untimed(run(rewards=[odd, length], reward_weights={"length": 0.3}))
+    by_name = run(named, source, "Data.reward_weights = {'length': 0.3}", data=None, success="odd")
+    assert untimed(by_name) == untimed(
+        run(rewards=[odd, length], reward_weights={"length": 0.3}, success="odd")
+    )
 
 
 def test_a_row_arrives_untouched_whatever_an_earlier_call_did_to_it(seen):
@@ -99,6 +101,7 @@ def test_columns_keep_their_types_from_every_source(seen, tmp_path, kind):
     seen(
         data=data.get(kind, tmp_path / f"a.{kind}"),
         rewards=[lambda row: given.append(repr(row)) or 0, lambda response, target: target % 1],
+        success="reward",
     )
     assert len(given) == 32
     assert set(given) <= set(map(repr, rows))
@@ -177,7 +180,9 @@ def test_none_leaves_a_reward_out_and_without_success_the_rollout_is_ungraded(se
         return list(map(first, completions))
 
     def by_length(rewards):
-        rollouts = seen("Allocation.strategy = 'curriculum'", rewards=rewards)
+        rollouts = seen(
+            "Allocation.strategy = 'curriculum'", rewards=rewards, success=rewards[0].__name__
+        )
         return {min(len(x["response"]), 3): (x["reward"], x["success"]) for x in rollouts}
 
     assert by_length([first, second]) == {1: (None, None), 2: (1, 1), 3: (1.5, 1)}
@@ -197,11 +202,11 @@ def test_none_leaves_a_reward_out_and_without_success_the_rollout_is_ungraded(se
 )
 def test_a_bad_value_names_the_reward_and_row(seen, bad, cause):
     with pytest.raises(InputError, match=f"'moody' .*{cause}"):
-        seen(rewards={"odd": odd, "moody": bad})
+        seen(rewards={"odd": odd, "moody": bad}, success="odd")
 
 
 def test_a_bad_value_loses_no_step(run, tmp_path):
-    steps, changes = [], ["Run.eval_every = 0"]
+    steps, changes = [], ["Run.eval_every = 0", "Data.success = 'odd'"]
     rewards = {"odd": odd, "moody": lambda n: math.inf if len(steps) == 3 else 0}
     with pytest.raises(InputError, match="'moody'"):
         run(*changes, folder="run", rewards=rewards, callbacks=[steps.append])
@@ -269,7 +274,11 @@ def test_a_parameter_is_never_bound_to_something_else_in_silence(seen):
     assert given(functools.partial(lambda response, scale: scale, scale=2)) == 2
     assert given(lambda response, answer: answer == "g", "Data.answer_column = 'gold'")
     assert given(lambda prompt: prompt == "raw", "Data.question_column = 'question'")
-    assert given(lambda prompts, completions: [x == "1+1" for x in prompts], beside=[grade])
+    assert given(
+        lambda prompts, completions: [x == "1+1" for x in prompts],
+        "Data.answer_column = 'answer'",
+        beside=[grade],
+    )
     with pytest.raises(InputError, match="first parameter, 'gold'"):
         given(lambda gold, completion: 0)
 

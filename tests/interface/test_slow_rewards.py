@@ -99,8 +99,8 @@ def test_a_reward_that_hangs_is_given_up_and_counted(run, kind, caplog):
     (metrics,) = run(*changes, data=None, rewards=rewards, callbacks=[steps.append]).metrics
     released.set()
     hung = [x["response"].startswith("7") for x in steps[0].rollouts]
-    assert [x["reward"] for x in steps[0].rollouts] == [None if x else 1 for x in hung]
-    assert metrics["grading_timeouts"] == metrics["ungraded"] == sum(hung) > 2
+    assert [x["reward"] for x in steps[0].rollouts] == [0 if x else 1 for x in hung]
+    assert metrics["grading_timeouts"] == sum(hung) > 2
     assert "passed Data.reward_seconds" in caplog.text
 
 
@@ -113,7 +113,7 @@ def test_a_signal_ends_a_run_whose_reward_hangs_and_saves_it(run, tmp_path, work
     steps, released, once = [], threading.Event(), threading.Lock()
 
     def reward(response):
-        if len(steps) == 3:
+        if len(steps) == 3 and not released.is_set():
             if once.acquire(blocking=False):
                 signal.pthread_kill(threading.main_thread().ident, number)
             released.wait()
@@ -128,7 +128,7 @@ def test_a_signal_ends_a_run_whose_reward_hangs_and_saves_it(run, tmp_path, work
         signal.signal(number, handler)
         released.set()
     assert (tmp_path / "run/checkpoints/3").is_dir()
-    resumed = run(folder="run", rewards={"reward": odd})
+    resumed = run(folder="run", rewards=reward)
     assert untimed(resumed) == untimed(run(rewards={"reward": odd}))
 
 

@@ -76,7 +76,7 @@ def test_the_gradient_equals_that_of_transformers(gemma, tmp_path):
     batch = naive.random_batch([5, 1, 2, 4])
     naive.loss(reference, reference, batch, Objective()).backward()
     expected = [(name, weight.grad) for name, weight in reference.named_parameters()]
-    _, gradient, _ = gradient_of(model.network, Objective(), 4)(params, None, batch)
+    _, gradient, _ = gradient_of(model.network, Objective(), 4)(params, None, batch.experience())
     wanted = naive.as_params(expected, model.network, tmp_path)
     chex.assert_trees_all_close(gradient, wanted, atol=2e-5, rtol=1e-3)
 

@@ -115,7 +115,7 @@ def test_a_hub_models_licence_is_downloaded_and_passed_on(llama_folder, tmp_path
     for name in (*legal, "train.log"):
         (hub / name).write_text(name)
 
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, **_):
         files = [x.name for x in hub.iterdir()]
         wanted = set(
             huggingface_hub.utils.filter_repo_objects(files, allow_patterns=allow_patterns)

@@ -9,10 +9,12 @@ from adaroll_jax.study.wording import tables, verdicts
 
 def run(seed, accuracies, size=10, seconds=1):
     """A step between evaluations, each of `size` rollouts of 3 tokens."""
-    step = {"group_sizes": [size], "tokens": 3 * size, "mixed_groups": 0.5, "step": 1}
+    step = {"group_sizes": [size], "tokens": 3 * size, "mixed_groups": 0.5}
     step |= {"seconds": seconds + 7, "compile_seconds": 7}
     evaluations = [{"step": n, "pass@1": x, "pass@8": x} for n, x in enumerate(accuracies)]
-    return RunLog({"Run.seed": seed}, [step] * (len(accuracies) - 1), evaluations, [])
+    return RunLog(
+        {"Run.seed": seed}, [step | {"step": n} for n in range(1, len(accuracies))], evaluations, []
+    )
 
 
 def test_differences_are_paired_by_seed():

@@ -37,7 +37,7 @@ ROW = {"question": "1+1", "answer": "2"}
     ("name", "content", "rows"),
     [
         ("a.jsonl", [{"question": "Q", "final_answer": ["2"]}], [("Q", "2")]),
-        ("a.jsonl", [{"question": "Q", "final_answer": [2, "-3"]}], [("Q", "2, -3")]),
+        ("a.jsonl", [{"question": "Q", "final_answer": ["-3"]}], [("Q", "-3")]),
         (
             "a.csv",
             "instruction,input,output\nAdd.,,2\nAdd.,1 2,3",

@@ -7,6 +7,7 @@ import pytest
 from adaroll_jax import Data, grade
 from adaroll_jax.maths.verdict import quick_grade
 from adaroll_jax.rewards.maths import MathsGrader
+from tests.runs import compared
 
 # Model-labelled cases, sorted into kinds.
 CASES = [
@@ -216,7 +217,7 @@ def test_strict_mode_reads_only_a_marked_answer(response, is_marked):
 
 def test_a_run_takes_strict_mode_from_its_settings():
     grader = MathsGrader(Data(strict_grading=True))
-    assert [grader.compare(x, "7").wait().value for x in ("7", "#### 7")] == [0, 1]
+    assert [compared(grader, x, "7").wait().value for x in ("7", "#### 7")] == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -233,7 +234,9 @@ def test_a_run_takes_strict_mode_from_its_settings():
 )
 def test_a_few_bytes_are_graded_by_their_last_number_without_algebra(response, rewarded):
     golds = ["-3", "1", "2", "3", "12"]
-    assert [quick_grade(response, gold) for gold in golds] == [gold == rewarded for gold in golds]
+    assert [quick_grade(response, x, scraps=True) for x in golds] == [
+        gold == rewarded for gold in golds
+    ]
 
 
 def test_agrees_with_gsm8ks_own_labels(gsm8k):

@@ -78,7 +78,7 @@ def test_a_bare_comma_cannot_shorten_an_answer(tmp_path, content):
 def test_a_chats_earlier_turns_are_kept(tmp_path):
     row = {"prompt": [{"role": "system", "content": "Be brief."}, USER], "answer": "5"}
     (question,) = read(tmp_path, "rows.jsonl", json.dumps(row))
-    assert question.earlier_turns == (("system", "Be brief."),)
+    assert [turn.as_message() for turn in question.earlier_turns] == row["prompt"][:1]
 
 
 def test_working_with_no_final_answer_is_left_out_and_counted(tmp_path, caplog):
@@ -98,7 +98,7 @@ def test_an_answer_that_reads_like_working_is_named(tmp_path, caplog):
     [
         ({"instruction": "Add", "query": "2, 3", "output": "5"}, "has instruction, query. Name"),
         ({"question": "Q", "result": "5"}, "one 'answer' field; it has question, result"),
-        ({"messages": [USER, USER | {"role": "tool"}], "answer": "5"}, "'role' system, user"),
+        ({"messages": [USER, USER | {"role": "bot2"}], "answer": "5"}, "'role' system, user"),
         ({"messages": [USER | {"role": "system"}], "answer": "5"}, "must end with the user's"),
         (
             {"messages": [USER, USER | {"role": "assistant"}], "label": 1},

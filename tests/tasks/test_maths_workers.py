@@ -7,6 +7,7 @@ from adaroll_jax import Data, grade
 from adaroll_jax.maths.verdict import Formulas
 from adaroll_jax.maths.workers import Workers
 from adaroll_jax.rewards.maths import MathsGrader
+from tests.runs import compared
 
 HANGS = r"5^{5^{5^{5^5}}}"
 
@@ -14,10 +15,10 @@ HANGS = r"5^{5^{5^{5^5}}}"
 def test_an_answer_that_hangs_scores_0_is_counted_and_holds_up_no_other():
     grader = MathsGrader(Data(grading_seconds=1.5, grading_workers=1))
     hung, after = (
-        grader.compare(rf"\boxed{{{HANGS}}}", "1"),
-        grader.compare(r"\boxed{\sqrt{4}}", "2"),
+        compared(grader, rf"\boxed{{{HANGS}}}", "1"),
+        compared(grader, r"\boxed{\sqrt{4}}", "2"),
     )
-    plain = grader.compare(r"\boxed{2}", "2")
+    plain = compared(grader, r"\boxed{2}", "2")
     assert (plain.needs_algebra, plain.wait(), hung.needs_algebra) == (False, (1, False), True)
     assert (hung.wait(), after.wait()) == ((0, True), (1, False))
 
@@ -26,7 +27,7 @@ def test_an_answer_that_hangs_scores_0_is_counted_and_holds_up_no_other():
     grader.workers._idle.put(worker)
     os.kill(worker._process.pid, signal.SIGKILL)
     worker._process.wait()
-    assert grader.compare(r"\boxed{\sqrt{9}}", "3").wait() == (1, False)
+    assert compared(grader, r"\boxed{\sqrt{9}}", "3").wait() == (1, False)
 
 
 def test_closing_gives_up_what_is_running_and_what_is_queued():

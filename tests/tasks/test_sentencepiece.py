@@ -5,6 +5,7 @@ import huggingface_hub
 import pytest
 import sentencepiece
 import tokenizers
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.tokenizer import Tokenizer
@@ -47,7 +48,9 @@ def test_prompts_and_replies_equal_those_of_sentencepiece(tmp_path, kind):
 @pytest.mark.parametrize("legacy", [False, True])
 def test_only_a_legacy_model_puts_a_space_after_a_control_token(tmp_path, legacy):
     ours, reference = llama_style(tmp_path, "bpe", legacy=legacy)
-    reference.override_normalizer_spec(add_dummy_prefix=legacy)
+    described = ModelProto.FromString(reference.serialized_model_proto())
+    described.normalizer_spec.add_dummy_prefix = legacy
+    reference = sentencepiece.SentencePieceProcessor(model_proto=described.SerializeToString())
     expected = [1, *reference.encode(f"user: {TEXTS[0]}"), 2, 300]
     assert ours.encode_prompts(TEXTS[:1], chat=True) == [expected]
 

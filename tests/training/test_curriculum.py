@@ -74,7 +74,12 @@ def test_it_learns_what_is_hopeless_skips_rollouts_and_compiles_once(
 ):
     rows = tmp_path / "rows.jsonl"
     rows.write_text("".join(f'{{"question": "{n}+0", "answer": {n}}}\n' for n in range(10, 90)))
-    changes = f"Data.source = '{rows}'", "Sampling.slots = 8", "Allocation.focus = 3"
+    changes = (
+        f"Data.source = '{rows}'",
+        "Sampling.slots = 8",
+        "Allocation.focus = 3",
+        "Objective.skip_below = 1",
+    )
     trainer, state = start(llama_folder, *CURRICULUM, *changes)
     state, _, _ = take_step(trainer, state)
     compilations.clear()

@@ -30,7 +30,7 @@ from tests.allocation.waves import InOrder, play
 from tests.episodes.actor import Actor
 from tests.model.test_accelerators import FakeDevice
 from tests.models import write_model
-from tests.runs import quick_config, untimed
+from tests.runs import compared, quick_config, untimed
 from tests.scripted import scripted_engine, scripting
 
 
@@ -56,14 +56,14 @@ def group_sizes(config, _):
 def algebra(config, _):
     rewards = Trainer(config).rewards
     with rewards, mock.patch("subprocess.Popen", wraps=subprocess.Popen) as started:
-        compare = rewards.by_name["maths"].compare
+        compare = functools.partial(compared, rewards.by_name["maths"])
         pending = [compare(rf"\boxed{{(x+{n})^2}}", f"x^2+{2 * n}x+{n * n}") for n in (1, 2)]
         return [x.wait() for x in pending], started.call_count
 
 
 def unmarked_answer(config, _):
     with Trainer(config).rewards as rewards:
-        return rewards.by_name["maths"].compare("So 7.", "7").wait()
+        return compared(rewards.by_name["maths"], "So 7.", "7").wait()
 
 
 def in_main_thread(response):
@@ -192,7 +192,10 @@ TOOL = "Data.tools = ['tests.episodes.test_rules:add']"
 GAME = f"Data.environment = '{__name__}:Endless'"
 FILE = "Data.source = 'rows.jsonl'"
 SMALL = "Allocation.max_group = 12"
-TWO = f"Data.reward = {{'a': 'tests.runs:by_chance', 'b': '{__name__}:in_main_thread'}}"
+TWO = (
+    f"Data.reward = {{'a': 'tests.runs:by_chance', 'b': '{__name__}:in_main_thread'}}",
+    "Data.success = 'a'",
+)
 DECAYING = ("Optimizer.schedule = 'cosine'", "Optimizer.updates = 2")
 WARM = "WarmStart.steps = 3"
 # (where it shows, the change, and any settings that it needs on both sides)
@@ -206,7 +209,13 @@ CHANGES = [
     (prompts, "Data.encoding = 'cp1252'", "Data.source = 'odd.csv'"),
     (prompts, "Data.system_prompt = 'hi'"),
     (prompts, "Data.chat_template_kwargs = {'bos_token': 'hi '}"),
-    (prompts, "Data.max_prompt_tokens = 9"),
+    (prompts, "Data.max_prompt_tokens = 9", "Data.eval_size = 30"),
+    (
+        prompts,
+        "Data.answer_lists = 'any'",
+        "Data.source = 'lists.jsonl'",
+        "Data.answer_lists = 'all'",
+    ),
     (prompts, "Data.question_column = 'other'", FILE),
     (prompts, "Data.answer_column = 'other'", FILE),
     (algebra, "Data.grading_seconds = 1e-6", "Data.reward = None"),
@@ -235,9 +244,9 @@ CHANGES = [
     (rollouts, "Model.source = 'other'"),
     (rollouts, "Model.dtype = 'bfloat16'"),
     (rollouts, f"Data.reward = '{__name__}:in_main_thread'"),
-    (rollouts, "Data.reward_weights = {'a': 0.5}", TWO),
-    (rollouts, "Data.success = 'b'", TWO),
-    (rollouts, "Data.reward_workers = 2", TWO),
+    (rollouts, "Data.reward_weights = {'a': 0.5}", *TWO),
+    (rollouts, "Data.success = 'b'", *TWO),
+    (rollouts, "Data.reward_workers = 2", *TWO),
     (rollouts, "Data.reward_seconds = 0.01", f"Data.reward = '{__name__}:hangs_on_a_7'"),
     (rollouts, "Data.reward_lag = 32"),
     (rollouts, "Sampling.stop = ['1', '2']"),
@@ -284,7 +293,7 @@ CHANGES = [
     (folder, "Run.eval_samples = 9"),
     (failure, "Run.max_failed_steps = 2", f"Data.reward = '{__name__}:ungraded'"),
     (folder, "Run.eval_temperature = 0"),
-    (folder, "Run.keep_best = 'rewards/b'", TWO),
+    (folder, "Run.keep_best = 'rewards/b'", *TWO),
     (folder, f"Run.callbacks = ['{__name__}:stop']"),
     (folder, "Run.profile_step = 1"),
     (folder, "Run.tensorboard = True"),
@@ -358,6 +367,8 @@ def observe(llama_folder, tmp_path_factory):
     files = tmp_path_factory.mktemp("settings")
     rows = [{"question": f"{n}+9-9", "answer": n, "other": f"{n}0"} for n in range(30)]
     (files / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    listed = [row | {"answer": [1, 2]} for row in rows]
+    (files / "lists.jsonl").write_text("\n".join(map(json.dumps, listed)))
     (files / "odd.csv").write_text(
         "question,answer\n" + "".join(f"{n}<turn>é,1\n" for n in range(9))
     )

@@ -89,7 +89,7 @@ def rewrite(path, old, new):
         (lambda f: rewrite(f / "run.json", 'print": "', 'print": "0'), "have since changed"),
         (lambda f: rewrite(f / "run.json", 'seed": 0', 'seed": 1'), r"Run.seed = 1 \(now 0\)"),
         (lambda f: rewrite(f / "metrics.jsonl", '{"step": 2', "?"), "line 2 is damaged"),
-        (lambda f: shutil.rmtree(f / "checkpoints/4/state/d"), "cannot be restored"),
+        (lambda f: list(map(shutil.rmtree, f.glob("checkpoints/*/state/d"))), "cannot be restored"),
         (lambda f: shutil.rmtree(f / "checkpoints"), "logged 4 steps but has no checkpoint"),
         (lambda f: (f / "run.json").unlink(), "would overwrite"),
     ],

@@ -187,6 +187,7 @@ def test_a_run_that_was_stored_under_the_first_defaults_keeps_them(
     as_stored_under_the_first_defaults(tmp_path / "old")
     with pytest.raises(InputError, match=r"Allocation\.strategy"):
         run("old", 4, "Allocation.strategy = 'spo'")
+    caplog.clear()
     run("old", 4, now)
     assert untimed(run("old", 6, now)) == untimed(unbroken)
     assert "no effect" not in caplog.text

@@ -54,8 +54,8 @@ def test_mistakes_are_named_before_any_sampling(llama_folder, change, cause):
 
 
 def test_dr_grpo_centres_its_advantage_unless_told_otherwise():
-    assert Objective(name="dr_grpo").advantage == "centered"
-    assert Objective(name="dr_grpo", advantage="grpo").advantage == Objective().advantage == "grpo"
+    assert Objective(name="dr_grpo").advantage_name == "centered"
+    assert Objective(name="dr_grpo", advantage="grpo").advantage_name == "grpo"
 
 
 def test_the_overlong_penalty_reaches_the_objective_and_not_the_allocator(llama_folder, scripted):

@@ -83,6 +83,8 @@ def make(model, folder, strategy, rewards=(right,), config=(), rows=ROWS, **argu
         "max_completion_length": 6,
     } | dict(config)
     settings["reward_weights"] = [*settings.get("reward_weights", [1] * len(rewards)), 0]
+    if len(rewards) > 1 and strategy in ("adaroll", "curriculum"):
+        arguments.setdefault("success", rewards[0].__name__)
     record = Record()
     trainer = (AdaRollTrainer if strategy else trl.GRPOTrainer)(
         str(model),

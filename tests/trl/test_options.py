@@ -150,3 +150,8 @@ def test_a_surprise_gets_one_warning(llama_folder, tmp_path, caplog, rewards, co
     train(llama_folder, tmp_path, "curriculum", rewards, {"scale_rewards": "none"} | config)
     said = [x.getMessage() for x in caplog.records if x.name.startswith("adaroll_trl")]
     assert [warning in x for x in said] == [True] if warning else not said
+
+
+def test_success_is_not_guessed_among_several_rewards(llama_folder, tmp_path):
+    with pytest.raises(ValueError, match=r"short, right.*Name one in success="):
+        train(llama_folder, tmp_path, "curriculum", [short, right], success=None)

@@ -31,6 +31,7 @@ class Occupant:
     start: int  # the positions before its current reply's first input
     length: int = 0  # of that reply so far
     is_paused: bool = False  # the reply has ended
+    opened: bool = False  # the reply began inside thinking
 
     @property
     def rollout(self) -> tuple[int, int]:
@@ -70,6 +71,9 @@ class Slots:
     def start(self, rollouts: list[tuple[int, int]]) -> None:
         """Those whose prompts are held go first, since loading the others may drop them."""
         new = [Occupant(*rollout, len(self._cache.ids(rollout[0])) - 1) for rollout in rollouts]
+        if questions := self._request.questions:
+            for x in new:
+                x.opened = questions[self._request.tally.questions[x.group]].opens_thinking
         self._make_room(new)
         while new:
             if ready := [x for x in new if x.group in self._cache.rows]:
@@ -92,7 +96,7 @@ class Slots:
         for slot, occupant in replying:
             ids, end = tokens[slot, : length[slot]], None
             if self._stops:
-                end = self._stops.length(ids.tolist(), occupant.length)
+                end = self._stops.length(ids.tolist(), occupant.length, occupant.opened)
             halted[slot], occupant.length = end is not None, end or len(ids)
             if end or not running[slot]:
                 kept = np.arange(tokens.shape[1]) < occupant.length
@@ -116,12 +120,13 @@ class Slots:
             if extension := by_rollout.get(occupant.rollout):
                 occupant.start += occupant.length + len(extension.tokens)
                 occupant.length, occupant.is_paused = 0, False
+                occupant.opened = extension.opens_thinking
         self._make_room([])
 
         rows, pieces = np.zeros((self._shape[0], 3), np.int32), []
         for slot, occupant in self._held.items():
             if occupant.rollout in by_rollout:
-                reply, given, limit = by_rollout[occupant.rollout]
+                reply, given, limit, _ = by_rollout[occupant.rollout]
                 # The reply's last token has not been an input yet, and the last given one is next.
                 *cached, first_input = int(reply.tokens[reply.length - 1]), *given
                 pieces.append(Piece(slot, occupant.start - len(cached), cached))

@@ -20,7 +20,6 @@ DISCOUNT = 0.9
 # For (logit m, log k, log fade): the spread of the first guess, and of their drift in a step.
 FIRST_SPREAD, DRIFT = np.array([2.0, 0.7, 1.0]), np.array([0.1, 0.05, 0.05])
 MEAN_RANGE, STRENGTH_RANGE, FASTEST_FADE = (1e-3, 1 - 1e-3), (0.2, 20.0), 0.2
-REWARD_GAP_RATE = 0.2
 
 
 class Counts(NamedTuple):
@@ -43,7 +42,7 @@ class Beliefs:
     fit: np.ndarray  # [3], (logit m, log k, log fade)
     covariance: np.ndarray  # [3, 3], of `fit`
     slowest_fade: np.ndarray  # [1]
-    reward_gap: np.ndarray  # [1], the recent mean of reward − success; 0 for binary rewards
+    reward_gap: np.ndarray  # [1], by how much the latest successes' reward was above 1
 
     @classmethod
     def initial(cls, num_questions: int, slowest_fade: float) -> Self:
@@ -97,11 +96,23 @@ class Beliefs:
         # The model may have changed faster than the prior. The other groups' prediction errors
         # estimate that shift, and each baseline adds it in proportion to its reliance on the prior.
         share = self.strength / (self.strength + earlier.attempts + new.attempts)
-        surprise = share * (new.rewards - new.attempts * self._mean_reward(earlier))
+        surprise = share * (new.rewards - new.attempts * self._mean_reward(earlier, 0))
         weight = share * new.attempts * self.strength / (self.strength + earlier.attempts)
-        shift = (surprise.sum() - surprise) / (weight.sum() - weight + 1)
+        prior = self._prior_rewards(new, outcomes)
+        shift = (_of_others(surprise) - prior * _of_others(weight)) / (_of_others(weight) + 1)
         leaning = self.strength / (self.strength + known.attempts)
-        return np.where(graded, self._mean_reward(known) + leaning * shift[group], np.nan)
+        expected = self._mean_reward(known, prior[group]) + leaning * shift[group]
+        return np.where(graded, expected, np.nan)
+
+    def _prior_rewards(self, new: Counts, outcomes: Outcomes) -> np.ndarray:
+        """For each group, the prior's pass rate in the units of the other groups' rewards."""
+        won = np.where(outcomes.success == 1, outcomes.reward, 0)
+        won = np.bincount(outcomes.group_id, won, len(new.attempts))
+        successes, failures = _of_others(new.successes), _of_others(new.attempts - new.successes)
+        failure = _of_others(new.rewards - won) / np.maximum(failures, 1)
+        earlier = 1 + self.reward_gap if self.counts[1].any() else failure
+        success = np.where(successes > 0, _of_others(won) / np.maximum(successes, 1), earlier)
+        return failure + self.mean * (success - failure)
 
     def observe(self, step: int, questions: np.ndarray, outcomes: Outcomes) -> Self:
         """The beliefs after a step's outcomes."""
@@ -126,23 +137,24 @@ class Beliefs:
             step - self.visited[questions[group]],
             outcomes.success[graded],
         )
-        gap = (outcomes.reward - outcomes.success)[graded].mean()
+        won = outcomes.reward[outcomes.success == 1]
         return replace(
             self,
             counts=counts,
             visited=visited,
             fit=fit,
             covariance=covariance,
-            reward_gap=self.reward_gap + max(REWARD_GAP_RATE, 1 / step) * (gap - self.reward_gap),
+            reward_gap=np.full_like(self.reward_gap, won.mean() - 1)
+            if len(won)
+            else self.reward_gap,
         )
 
     def _faded(self, questions: np.ndarray, step: int) -> Counts:
         kept = np.exp(self.fade * (self.visited[questions] - step))
         return Counts(*(self.counts[:, questions] * kept))
 
-    def _mean_reward(self, counts: Counts) -> np.ndarray:
-        prior = (self.mean + self.reward_gap) * self.strength
-        return (prior + counts.rewards) / (self.strength + counts.attempts)
+    def _mean_reward(self, counts: Counts, prior: np.ndarray | float) -> np.ndarray:
+        return (prior * self.strength + counts.rewards) / (self.strength + counts.attempts)
 
     def _refit(
         self, earlier: Counts, siblings: Counts, age: np.ndarray, success: np.ndarray
@@ -166,6 +178,10 @@ class Beliefs:
             np.log([self.slowest_fade[0], FASTEST_FADE]),
         ]
         return np.clip(self.fit + np.clip(move, -2, 2), *np.transpose(limits)), covariance
+
+
+def _of_others(values: np.ndarray) -> np.ndarray:
+    return values.sum() - values
 
 
 def _new_counts(questions: np.ndarray, outcomes: Outcomes) -> tuple[Counts, np.ndarray]:

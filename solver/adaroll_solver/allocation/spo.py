@@ -39,6 +39,7 @@ class SingleStream(Allocator):
         tracker, graded = state["tracker"].copy(), ~np.isnan(outcomes.success)
         asked = tally.questions[outcomes.group_id]
         value = tracker[0, asked] / tracker[:, asked].sum(axis=0)
+        value *= np.abs(outcomes.reward[graded]).max(initial=0) or 1  # SPO's rewards are 0 or 1
         tracker[:, asked[graded]] *= self._discount
         np.add.at(tracker.T, tally.questions, np.column_stack([tally.successes, tally.failures]))
 

@@ -85,7 +85,7 @@ class UntilSolved(Allocator):
         recent, earlier = Recent.of(state), failures_before(outcomes, state["failures"])
         prior = recent.prior
         baselines = _baselines(recent, prior.success_chance(np.zeros(1), earlier))
-        first = outcomes.success[(earlier == 0) & ~np.isnan(outcomes.success)]
+        first = outcomes.success[earlier == 0] == 1  # an ungraded rollout has not passed
         feedback = Feedback(
             baselines,
             metrics={
