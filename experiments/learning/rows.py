@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import string
 from typing import Any
 
@@ -54,6 +55,10 @@ def rambling() -> Rows:
 
 def is_answer(response: str, answer: str) -> bool:
     return response.strip() == answer
+
+
+def starts_with_answer(response: str, answer: str) -> bool:
+    return re.match(rf"{answer}(?!\d)", response) is not None
 
 
 def starts_with_number(response: str, number: str) -> bool:

@@ -93,6 +93,24 @@ STUDIES = {
         seeds=3,
         rates=(1e-4, 2e-4, 4e-4),
     ),
+    "digits-rambling": Study(
+        "smollm2-arithmetic",
+        SMOLLM2
+        | {
+            "Data.source": f"python:{ROWS}:two_digits",
+            "Data.prompt": "To solve this problem, we calculate:\n\n{question}=",
+            "Data.reward": f"{ROWS}:starts_with_answer",
+            "Data.eval_size": 16,
+            "Allocation.batch_size": 4,
+            "Sampling.max_new_tokens": 24,
+            "Optimizer.micro_batch": 8,
+            "Run.steps": 8,
+            "Run.eval_every": 8,
+        },
+        PAIR,
+        seeds=1,
+        rates=dict.fromkeys(PAIR, 2e-4),
+    ),
     "letters": Study(
         "smollm2-arithmetic",
         SMOLLM2
