@@ -30,7 +30,7 @@ class Study(NamedTuple):
     source: str  # a preset or a gin file
     settings: Bindings
     arms: Sequence[str]  # the baseline first
-    seeds: int
+    seeds: int | range
     rates: Sequence[float] | dict[str, float]
     tuning_seeds: int = 1
 
@@ -70,9 +70,9 @@ STUDIES = {
         "tiny",
         TINY,
         ["uniform-8", "uniform-4", "auto", "limit-4", "singles"],
-        seeds=10,
-        rates=(5e-4, 7e-4, 1e-3, 1.4e-3, 2e-3),
-        tuning_seeds=2,
+        seeds=range(10, 20),  # the first ten helped to choose the worth of a success
+        rates=(7e-4, 1e-3, 1.4e-3, 2e-3),
+        tuning_seeds=3,
     ),
     "long": Study("tiny", TINY | {"Run.steps": 800, "Run.eval_every": 50}, PAIR, 3, RATES),
     "endless": Study("tiny", TINY | {"Data.source": f"python:{ROWS}:endless"}, PAIR, 3, RATES),
@@ -122,7 +122,7 @@ STUDIES = {
             "Run.eval_every": 4,
         },
         ["uniform-8", "uniform-4", "auto"],
-        seeds=3,
+        seeds=range(3, 6),  # the first three showed that the default turned too late
         rates=(2e-4, 4e-4, 8e-4),
     ),
 }

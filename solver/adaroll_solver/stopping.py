@@ -7,11 +7,9 @@ A success ends the question, so its state is f, the failures so far. At a price 
 The right price is the one at which opening a new question breaks even: V(0) = λ·prompt_cost.
 
 If every success were worth the same, as under the paper's U3, a new question would nearly always
-be the better bet. Here a success is worth √E[1 − p], which grows with the failures before it. The
-steeper E[1 − p] and E[−log p] keep questions for longer, and raise pass@1 more slowly.
+be the better bet. Here a success is worth E[1 − p]^¾, which grows with the failures before it. A
+lower power gives up sooner and loses pass@8, and a higher one raises pass@1 more slowly.
 """
-
-import math
 
 import numpy as np
 
@@ -27,7 +25,7 @@ def attempts_worth_making(prior: Beta, prompt_cost: float, rollout_cost: float) 
     while True:  # each rule's worth for a token is the next price, until that stops rising
         gain = cost = 0.0  # V = gain − price·cost
         for failed in reversed(range(MOST_ATTEMPTS)):
-            p, worth = chance[failed], math.sqrt(1 - after_success[failed])
+            p, worth = chance[failed], (1 - after_success[failed]) ** 0.75
             gain, cost = p * worth + (1 - p) * gain, rollout_cost + (1 - p) * cost
             if failed and gain <= price * cost:
                 gain, cost, limit = 0.0, 0.0, failed

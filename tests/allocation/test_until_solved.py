@@ -9,6 +9,7 @@ import pytest
 from adaroll_solver import Beta, Outcomes, Tally, TrainingSet
 from adaroll_solver.allocation.auto import Auto
 from adaroll_solver.allocation.recent import Recent, free_entropies
+from adaroll_solver.allocation.uniform import Uniform
 from adaroll_solver.allocation.until_solved import UntilSolved
 from adaroll_solver.stopping import MOST_ATTEMPTS, attempts_worth_making
 from tests.allocation.waves import play
@@ -35,7 +36,7 @@ def test_the_solved_limit_is_the_best_of_all_limits(seed):
         reached, worth, cost = 1, 0, prompt
         for failures in range(limit):
             chance = a / (a + b + failures)
-            worth += reached * chance * np.sqrt((b + failures) / (a + b + failures + 1))
+            worth += reached * chance * ((b + failures) / (a + b + failures + 1)) ** 0.75
             cost += reached * rollout
             reached *= 1 - chance
         return worth / cost
@@ -177,10 +178,15 @@ def test_auto_asks_plain_grpos_questions_while_there_is_no_clear_success(always,
     assert played[-1].feedback.metrics["allocator_reason"] == f"no rollout has {reason} yet"
 
 
-def test_one_short_lucky_guess_does_not_turn_auto():
-    allocator, tries = Auto(batch_size=4, group_size=8), itertools.count()
-    *_, last = steps(allocator, TrainingSet(99), lambda *_: not next(tries), 3, logprobs=[-4.0])
-    assert last.feedback.metrics["allocator_reason"] == "few rollouts have succeeded"
+@pytest.mark.parametrize(("nats", "rule"), [(5.0, UntilSolved), (60.0, Uniform)])
+def test_one_short_success_turns_auto_only_if_the_other_replies_are_short(nats, rule):
+    allocator, questions, tally = Auto(batch_size=4, group_size=8), TrainingSet(99), Tally(99, 1)
+    state = allocator.plan(allocator.init(questions), questions, tally)
+    won = 1.0 * (np.arange(32) == 0)
+    logprobs = np.where(won, -4.0, -nats)[:, None]
+    outcomes = Outcomes(np.arange(32) // 8, won, won, np.ones(32), logprobs)
+    state, _ = allocator.update(state, questions, tally, outcomes)
+    assert type(allocator.in_charge(state)) is rule
 
 
 def test_auto_follows_the_free_entropy_both_ways_and_asks_each_question_once():

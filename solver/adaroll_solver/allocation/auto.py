@@ -12,7 +12,6 @@ from adaroll_solver.allocation.until_solved import UntilSolved, failures_before
 # The free entropies, in nats, below which the run turns to until solved, and above which it turns
 # back. The gap keeps noise from switching it to and fro.
 SHORT_REPLIES, LONG_REPLIES = 6.0, 9.0
-FEWEST_SUCCESSES = 4  # recent ones, before it turns; one short, lucky guess says little
 
 
 class Auto(Allocator):
@@ -63,9 +62,7 @@ class Auto(Allocator):
         else:
             reason = "the reward is pass or fail, and right replies have a low free entropy"
             state, feedback = self._until_solved.update(state, questions, tally, outcomes)
-        recent, was_short = Recent.of(state), state["short"][0]
-        entropy, most = recent.free_entropy, LONG_REPLIES if was_short else SHORT_REPLIES
-        short = entropy is not None and entropy < most and (was_short or _has_successes(state))
+        short = _has_short_replies(state, outcomes)
         return (
             state | _rewards_seen(state, outcomes) | {"short": np.array([short])},
             feedback._replace(metrics={**feedback.metrics, "allocator_reason": reason}),
@@ -79,14 +76,20 @@ class Auto(Allocator):
             (state["graded"][0], "the reward is graded, and not just pass or fail"),
             (not state["seen"][1], "no rollout has succeeded yet"),
             (not state["seen"][0], "no rollout has failed yet"),
-            (not state["short"][0] and not _has_successes(state), "few rollouts have succeeded"),
             (not state["short"][0], "right replies have a high free entropy"),
         )
         return next((reason for holds, reason in reasons if holds), "")
 
 
-def _has_successes(state: State) -> bool:
-    return bool(Recent.of(state).entropy[0] >= FEWEST_SUCCESSES)
+def _has_short_replies(state: State, outcomes: Outcomes) -> bool:
+    count, total = Recent.of(state).entropy
+    if not count or outcomes.logprobs is None:
+        return False
+    if state["short"][0]:
+        return bool(total / count < LONG_REPLIES)
+    # One short, lucky guess says little. So the step's mean reply counts as one more success.
+    usual = -outcomes.logprobs[np.isfinite(outcomes.logprobs)].sum() / len(outcomes.logprobs)
+    return bool((total + usual) / (count + 1) < SHORT_REPLIES)
 
 
 def _rewards_seen(state: State, outcomes: Outcomes) -> State:
