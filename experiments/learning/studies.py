@@ -123,6 +123,6 @@ STUDIES = {
         },
         ["uniform-8", "uniform-4", "auto"],
         seeds=range(3, 6),  # the first three showed that the default turned too late
-        rates=(2e-4, 4e-4, 8e-4),
+        rates=(4e-4, 8e-4, 1.6e-3),
     ),
 }
