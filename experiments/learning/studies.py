@@ -91,7 +91,7 @@ STUDIES = {
         },
         ["uniform-8", "uniform-4", "auto"],
         seeds=3,
-        rates=(1e-4, 2e-4, 4e-4),
+        rates={"uniform-8": 4e-4, "uniform-4": 2e-4, "auto": 2e-4},  # chosen on a tuning seed
     ),
     "digits-rambling": Study(
         "smollm2-arithmetic",
