@@ -169,6 +169,6 @@ STUDIES = {
         },
         ["uniform-8", "uniform-4", "auto"],
         seeds=range(3, 6),  # the first three showed that the default turned too late
-        rates=dict.fromkeys(ARMS, 8e-4),  # chosen on a tuning seed
+        rates={"uniform-8": 8e-4, "uniform-4": 1.6e-3, "auto": 8e-4},  # chosen on a tuning seed
     ),
 }
