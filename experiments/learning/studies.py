@@ -46,6 +46,7 @@ ARMS: dict[str, Bindings] = {
         "Allocation.options": {"round_size": 8},
         "Objective.advantage": "centered",
     },
+    "half-rate": {},  # a second rate for an arm whose tuned one was unstable
     "wide": {"Allocation.group_size": 4},
     "following": {"Allocation.refit_every": 10, "Allocation.history_discount": 0.5},
     "by_rollout": {"Objective.weighting": "rollout"},
@@ -137,7 +138,7 @@ STUDIES = {
         },
         ["uniform-8", "uniform-4", "auto"],
         seeds=3,
-        rates={"uniform-8": 4e-4, "uniform-4": 2e-4, "auto": 2e-4},  # chosen on a tuning seed
+        rates={"uniform-8": 4e-4, "uniform-4": 1e-4, "auto": 2e-4},  # chosen on a tuning seed
     ),
     "digits-rambling": Study(
         "smollm2-arithmetic",
@@ -167,8 +168,13 @@ STUDIES = {
             "Run.steps": 20,
             "Run.eval_every": 4,
         },
-        ["uniform-8", "uniform-4", "auto"],
+        ["uniform-8", "uniform-4", "uniform-4+half-rate", "auto"],
         seeds=range(3, 6),  # the first three showed that the default turned too late
-        rates={"uniform-8": 8e-4, "uniform-4": 1.6e-3, "auto": 8e-4},  # chosen on a tuning seed
+        rates={
+            "uniform-8": 8e-4,
+            "uniform-4": 1.6e-3,
+            "uniform-4+half-rate": 8e-4,
+            "auto": 8e-4,
+        },  # chosen on a tuning seed
     ),
 }
