@@ -117,6 +117,7 @@ class Curriculum:
         self._state, feedback = step.finish(Outcomes(group_id, rewards, rewards, lengths))
         self.steps += 1
         advantages = np.nan_to_num(rewards - np.asarray(feedback.baselines))
+        advantages *= 1 if feedback.weights is None else feedback.weights
         return CurriculumBatch(questions, rewards, advantages, feedback.metrics)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -90,7 +90,9 @@ class Strategy:
     ) -> tuple[np.ndarray, dict[str, float]]:
         """Learns from the step. Returns each rollout's advantage [N], and figures for the log."""
         feedback, advantages = self._update(step, group_id, rewards, replies), rewards.total
-        advantages[np.argsort(group_id, kind="stable")] -= np.asarray(feedback.baselines)
+        order = np.argsort(group_id, kind="stable")
+        advantages[order] -= np.asarray(feedback.baselines)
+        advantages[order] *= 1 if feedback.weights is None else feedback.weights
         if feedback.usual_tokens and self._args.loss_type in LOSSES_BY_OWN_LENGTH:
             advantages *= replies.tokens / feedback.usual_tokens  # cancels the loss's division
         return np.nan_to_num(advantages), _loggable(self._report(feedback, replies))

@@ -104,6 +104,12 @@ class Beliefs:
         expected = self._mean_reward(known, prior[group]) + leaning * shift[group]
         return np.where(graded, expected, np.nan)
 
+    def chances(self, step: int, questions: np.ndarray, outcomes: Outcomes) -> np.ndarray:
+        """[N]: a rollout's chance of success, given all but its own outcome."""
+        earlier, (new, own) = self._faded(questions, step), _new_counts(questions, outcomes)
+        known = Counts(*((np.array(earlier) + new)[:, outcomes.group_id] - own))
+        return (self.mean * self.strength + known.successes) / (self.strength + known.attempts)
+
     def _prior_rewards(self, new: Counts, outcomes: Outcomes) -> np.ndarray:
         """For each group, the prior's pass rate in the units of the other groups' rewards."""
         won = np.where(outcomes.success == 1, outcomes.reward, 0)

@@ -17,6 +17,7 @@ LONGEST_HALF_LIFE = 2.0  # of a question's counts, in epochs
 LEAST_RATE = 0.1  # a share of the mean rate, which every question gets on top of its own
 SOLVED = 0.8  # the pass rate above which a question counts as solved; below 1 − this, as hopeless
 MOST_HALVINGS = 10  # how often a question's rate can halve after visits that gave no grade
+LEAST_CHANCE = 1 / 16  # that an advantage is divided by
 LENGTH_RATE = 0.2  # how fast the expected length of a rollout follows the steps' means
 
 
@@ -83,6 +84,10 @@ class CurriculumAllocator(Allocator):
     ) -> tuple[State, Feedback]:
         beliefs = beliefs_of(state)
         baselines = beliefs.baselines(tally.step, tally.questions, outcomes)
+        weights = None
+        if self.focus <= 1:  # or else the model sharpens on what it half knows, and can collapse
+            chances = beliefs.chances(tally.step, tally.questions, outcomes)
+            weights = max(beliefs.mean, LEAST_CHANCE) / np.maximum(chances, LEAST_CHANCE)
         beliefs = beliefs.observe(tally.step, tally.questions, outcomes)
         length, rate = state["rollout_tokens"], max(LENGTH_RATE, 1 / tally.step)
         length = length + rate * (outcomes.tokens.mean() - length)
@@ -91,7 +96,7 @@ class CurriculumAllocator(Allocator):
         ungraded, asked = state["ungraded"].copy(), tally.questions
         ungraded[asked] = unheard * np.minimum(ungraded[asked] + 1, MOST_HALVINGS)
         changed = vars(beliefs) | {"rollout_tokens": length, "ungraded": ungraded}
-        return state | changed, Feedback(baselines, None, metrics)
+        return state | changed, Feedback(baselines, weights, metrics)
 
 
 def beliefs_of(state: State) -> Beliefs:
