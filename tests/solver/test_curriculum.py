@@ -25,7 +25,7 @@ def asked(batches):
 def test_the_expected_gradient_is_the_true_one_weighted_by_each_questions_share(prompt_tokens):
     """With a logit for each question's pass rate p, ∇ log π = reward − p and ∇p = p(1 − p)."""
     rates, rng = np.array([0.1, 0.4, 0.5, 0.7, 0.95, 0.2, 0.3, 0.6]), np.random.default_rng(0)
-    curriculum = Curriculum(8, 6, prompt_tokens=prompt_tokens, rollout_tokens=10)
+    curriculum = Curriculum(8, 6, focus=2, prompt_tokens=prompt_tokens, rollout_tokens=10)
     sizes = set()
     for _ in range(4):  # from beliefs that are wrong in different ways
         expected = np.zeros(8)
@@ -41,6 +41,25 @@ def test_the_expected_gradient_is_the_true_one_weighted_by_each_questions_share(
         sizes |= set(counts)
         curriculum.step(lambda x: rng.random(len(x)) < rates[x])
     assert (max(sizes) > 2) == bool(prompt_tokens)
+
+
+def test_under_the_default_focus_a_success_weighs_more_on_a_hard_question():
+    rates, rng = np.array([0.05, 0.9] * 3), np.random.default_rng(0)
+    curriculum = Curriculum(6, 6)
+    for _ in range(20):
+        curriculum.step(lambda x: rng.random(len(x)) < rates[x])
+
+    def advantages(rewards):
+        return copy.deepcopy(curriculum).step(lambda _: rewards)
+
+    weights = []
+    for others in rng.integers(2, size=(2, 6)):
+        for own in range(6):
+            won, lost = (advantages(np.where(np.arange(6) == own, x, others)) for x in (1, 0))
+            weights.append((rates[won.questions[own]], (won.advantages - lost.advantages)[own]))
+    rate, weight = np.array(weights).T
+    assert weight.min() > 0
+    assert weight[rate < 0.5].mean() > 2 * weight[rate > 0.5].mean()
 
 
 def test_no_question_starves():

@@ -131,6 +131,7 @@ def test_the_curriculums_baseline_follows_the_weighted_reward_and_its_beliefs_th
         [ten, right],
         config,
         success="right",
+        strategy_kwargs={"focus": 2},  # which leaves the advantages unweighted
         peft_config=peft.LoraConfig(**LORA),
     )
     assert min(logged(trainer, "reward")) >= 5
