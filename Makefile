@@ -7,10 +7,11 @@ SITE ?= site
 BIN := $(VENV)/bin
 # On the CPU, and with no call to a cloud metadata address.
 ON_CPU := JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1
+COMPILERS := PYTHONPATH="$(abspath $(VENV))/tpu-compiler:$(abspath $(VENV))/gpu-compiler"
 # Most of the tests' time is compilation, which uses one core.
 PARALLEL ?= -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: quickstart install install-dev test test-quick lint docs format
+.PHONY: quickstart install install-dev test test-quick test-gpu-programs lint docs format
 
 quickstart: install
 	@mkdir -p runs
@@ -20,8 +21,11 @@ install: $(VENV)/.installed
 
 install-dev: $(VENV)/.installed-dev
 
-test: $(VENV)/.installed-dev $(VENV)/tpu-compiler
-	$(ON_CPU) PYTHONPATH="$(abspath $(VENV))/tpu-compiler" $(BIN)/python -m pytest $(PARALLEL)
+test: $(VENV)/.installed-dev $(VENV)/tpu-compiler $(VENV)/gpu-compiler
+	$(ON_CPU) $(COMPILERS) $(BIN)/python -m pytest $(PARALLEL)
+
+test-gpu-programs: $(VENV)/.installed-dev $(VENV)/gpu-compiler
+	$(ON_CPU) $(COMPILERS) $(BIN)/python -m pytest tests/devices/test_absent_gpu.py
 
 test-quick: $(VENV)/.installed-dev
 	$(ON_CPU) $(BIN)/python -m pytest $(PARALLEL) -m "not slow"
@@ -57,3 +61,10 @@ $(VENV)/tpu-compiler: | $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet --no-deps --target $@ \
 		"$$(sed -n '/^Requires-Dist: libtpu/{s/^[^ ]* //;s/;.*//;p;q;}' $(VENV)/lib/*/site-packages/jax-*/METADATA)" \
 		|| echo "libtpu could not be installed, so nothing will be compiled for a TPU" >&2
+
+# Likewise for a GPU. Compiling needs none of CUDA's libraries, which are several gigabytes.
+$(VENV)/gpu-compiler: | $(VENV)/.installed-dev
+	version=$$(sed -n 's/^Version: //p' $(VENV)/lib/*/site-packages/jaxlib-*/METADATA); \
+	$(BIN)/pip install --quiet --no-deps --target $@ nvidia-cuda-nvcc-cu12 \
+		"jax-cuda12-plugin==$$version" "jax-cuda12-pjrt==$$version" \
+		|| echo "JAX's CUDA plugin could not be installed, so nothing will be compiled for a GPU" >&2

@@ -39,9 +39,9 @@ def _trace_each_program_once():
 
     earlier = {}
 
-    def sharing(network, distribution, objective, optimizer, *, transformation, reuse):
+    def sharing(network, distribution, objective, optimizer, *, transformation, **options):
         given = (network, distribution, objective, optimizer)
-        update = Update(*given, transformation=transformation, reuse=reuse)
+        update = Update(*given, transformation=transformation, **options)
         first = earlier.setdefault((network, objective.kl, optimizer, transformation), update)
         update.init, update.apply, update._rates = first.init, first.apply, first._rates
         return update

@@ -28,11 +28,11 @@ def test_random_weights_give_answers_of_the_lengths_asked_for():
 def test_bench_reports_shares_of_the_rates_that_it_measures(monkeypatch):
     monkeypatch.setattr("adaroll_jax.devices.benchmark.matmul_rate", lambda _: 1e12)
     monkeypatch.setattr("adaroll_jax.devices.benchmark.memory_rate", lambda: 1e10)
-    step = {"tokens": 600, "occupancy": 1, "prefill": 1, "decode": 2, "update": 3}
+    step = {"tokens": 600, "occupancy": 1, "prefill": 1, "decode": 2, "update": 3, "compile": 0}
     steps = [step | {"update_operations": n * 3e11, "decode_bytes": 5e9} for n in (9, 1, 4, 2)]
     monkeypatch.setattr("adaroll_jax.devices.benchmark.random_steps", lambda *_, **__: steps)
     status, output, _ = adaroll("bench")
-    figures = [" ".join(line.split()[-4:]) for line in output.splitlines()[1:]]
+    figures = [" ".join(line.split()[-4:]) for line in output.splitlines()[1:5]]
     assert (status, figures) == (
         0,
         ["100 (100 to 100)", "300 (300 to 300)", "20% (10% to 40%)", "25% (25% to 25%)"],

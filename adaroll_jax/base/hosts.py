@@ -3,8 +3,10 @@
 With one process, none of these touches a device.
 """
 
+import contextlib
+import contextvars
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -15,6 +17,7 @@ from numpy.typing import ArrayLike
 from adaroll_jax.base.errors import InputError
 
 T = TypeVar("T")
+_MESSENGERS = contextvars.ContextVar[Sequence[jax.Device]]("messengers", default=())
 
 
 def is_leader() -> bool:
@@ -26,7 +29,27 @@ def gather(own: ArrayLike) -> np.ndarray:
     """[processes, ...], from 32-bit values of the same shape on each."""
     if jax.process_count() == 1:
         return np.asarray(own)[None]
-    return np.asarray(multihost_utils.process_allgather(np.asarray(own)))
+    if not (devices := _MESSENGERS.get()):
+        return np.asarray(multihost_utils.process_allgather(np.asarray(own)))
+    mesh = jax.sharding.Mesh(devices, "process")
+    divided, whole = (jax.NamedSharding(mesh, x) for x in (jax.P("process"), jax.P()))
+    each = jax.make_array_from_process_local_data(divided, np.asarray(own)[None])
+    return np.asarray(jax.jit(_same, out_shardings=whole)(each).addressable_data(0))
+
+
+@contextlib.contextmanager
+def talking_through(devices: Sequence[jax.Device]) -> Iterator[None]:
+    """Sends messages over one of `devices` on each process, since the others are busy."""
+    one_each = {device.process_index: device for device in devices}
+    earlier = _MESSENGERS.set([one_each[process] for process in sorted(one_each)])
+    try:
+        yield
+    finally:
+        _MESSENGERS.reset(earlier)
+
+
+def _same(x: jax.Array) -> jax.Array:
+    return x
 
 
 def gather_json(own: T) -> list[T]:

@@ -11,7 +11,7 @@ SIZES = {
     "questions": ("of 8 rollouts each", 4, 32),
     "new_tokens": ("the longest rollout", 64, 1024),
     "slots": ("as Sampling.slots", 32, 64),
-    "micro_batch": ("as Optimizer.micro_batch", 4, 4),
+    "micro_batch": ("as Optimizer.micro_batch", 4, None),
     "rounds": ("steps to time, after one that compiles", 3, 3),
 }
 
@@ -23,7 +23,9 @@ def register(commands: Any) -> None:
     add("--model", metavar="NAME", help="whose shapes, such as qwen3-0.6b (default: by the memory)")
     add("--layers", metavar="N", type=int, help="in place of the model's own number")
     for name, (meaning, on_cpu, elsewhere) in SIZES.items():
-        default = f"{on_cpu} on a CPU, or else {elsewhere}" if on_cpu != elsewhere else on_cpu
+        default = (
+            f"{on_cpu} on a CPU, or else {elsewhere or 'auto'}" if on_cpu != elsewhere else on_cpu
+        )
         add(f"--{name.replace('_', '-')}", metavar="N", type=int, help=f"{meaning} ({default})")
     add("--attention", default="auto", help="as Model.attention")
     add("--json", action="store_true", help="print one JSON object")
@@ -31,18 +33,22 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import jax
-
     from adaroll_jax.devices.benchmark import benchmark
 
-    on_cpu, given = jax.default_backend() == "cpu", vars(arguments)
     options.require_at_least(arguments, **dict.fromkeys([*SIZES, "layers"], 1))
-    sizes = {x: given[x] or (few if on_cpu else many) for x, (_, few, many) in SIZES.items()}
+    sizes = {name: getattr(arguments, name) or usual for name, usual in usual_sizes().items()}
     found = benchmark(arguments.model, arguments.layers, arguments.attention, **sizes)
-    print(json.dumps(found) if arguments.json else _as_text(found))
+    print(json.dumps(found) if arguments.json else as_text(found))
 
 
-def _as_text(found: dict[str, Any]) -> str:
+def usual_sizes() -> dict[str, Any]:
+    import jax
+
+    on_cpu = jax.default_backend() == "cpu"
+    return {name: few if on_cpu else many for name, (_, few, many) in SIZES.items()}
+
+
+def as_text(found: dict[str, Any]) -> str:
     def line(label: str, figure: str, form: str) -> str:
         middle, least, most = (format(x, form) for x in found[figure])
         return f"  {label:<48}{middle} ({least} to {most})"
@@ -55,5 +61,6 @@ def _as_text(found: dict[str, Any]) -> str:
             line("tokens a second in decoding", "decode_tokens_per_second", ",.0f"),
             line(f"the update's share of {gflops} GFLOP/s", "update_share", ".0%"),
             line(f"decoding's share of {gigabytes} GB/s", "decode_share", ".0%"),
+            line("seconds of compiling, which those include", "compile_seconds", ".1f"),
         ]
     )

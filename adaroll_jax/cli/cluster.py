@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from adaroll_jax.base.errors import InputError, first_line
+from adaroll_jax.base.machine import own_gpus
 from adaroll_jax.base.paths import any_path
 
 # A process that is silent for so long is dead, and the rest exit. A slow one is never silent.
@@ -98,6 +99,7 @@ def _checked_flags(arguments: argparse.Namespace) -> dict[str, Any]:
         "coordinator_bind_address": address,  # JAX would listen on every interface
         "num_processes": count,
         "process_id": index,
+        "local_device_ids": own_gpus(),
         "cluster_detection_method": "deactivate",
     }
 

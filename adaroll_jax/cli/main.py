@@ -8,11 +8,12 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
+from adaroll_jax.base import machine
 from adaroll_jax.base.errors import InputError, printable
 from adaroll_jax.cli import (
     bench,
+    check,
     compare,
     data,
     difficulty,
@@ -25,10 +26,10 @@ from adaroll_jax.cli import (
     solve,
     train,
 )
-from adaroll_jax.devices.targets import GPU_SHARE
 
 COMMANDS = [
     train,
+    check,
     plan,
     bench,
     compare,
@@ -56,29 +57,6 @@ def _is_news(record: logging.LogRecord) -> bool:
     return record.levelno != logging.ERROR
 
 
-def cache_in(folder: str) -> dict[str, str]:
-    """JAX's variables. By itself it keeps only programs that took a second, and many take less."""
-    return {
-        "JAX_COMPILATION_CACHE_DIR": folder,
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
-    }
-
-
-def _keep_compiled_programs() -> None:
-    """JAX reads this as it is imported. A user's own value, empty for no cache, comes first."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    with contextlib.suppress(OSError):  # a read-only home only costs time
-        if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-            (folder := home / "adaroll" / "compiled").mkdir(mode=0o700, parents=True, exist_ok=True)
-            os.environ.update(cache_in(str(folder)) | os.environ)
-
-
-def _use_most_of_a_gpu() -> None:
-    """By itself JAX takes only 75% of the memory. A user's own share comes first."""
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="adaroll", description="GRPO with rollouts allocated by a Bayes-adaptive MDP."
@@ -95,8 +73,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(warnings)
     logger.propagate = False  # a dependency's handler on the root logger would repeat them
     logging.getLogger("absl").addFilter(_is_news)
-    _keep_compiled_programs()
-    _use_most_of_a_gpu()
+    if folder := machine.cache_folder():
+        os.environ.update(machine.cache_in(folder) | os.environ)
+    machine.use_most_of_a_gpu()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path need not be text
     try:

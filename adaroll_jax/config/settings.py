@@ -15,6 +15,7 @@ class Run(Settings):
     steps: NonNegativeInt = 100
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     rollouts: NonNegativeInt = 0  # also ends once this many have been generated; 0: no such limit
+    lag: Annotated[int, Field(ge=0, le=1)] = 0  # 1: sample each step while learning the one before
     max_failed_steps: PositiveInt = 10  # in a row, with no grade or no finite gradient
     checkpoint_every: NonNegativeInt = 50  # the last step is always saved; 0: only that one
     keep_checkpoints: PositiveInt = 2

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adaroll_jax.base.errors import check_name
-from adaroll_jax.base.timing import Stopwatch
+from adaroll_jax.base.timing import CompileTimer, Stopwatch
 from adaroll_jax.grpo.experience import Experience
 from adaroll_jax.grpo.settings import Objective, Optimizer
 from adaroll_jax.grpo.update import Update
@@ -49,7 +49,7 @@ def benchmark(
     questions: int,
     new_tokens: int,
     slots: int,
-    micro_batch: int,
+    micro_batch: int | None,
     rounds: int,
 ) -> dict[str, Any]:
     """A figure that was timed is [median, least, most] over the rounds."""
@@ -77,6 +77,7 @@ def benchmark(
         "occupancy": steps[0]["occupancy"],
         "matmul_rate": matmul,
         "memory_rate": memory,
+        "compile_seconds": spread(lambda x: x["compile"]),
         "tokens_per_second": spread(
             lambda x: x["tokens"] / (x["prefill"] + x["decode"] + x["update"])
         ),
@@ -93,9 +94,13 @@ def uneven_lengths(median: float, most: int) -> np.ndarray:
 
 
 def random_steps(
-    network: Network, sampling: Sampling, lengths: np.ndarray, questions: int, micro_batch: int
+    network: Network,
+    sampling: Sampling,
+    lengths: np.ndarray,
+    questions: int,
+    micro_batch: int | None,
 ) -> Iterator[dict[str, Any]]:
-    """Every step has the same prompts and lengths of answer, so only the first compiles."""
+    """Each step has new prompts and lengths of answer, as in a run, so a later one may compile."""
     shape, rng, key = network.shape, np.random.default_rng(0), jax.random.key(0)
     distribution = TokenDistribution(shape.vocab_size)
     engine = SlotEngine(Programs(network, distribution, (-1,), sampling))
@@ -103,19 +108,19 @@ def random_steps(
     learner = update.init(network.random_params(0))
     layers, logits = shape.weights_multiplied
     replicas = network.decoding_mesh.shape["data"]
-    sizes = rng.choice(uneven_lengths(90, 512), questions)
-    ids = [rng.integers(shape.vocab_size, size=int(size)).tolist() for size in sizes]
-    prompts, limits = PromptSet(ids, 512), rng.choice(lengths, (questions, GROUP_SIZE))
-
     while True:
+        sizes = rng.choice(uneven_lengths(90, 512), questions)
+        ids = [rng.integers(shape.vocab_size, size=int(size)).tolist() for size in sizes]
+        prompts, limits = PromptSet(ids, 512), rng.choice(lengths, (questions, GROUP_SIZE))
         tally, timed = Tally(questions), Stopwatch()
         tally.open(np.arange(questions), GROUP_SIZE)
         request = Request(learner.weights, prompts, key, tally, questions, limits.item)
-        rollouts = schedule(engine, request, lambda tally, count: tally.fill(GROUP_SIZE, count))
+        with CompileTimer() as compiling:
+            rollouts = schedule(engine, request, lambda tally, n: tally.fill(GROUP_SIZE, n))
         rows = (rollouts.group_id, rollouts.tokens, rollouts.mask, rollouts.logprobs)
         padded, advantages = prompts.padded(tally.questions, questions), rollouts.number % 2 - 0.5
         experience = Experience(padded, *rows, advantages, np.ones_like(advantages))
-        with timed("update"):
+        with timed("update"), compiling:
             learner, _ = update.learn(learner, experience)
 
         tokens, length = int(rollouts.length.sum()), rollouts.length
@@ -127,6 +132,7 @@ def random_steps(
         yield {
             **rollouts.seconds,
             **timed.seconds,
+            "compile": compiling.seconds,
             "tokens": tokens,
             "occupancy": tokens / rollouts.slot_steps,
             "decode_bytes": read * network.dtype.itemsize,

@@ -20,7 +20,7 @@ from adaroll_jax.config.config import Config
 from adaroll_jax.devices.largest_step import LargestStep
 from adaroll_jax.devices.targets import GpuNode, Target, find_target
 from adaroll_jax.model.base_model import shapes_of
-from adaroll_jax.model.mesh import make_mesh
+from adaroll_jax.model.mesh import make_mesh, sampling_mesh
 from adaroll_jax.model.network import Network
 
 
@@ -65,8 +65,16 @@ def _for_its_compiler(target: Target) -> dict[str, str]:
     }
 
 
-def _absent_devices(target: Target) -> list[jax.Device]:
+def _vouch_for_cudnn() -> None:
+    """JAX asks a GPU of this machine whether cuDNN can run. We have asked the absent one."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    vars(cudnn).update(check_cudnn_version=lambda: 90800, check_compute_capability=lambda _: True)
+
+
+def absent_devices(target: Target) -> list[jax.Device]:
     if isinstance(target, GpuNode):
+        _vouch_for_cudnn()
         return topologies.get_topology_desc(
             target.name, "cuda", target_config=target.description, topology=f"1x1x{target.chips}"
         ).devices
@@ -80,18 +88,21 @@ def _absent_devices(target: Target) -> list[jax.Device]:
 
 
 def _compile_for(config: Config, target: Target) -> dict[str, Any]:
-    mesh = make_mesh(config.mesh, _absent_devices(target))
+    devices, shape = absent_devices(target), shapes_of(config.model.source)
     check_objective(config.objective)
-    network = Network(shapes_of(config.model.source), config.model, mesh, memory=target.memory)
-    step = LargestStep(config, network)
+    network, sampling = (
+        Network(shape, config.model, mesh, target.memory, stored_in_bfloat16=True)
+        for mesh in (make_mesh(config.mesh, devices), sampling_mesh(config.mesh, devices))
+    )
+    step = LargestStep(config, network, sampling if config.mesh.sampling else None)
     for phase in step.phases():
         print(f"Compiling {phase} for {target.name}", file=sys.stderr, flush=True)
     peak = max(step.peaks.values())
     return {
         "topology": target.name,
         "chips": target.chips,
-        "mesh": dict(mesh.shape),
-        "decode_tensor": network.decoding_mesh.shape["tensor"],
+        "mesh": dict(network.mesh.shape),
+        "decode_tensor": sampling.decoding_mesh.shape["tensor"],
         "state_bytes": step.state_bytes,
         **{f"{phase}_bytes": size for phase, size in step.peaks.items()},
         "peak_bytes": peak,

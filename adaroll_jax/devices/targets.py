@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from adaroll_jax.base.errors import check_name
+from adaroll_jax.base.machine import GPU_SHARE
 
 GIB = 2**30
-GPU_SHARE = 0.9  # of a GPU's memory, which the commands let JAX take
 _FLAT = ["1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16"]
 _CUBIC = ["2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8"]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from adaroll_jax.grpo import loss
 from adaroll_jax.grpo.experience import Experience
-from adaroll_jax.grpo.packing import plan_bundles, row_widths
+from adaroll_jax.grpo.packing import plan_bundles, row_widths, rows_that_fit
 from adaroll_jax.grpo.settings import Objective
 from adaroll_jax.model import lora
 from adaroll_jax.model.network import Network, Params
@@ -19,24 +19,30 @@ from adaroll_jax.sampling.distribution import TokenDistribution
 
 
 class Gradient:
-    """Called with weights and an `Experience`."""
+    """Called with weights and an `Experience`, which `is_stale` if earlier weights sampled it."""
 
     def __init__(
         self,
         network: Network,
         distribution: TokenDistribution,
         objective: Objective,
-        micro_batch: int,
+        micro_batch: int | None,
         jit: Callable[..., Any] = jax.jit,
+        is_stale: bool = False,
     ) -> None:
         self._objective, self._micro_batch = objective, micro_batch
+        self._network, self._own_anchor = network, is_stale or objective.rule().exact_ratio
         jit = partial(jit, compiler_options=network.compiler_options)
         self._devices = row_devices(network.mesh)
         everywhere = sharding(network.mesh, (), ())
         gradient = lora.split(network.param_shardings)[0]
         layout = loss.Totals._make([everywhere, gradient, everywhere, everywhere])
         add = partial(
-            loss.add_bundle, network=network, distribution=distribution, objective=objective
+            loss.add_bundle,
+            network=network,
+            distribution=distribution,
+            objective=objective,
+            is_stale=is_stale,
         )
         self.weigh = jit(partial(loss.weigh, objective=objective), out_shardings=everywhere)
         self.no_totals = jit(partial(loss.no_totals, objective=objective), out_shardings=layout)
@@ -58,7 +64,7 @@ class Gradient:
         """The metrics (`loss` among them), the gradient, and the `anchor` for a further pass.
 
         The ratio divides by `anchor`, which is at first the sampler's log-probabilities.
-        `first` says that `params` are still those that sampled.
+        `first` says that `params` have not yet learnt from this experience.
         """
         anchor = experience.logprobs if anchor is None else anchor
         weighted = jax.device_get(self.weigh(experience, anchor))
@@ -66,7 +72,8 @@ class Gradient:
         if self._objective.skips_rollouts:
             lengths[weighted.advantage == 0] = 0
         group_id, start = np.asarray(experience.group_id), experience.prompts.shared
-        widths = row_widths(group_id, lengths, weighted.mask.shape[1])
+        coarse = not self._network.on_cpu
+        widths = row_widths(group_id, lengths, weighted.mask.shape[1], coarse)
         shared = loss.Shared()
         if len(start) and lengths.any():
             shared = self.compute_shared(params, reference, frozen, start)
@@ -74,13 +81,15 @@ class Gradient:
         totals = self.no_totals(params, weighted, shared)
         for width in np.unique(widths[lengths > 0]).tolist():
             rollouts = weighted.narrowed(width)
+            micro_batch = self._micro_batch or rows_that_fit(self._network, width)
             for bundle in plan_bundles(
                 experience.prompts,
                 group_id,
                 lengths * (widths == width),
                 width=width,
-                micro_batch=min(self._micro_batch, len(lengths)),
+                micro_batch=min(micro_batch, len(lengths)),
                 devices=self._devices,
+                coarse=coarse,
             ):
                 models = (params, reference, frozen, shared)
                 totals = self.add_bundle(totals, *models, rollouts, bundle, first)
@@ -90,6 +99,6 @@ class Gradient:
         trained = int(weighted.mask[lengths > 0].sum())
         metrics["logprob_gap"] /= trained or np.nan
         metrics["clipped_tokens"] /= trained or 1
-        if first and self._objective.rule().exact_ratio:
+        if first and self._own_anchor:
             anchor = np.array(totals.logprobs)
         return metrics | {"trained_tokens": trained}, totals.gradient, anchor

@@ -10,7 +10,7 @@ import numpy as np
 
 from adaroll_jax.grpo.experience import Experience
 from adaroll_jax.grpo.logprobs import packed_logprobs
-from adaroll_jax.grpo.objective import k3_divergence
+from adaroll_jax.grpo.objective import k3_divergence, truncated_importance
 from adaroll_jax.grpo.packing import Bundle
 from adaroll_jax.grpo.settings import Objective
 from adaroll_jax.model.attention import KeyValues
@@ -28,6 +28,7 @@ class Weighted(NamedTuple):
     tokens: chex.Array  # [N, T]
     mask: chex.Array  # [N, T]
     anchor: chex.Array  # [N, T], the log-probabilities that the clipped ratio divides by
+    sampled: chex.Array  # [N, T], those at which the tokens were drawn
     weight: chex.Array  # [N, T]
     advantage: chex.Array  # [N]
 
@@ -37,13 +38,15 @@ class Weighted(NamedTuple):
 
 def weigh(experience: Experience, anchor: chex.Array, objective: Objective) -> Weighted:
     """Gives each token its weight in the loss, which takes the whole batch to know."""
-    _, group_id, tokens, mask, _, advantages, weights, _ = jax.tree.map(jnp.asarray, experience)
+    _, group_id, tokens, mask, sampled, advantages, weights, _ = jax.tree.map(
+        jnp.asarray, experience
+    )
     chex.assert_rank(tokens, 2)
     chex.assert_equal_shape([tokens, mask, anchor])
     chex.assert_shape([group_id, advantages, weights], tokens.shape[:1])
     mask &= weights[:, None] > 0
     weight = objective.rule().average(mask, weights)
-    return Weighted(jnp.where(extent(mask), tokens, 0), mask, anchor, weight, advantages)
+    return Weighted(jnp.where(extent(mask), tokens, 0), mask, anchor, sampled, weight, advantages)
 
 
 def extent(mask: chex.Array) -> chex.Array:
@@ -101,10 +104,11 @@ def add_bundle(
     network: Network,
     distribution: TokenDistribution,
     objective: Objective,
+    is_stale: bool = False,
 ) -> Totals:
     """`totals` with the bundle's share added. `reference` is needed only with KL.
 
-    `first` says that `params` are still those that sampled.
+    `first` says that `params` have not yet learnt from this batch.
     With LoRA, `params` and `reference` are the adapters, and `frozen` is the base model.
     Prompts go forwards once and backwards once. In between, the micro-batches add up the gradient
     for the weights and for the prompts' keys and values.
@@ -130,12 +134,14 @@ def add_bundle(
         logprobs, accumulator = score(join(params, frozen), prefixes, *rows, params["layers"])
         logprobs = logprobs.reshape(mask.shape)
         rule, old = objective.rule(), rollouts.anchor
-        if rule.exact_ratio:
+        if rule.exact_ratio or is_stale:
             old = jnp.where(first, jax.lax.stop_gradient(logprobs), old)
         advantage = jnp.where(mask[:, 0], rollouts.advantage, 0)
         losses = rule.token_losses(logprobs, old, advantage, mask)
+        if is_stale:
+            losses *= truncated_importance(old, rollouts.sampled, mask)
         clipped = rule.clipped(*jax.lax.stop_gradient((logprobs, old)), advantage, mask)
-        gap = jnp.where(mask, jnp.abs(logprobs - rollouts.anchor), 0)
+        gap = jnp.where(mask, jnp.abs(logprobs - rollouts.sampled), 0)
         metrics = {"loss": (rollouts.weight * losses).sum(), "logprob_gap": gap.sum()}
         metrics["clipped_tokens"] = clipped.sum()
         if objective.kl:

@@ -17,6 +17,7 @@ from adaroll_solver.advantage import Groups
 
 # Log-ratios are clamped to this before `exp`, which overflows float32 at 88.
 MAX_LOG_RATIO = 20.0
+MAX_IMPORTANCE = 2.0
 
 
 def clipped_surrogate(
@@ -53,6 +54,11 @@ def k3_divergence(logprobs: jax.Array, reference: jax.Array, mask: jax.Array) ->
     """The estimate exp(d) − d − 1 of KL(policy ‖ reference), d = log(reference / policy)."""
     difference = jnp.clip(_masked(reference - logprobs, mask), -MAX_LOG_RATIO, MAX_LOG_RATIO)
     return jnp.expm1(difference) - difference
+
+
+def truncated_importance(anchor: jax.Array, sampled: jax.Array, mask: jax.Array) -> jax.Array:
+    """min(anchor / sampler, 2) for each token: the weight of one that earlier weights drew."""
+    return jnp.exp(jnp.minimum(_masked(anchor - sampled, mask), math.log(MAX_IMPORTANCE)))
 
 
 def mean_over_rollouts(mask: jax.Array, weight: jax.Array) -> jax.Array:

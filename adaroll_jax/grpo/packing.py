@@ -11,10 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from adaroll_jax.model.network import Network
+from adaroll_jax.model.sharding import row_devices
 from adaroll_jax.sampling.prompts import Prompts, bucket, prompts_at_once
 
 MOST_IN_A_ROW = 4
 FEW_TOKENS = 256
+ROWS_ON_A_CPU = 8
+# On an accelerator. So many tokens' arithmetic outweighs gathering the weights for them.
+MOST_TOKENS, ACTIVATIONS_SHARE = 8192, 0.1
 
 
 class Bundle(NamedTuple):
@@ -26,18 +31,35 @@ class Bundle(NamedTuple):
     members: np.ndarray  # [M, R, MOST_IN_A_ROW], its rollouts, and then −1
 
 
-def row_widths(group_id: np.ndarray, lengths: np.ndarray, limit: int) -> np.ndarray:
+def row_widths(
+    group_id: np.ndarray, lengths: np.ndarray, limit: int, coarse: bool = False
+) -> np.ndarray:
     """[N], the width of each rollout's row: a bucket that holds the longest of them all.
 
     A group that would leave half or more of its one row empty, as single rollouts often do, gets
     a row of about a half or a quarter of that.
     """
+    if coarse:  # one width, which seldom changes
+        return np.full(len(lengths), bucket(int(lengths.max()), limit, per_doubling=1))
     widest = bucket(int(lengths.max()), limit, per_doubling=2)
     needed, widths = np.bincount(group_id, lengths)[group_id], np.full(len(lengths), widest)
     for part in (2, 4):
         if 2 * (narrower := bucket(widest // part, widest, per_doubling=2)) <= widest:
             widths[needed <= narrower] = narrower
     return widths
+
+
+def rows_that_fit(network: Network, width: int) -> int:
+    """The default micro-batch: as many rows on each device as a share of its memory holds."""
+    if network.on_cpu or not network.memory:
+        return ROWS_ON_A_CPU
+    shape = network.shape
+    # A token's numbers: one layer's with their gradients, its scores, and what each layer keeps.
+    inner = 4 * shape.hidden_size + 3 * shape.mlp_size
+    kept = shape.hidden_size if network.remat else inner
+    numbers = 3 * inner + 12 * shape.heads * width + shape.layers * kept
+    tokens = min(ACTIVATIONS_SHARE * network.memory / numbers / network.dtype.itemsize, MOST_TOKENS)
+    return 2 ** int(math.log2(max(tokens / width, 1))) * row_devices(network.mesh)
 
 
 def pack_rows(rollouts: list[int], lengths: list[int], width: int) -> list[list[int]]:
@@ -62,6 +84,7 @@ def plan_bundles(
     width: int,
     micro_batch: int,
     devices: int,
+    coarse: bool = False,
 ) -> Iterator[Bundle]:
     """Rollouts of length 0 are left out, and so are prompts that have no other."""
     groups: dict[int, list[int]] = {}
@@ -70,12 +93,12 @@ def plan_bundles(
     sizes = lengths.tolist()
     rows = {question: pack_rows(members, sizes, width) for question, members in groups.items()}
     waiting = sorted(rows, key=lambda question: -prompts.prefix_length[question])
-    tokens = micro_batch * width
+    tokens, longest = micro_batch * width, prompts.prefix.shape[1] if coarse else prompts.width()
     # Single rollouts would leave a micro-batch half empty, and a few more prompts cost no memory.
-    filling = micro_batch * len(rows) / max(sum(map(len, rows.values())), 1) * prompts.width()
-    while 1.5 * tokens < filling and tokens < FEW_TOKENS:
+    filling = micro_batch * len(rows) / max(sum(map(len, rows.values())), 1) * longest
+    while 1.5 * tokens < filling and tokens < FEW_TOKENS and not coarse:
         tokens *= 2
-    size = prompts_at_once(len(prompts.last_token), prompts.width(), tokens, devices)
+    size = prompts_at_once(len(prompts.last_token), longest, tokens, devices)
     micro_batch = math.ceil(micro_batch / devices) * devices
     # With room for one alone, XLA would hoist its pass out of the loop, to race with the prompts'.
     capacity = max(math.ceil(len(lengths) / micro_batch), min(devices, 2)) * micro_batch
@@ -92,7 +115,7 @@ def plan_bundles(
         for at, (index, row) in enumerate(placed):
             prompt[at], members[at, : len(row)] = index, row
         yield Bundle(
-            prompts.take(np.array(taken), size),
+            prompts.take(np.array(taken), size, coarse),
             np.array(math.ceil(len(placed) / micro_batch), np.int32),
             prompt.reshape(-1, micro_batch),
             members.reshape(-1, micro_batch, MOST_IN_A_ROW),

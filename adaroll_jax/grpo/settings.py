@@ -76,7 +76,8 @@ class Optimizer(Settings):
     epsilon: PositiveFloat | None = None
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat = 1.0
-    micro_batch: PositiveInt = 8  # rows in one backward pass; changes memory, not the gradient
+    # Rows in one backward pass; changes memory, not the gradient. None: what suits the devices.
+    micro_batch: PositiveInt | None = None
     minibatches: PositiveInt = 1  # parts of a batch, each of whole groups and with its own update
     updates: PositiveInt = 1  # epochs: the times that each rollout is learnt from
 

@@ -36,7 +36,7 @@ class Update:
     """`init(params)` gives a `Learner`, and `learn(learner, experience)` the next one.
 
     Both consume their first argument, whose buffers are reused. `transformation` replaces the
-    settings' optimiser.
+    settings' optimiser. With `is_stale`, the experience is taken to come from earlier weights.
     """
 
     def __init__(
@@ -47,17 +47,18 @@ class Update:
         optimizer: Optimizer,
         *,
         transformation: optax.GradientTransformation | None = None,
+        is_stale: bool = False,
         reuse: Reuse | None = None,
         jit: Callable[..., Any] = jax.jit,
     ) -> None:
-        self._objective, self._settings = objective, optimizer
+        self._objective, self._settings, self._is_stale = objective, optimizer, is_stale
         self._transformation = clipped(optimizer, transformation)
         self._rates = None if transformation else jax.jit(learning_rates(optimizer))
         # A user's function may have changed since an earlier run, so its programs are not shared.
         if reuse is None or ":" in objective.name:
             reuse = Reuse()
         self.gradient = reuse.made(
-            Gradient, network, distribution, objective, optimizer.micro_batch, jit
+            Gradient, network, distribution, objective, optimizer.micro_batch, jit, is_stale
         )
         shapes = jax.eval_shape(self._init, network.param_shapes)
         layout = weight_shardings(network.mesh, shapes)
@@ -73,8 +74,8 @@ class Update:
     def learn(self, learner: Learner, experience: Experience) -> tuple[Learner, dict[str, float]]:
         """The metrics are the first epoch's, but `grad_norm` and `clipped_tokens` cover all."""
         minibatches, anchor, rate = self._minibatches(experience), None, self._rate(learner)
-        if len(minibatches) > 1 and self._objective.rule().exact_ratio:
-            # Every minibatch divides by the sampling weights' own pass, so that comes first.
+        if len(minibatches) > 1 and (self._is_stale or self._objective.rule().exact_ratio):
+            # Every minibatch divides by the pass of the weights as they are, so that comes first.
             anchor = self.gradient(
                 learner.params, learner.reference, experience, learner.frozen, first=True
             )[2]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.machine import prepare_jax
 from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.components import NO_OBJECTS, Objects
 from adaroll_jax.config.config import Config
@@ -156,6 +157,7 @@ def load_model(
         overrides: lines of gin that change the settings, such as "Data.chat = False".
         step: a run's checkpoint, or "best". By default it is the latest.
     """
+    prepare_jax()
     config, run = override_config(stored_config(os.fspath(source)), overrides), find_run(source)
     return LanguageModel(open_stored(config, run, step), config, run)
 

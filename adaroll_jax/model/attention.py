@@ -84,7 +84,7 @@ def attend_cache(
     # Mapped over rows and heads, so that XLA can see that each device writes only its own.
     write = jax.vmap(jax.vmap(written, (0, 0, None)))
     cache = KeyValues(*(write(stored, new, at) for stored, new in zip(cache, own, strict=True)))
-    ends = jnp.minimum(at + 1, cache.width)  # an idle slot's position may be past the end
+    ends = jnp.where(at < cache.width, at + 1, 1)  # an idle slot's position is past the end
     if window is None or window >= cache.width:
         return kernel(queries, cache, ends), cache
     visible = _between(ends[:, None] - window, ends[:, None], cache)

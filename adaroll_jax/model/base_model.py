@@ -18,7 +18,7 @@ from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.settings import TEXT_VERSION, TINY, Model
 from adaroll_jax.model.tokenizer import Tokenizer
-from adaroll_jax.model.weights import StoredWeights, has_own_head
+from adaroll_jax.model.weights import StoredWeights, has_own_head, is_in_bfloat16
 
 logger = logging.getLogger(__name__)
 
@@ -58,9 +58,9 @@ def open_model(
 ) -> BaseModel:
     """Finds and checks `settings.source`. `seed` draws the adapters, and the weights of "tiny"."""
 
-    def network_of(shape: Architecture) -> Network:
+    def network_of(shape: Architecture, narrow: bool = False) -> Network:
         how = replace(settings, source=TINY)  # where the weights come from makes no difference
-        return (reuse or Reuse()).made(Network, shape, how, mesh)
+        return (reuse or Reuse()).made(Network, shape, how, mesh, stored_in_bfloat16=narrow)
 
     if settings.source == TINY:
         network = network_of(TINY_ARCHITECTURE)
@@ -76,14 +76,15 @@ def open_model(
                 settings.source,
             )
             shape = replace(shape, tied_embeddings=False)
-        network = network_of(shape)
+        has_adapter = text_version > 2 and (folder.path / "adapter_config.json").exists()
+        is_narrow = is_in_bfloat16(folder.weight_files()) and not has_adapter
+        network = network_of(shape, is_narrow and text_version > 1)  # version 1 stored its base
         tokenizer = Tokenizer.from_folder(folder, text_version)
         if tokenizer.ids_in_use > network.shape.vocab_size:
             raise InputError(
                 f"its tokenizer has {tokenizer.vocab_size} tokens, "
                 f"and its weights only {network.shape.vocab_size}"
             )
-        has_adapter = text_version > 2 and (folder.path / "adapter_config.json").exists()
         adapter = StoredAdapter(folder) if has_adapter else None
         weights = StoredWeights(folder.weight_files(), network, adapter)
         return BaseModel(network, tokenizer, partial(weights.load, seed), folder)

@@ -6,15 +6,18 @@ on the decoding mesh, where each replica holds them whole and decodes its own sl
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 
 from adaroll_jax.model import lora
 from adaroll_jax.model.attention import KeyValues, attend_cache
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.rope import Rotation
 from adaroll_jax.model.sharding import constrain, weight_shardings
+
+JOINED = (("query", "key", "value"), ("gate", "up"))  # maps of one input, as one product
 
 
 class DecodingWeights(NamedTuple):
@@ -23,26 +26,40 @@ class DecodingWeights(NamedTuple):
     ends: Params  # every weight outside the layers
     layers: list[Params]
 
-    def with_adapters(self, adapters: "DecodingWeights") -> "DecodingWeights":
-        return self._replace(layers=list(map(lora.join, adapters.layers, self.layers)))
+    @classmethod
+    def of(cls, params: Params, layers: int) -> Self:
+        ends = {name: x for name, x in params.items() if name != "layers"}
+        return cls(ends, [lora.layer_of(params["layers"], number) for number in range(layers)])
+
+    def joined(self, others: Self) -> Self:
+        layers = list(map(lora.join, others.layers, self.layers))
+        return type(self)(self.ends | others.ends, layers)
 
 
 def decoding_weights(network: Network, params: Params) -> DecodingWeights:
     """Converts the large weights once to the precision and layout that decoding multiplies in."""
 
     def prepare(path: tuple[jax.tree_util.DictKey, ...], x: jax.Array) -> jax.Array:
-        if path[-1].key not in ("kernel", "embedding"):
+        if path[-1].key not in lora.LARGE_NAMES:
             return x
         return (x.T if path[-1].key == "kernel" and network.on_cpu else x).astype(network.dtype)
 
-    layers = [
-        jax.tree.map(lambda x, number=number: x[number], params["layers"])
-        for number in range(network.shape.layers)
-    ]
-    ends = {name: x for name, x in params.items() if name != "layers"}
+    ends, layers = DecodingWeights.of(params, network.shape.layers)
+    if network.decoding_mesh.shape["tensor"] == 1:  # or else each device holds a part of each
+        layers = list(map(_with_kernels_joined, layers))
     weights = jax.tree.map_with_path(prepare, DecodingWeights(ends, layers))
     layout = weight_shardings(network.decoding_mesh, weights, transposed=network.on_cpu)
     return jax.lax.with_sharding_constraint(weights, layout)
+
+
+def _with_kernels_joined(layer: Params) -> Params:
+    layer = {name: dict(weights) for name, weights in layer.items()}
+    for first, *others in (x for x in JOINED if "kernel" in layer.get(x[0], ())):
+        kernels = [layer[name]["kernel"] for name in (first, *others)]
+        layer[first]["kernel"] = jnp.concatenate(kernels, axis=1)
+        for name in others:
+            layer[name]["kernel"] = jnp.zeros((0, 0))
+    return layer
 
 
 def next_logits(
@@ -64,7 +81,7 @@ def next_logits(
         at: jax.Array,
     ) -> tuple[jax.Array, KeyValues]:
         attention = partial(
-            attend_cache, cache=stored, at=at, kernel=network.cache_kernel, window=window
+            attend_cache, cache=stored, at=at, kernel=network.kernels.cache, window=window
         )
         model = network.bind(weights.ends | {"layers": own})
         x, stored = model.layers(x, rotate, attention, transposed=network.on_cpu)

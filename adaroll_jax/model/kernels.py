@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,21 +22,50 @@ TILE = 128
 Implementation = Literal["cudnn", "xla"]  # XLA's version of the same call runs on any device
 
 
+class Kernels(NamedTuple):
+    """How attention is computed: for whole rows, and for a token over the cache."""
+
+    rows: Kernel = plain_attention
+    cache: CacheKernel = plain_cache_attention
+    reads_live_cache: bool = False  # if so, a wide cache costs no time
+
+
 def choose_kernels(
-    name: str, dtype: jnp.dtype, mesh: jax.sharding.Mesh, decoding_mesh: jax.sharding.Mesh
-) -> tuple[Kernel, CacheKernel]:
-    """Those that `Model.attention` selects: for whole rows, and for a token over the cache."""
-    platform = mesh.devices.flat[0].platform
-    if name == "auto" and platform == "tpu" and dtype == jnp.bfloat16:
-        return partial(splash_attention, mesh=mesh), partial(paged_attention, mesh=decoding_mesh)
-    if name != "cudnn":
-        return plain_attention, plain_cache_attention
-    if platform != "gpu" or dtype != jnp.bfloat16:
-        raise InputError(
-            f"Model.attention = 'cudnn' needs a GPU and bfloat16, not a {platform.upper()} and "
-            f"{dtype.name}: use 'plain'"
-        )
-    return partial(cudnn_attention, mesh=mesh), partial(cudnn_cache_attention, mesh=decoding_mesh)
+    name: str,
+    dtype: jnp.dtype,
+    head_size: int,
+    mesh: jax.sharding.Mesh,
+    decoding_mesh: jax.sharding.Mesh,
+) -> Kernels:
+    """Those that `Model.attention` selects."""
+    device = mesh.devices.flat[0]
+    if name == "auto" and device.platform == "tpu" and dtype == jnp.bfloat16:
+        paged = partial(paged_attention, mesh=decoding_mesh)
+        return Kernels(partial(splash_attention, mesh=mesh), paged, head_size % TILE == 0)
+    obstacle = _why_not_cudnn(device, dtype, head_size)
+    if name == "cudnn" and obstacle:
+        raise InputError(f"Model.attention = 'cudnn' needs {obstacle}: use 'plain'")
+    if name == "plain" or obstacle:
+        return Kernels()
+    fused = Kernels(
+        partial(cudnn_attention, mesh=mesh),
+        partial(cudnn_cache_attention, mesh=decoding_mesh),
+        True,
+    )
+    # Earlier releases ask cuDNN for the mask's gradient too, which is as large as the scores.
+    is_worth_it = name == "cudnn" or jax.__version_info__ >= (0, 11, 1)
+    return fused if is_worth_it else fused._replace(rows=plain_attention)
+
+
+def _why_not_cudnn(device: jax.Device, dtype: jnp.dtype, head_size: int) -> str:
+    if device.platform != "gpu" or dtype != jnp.bfloat16:
+        return f"a GPU and bfloat16, not a {device.platform.upper()} and {dtype.name}"
+    # An AMD card gives a name here, such as "gfx942".
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    largest = 0 if not major.isdigit() or int(major) < 8 else 128 if major == "8" else 256
+    if head_size > largest or head_size % 8:
+        return "heads of a multiple of 8, up to 128 on Ampere or Ada, and up to 256 from Hopper on"
+    return ""
 
 
 def cudnn_attention(
@@ -92,6 +121,7 @@ def paged_attention(
     head_size, pages = queries.shape[-1], cache.width // TILE
     if head_size % TILE or cache.width % TILE:
         return plain_cache_attention(queries, cache, lengths)
+    has_two_cores = mesh.devices.flat[0].device_kind in ("TPU v4", "TPU v5", "TPU v5p")
 
     def attend(
         queries: jax.Array, keys: jax.Array, values: jax.Array, ends: jax.Array
@@ -102,6 +132,7 @@ def paged_attention(
             lengths=ends,
             page_indices=jnp.arange(len(ends) * pages).reshape(-1, pages),
             pages_per_compute_block=next(n for n in (4, 3, 2, 1) if pages % n == 0),
+            megacore_mode="batch" if has_two_cores and len(ends) % 2 == 0 else None,
         )
 
     return _on_each_device(partial(_by_head, attend), mesh, queries, *cache, lengths)

@@ -1,6 +1,7 @@
 """One block of the transformer, in the forms of Llama, Qwen and Gemma."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -26,21 +27,36 @@ class Linear(nnx.Module):
     ) -> None:
         self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), (inputs, outputs)))
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
-        self.lora = lora
+        self.lora, self.outputs = lora, outputs
         if lora:
             adapters = lora.initial(rngs.params(), (inputs, outputs))
             self.lora_a, self.lora_b = (nnx.Param(adapters[name]) for name in ADAPTER_NAMES)
 
     def __call__(self, x: jax.Array, transposed: bool) -> jax.Array:
         """In x's precision. `transposed` says that the kernel is held as [out, in]."""
+        return self.finished(x, self.product(x, transposed))
+
+    def product(self, x: jax.Array, transposed: bool) -> jax.Array:
         kernel = self.kernel[...].astype(x.dtype)
-        y = (times_transposed if transposed else times)(x, kernel).astype(x.dtype)
+        return (times_transposed if transposed else times)(x, kernel).astype(x.dtype)
+
+    def finished(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        """`y`, the product of x and the kernel, with the bias and the adapter added."""
         if self.bias is not None:
             y += self.bias[...].astype(x.dtype)
         if self.lora:
             a, b = (adapter[...].astype(x.dtype) for adapter in (self.lora_a, self.lora_b))
             y += self.lora.scale * matmul(matmul(x, a), b)
         return y
+
+
+def together(maps: Sequence[Linear], x: jax.Array, transposed: bool) -> list[jax.Array]:
+    """Each map of x. In decoding, the first may hold all their kernels, and the others none."""
+    if maps[-1].kernel[...].size:
+        return [linear(x, transposed) for linear in maps]
+    ends = list(itertools.accumulate(linear.outputs for linear in maps))
+    products = jnp.split(maps[0].product(x, transposed), ends[:-1], axis=-1)
+    return [linear.finished(x, y) for linear, y in zip(maps, products, strict=True)]
 
 
 class GemmaNorm(nnx.Module):
@@ -92,8 +108,8 @@ class Layer(nnx.Module):
     ) -> tuple[jax.Array, KeyValues]:
         normed, tokens, is_gemma = self.attention_norm(x), x.shape[:2], self.shape.gemma_layers
         queries, keys, values = (
-            project(normed, transposed).reshape(*tokens, -1, self.shape.head_size).swapaxes(1, 2)
-            for project in (self.query, self.key, self.value)
+            y.reshape(*tokens, -1, self.shape.head_size).swapaxes(1, 2)
+            for y in together((self.query, self.key, self.value), normed, transposed)
         )
         if self.shape.qk_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
@@ -103,6 +119,6 @@ class Layer(nnx.Module):
         x = x + (self.attended_norm(update) if is_gemma else update)
 
         normed, activation = self.mlp_norm(x), jax.nn.gelu if is_gemma else jax.nn.silu
-        gated = activation(self.gate(normed, transposed)) * self.up(normed, transposed)
-        update = self.down(gated, transposed)
+        gate, up = together((self.gate, self.up), normed, transposed)
+        update = self.down(activation(gate) * up, transposed)
         return x + (self.mlp_output_norm(update) if is_gemma else update), kept

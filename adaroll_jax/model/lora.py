@@ -1,5 +1,6 @@
 """Low-rank adapters (LoRA): a linear layer computes x·W + scale·x·A·B, and only A and B learn."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,8 +8,38 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
-Params = dict[str, Any]  # nested dictionaries of float32 arrays
+Params = dict[str, Any]  # nested dictionaries of arrays
 ADAPTER_NAMES = ("lora_a", "lora_b")
+LARGE_NAMES = ("kernel", "embedding")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Unstacked:
+    """A frozen kernel with an array for each layer, so that decoding needs no copy of it.
+
+    A scan copies each layer out of a stack anyway, so choosing it from these costs no more.
+    """
+
+    layers: tuple[jax.Array, ...]
+
+    def __getitem__(self, layer: int) -> jax.Array:
+        return self.layers[layer]
+
+
+def is_unstacked(x: object) -> bool:
+    return isinstance(x, Unstacked)
+
+
+def layer_of(layers: Params, number: int) -> Params:
+    return jax.tree.map(lambda x: x[number], layers, is_leaf=is_unstacked)
+
+
+def restacked(tree: Any) -> Any:
+    def stacked(x: Any) -> Any:
+        return jnp.stack(x.layers) if is_unstacked(x) else x
+
+    return jax.tree.map(stacked, tree, is_leaf=is_unstacked)
 
 
 @dataclass(frozen=True)
@@ -30,10 +61,13 @@ class Lora:
         return {"lora_a": a, "lora_b": jnp.zeros((*layers, self.rank, outputs))}
 
 
-def split(params: Params) -> tuple[Params, Params | None]:
-    """The weights that learn, and those that are frozen: None without adapters."""
+def split(params: Params, names: Sequence[str] = ADAPTER_NAMES) -> tuple[Params, Params | None]:
+    """The weights that learn, and those that are frozen: None without adapters.
+
+    Other `names` divide the weights into those that have one, and the rest.
+    """
     flat = traverse_util.flatten_dict(params)
-    adapters = {path: x for path, x in flat.items() if path[-1] in ADAPTER_NAMES}
+    adapters = {path: x for path, x in flat.items() if path[-1] in names}
     if not adapters:
         return params, None
     base = {path: x for path, x in flat.items() if path not in adapters}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 
 from adaroll_jax.base.errors import InputError
@@ -14,13 +15,14 @@ DECODING_SHARE = 0.25  # the most of a device's memory that decoding's copy of t
 
 
 def make_mesh(settings: Mesh, over: Sequence[jax.Device] | None = None) -> jax.sharding.Mesh:
-    """Builds the device mesh, by default from the devices of every process."""
-    devices = list(over or jax.devices())
+    """The mesh that learns, by default from the devices of every process."""
+    sampling = sampling_devices(settings, over)
+    devices = [device for device in over or jax.devices() if device not in sampling]
     fsdp = settings.fsdp or max(len(devices) // (settings.data * settings.tensor), 1)
     sizes = (settings.data, fsdp, settings.tensor)
     if math.prod(sizes) != len(devices):
         raise InputError(
-            f"Mesh: data × fsdp × tensor must be the number of devices, {len(devices)}, "
+            f"Mesh: data × fsdp × tensor must be the number of devices that learn, {len(devices)}, "
             f"not {settings.data} × {fsdp} × {settings.tensor}"
         )
     # A slice is a TPU slice or a GPU node. The network between slices is slow, so it goes to the
@@ -37,6 +39,26 @@ def make_mesh(settings: Mesh, over: Sequence[jax.Device] | None = None) -> jax.s
         within, between, devices, allow_split_physical_axes=True
     )
     return jax.sharding.Mesh(grid, MESH_AXES)
+
+
+def sampling_devices(settings: Mesh, over: Sequence[jax.Device] | None = None) -> list[jax.Device]:
+    """The last few of each process, so that weights reach them without crossing the network."""
+    of_process: dict[int, list[jax.Device]] = {}
+    for device in over or jax.devices():
+        of_process.setdefault(device.process_index, []).append(device)
+    each, left = divmod(settings.sampling, len(of_process))
+    if left or any(each >= len(own) for own in of_process.values()):
+        raise InputError(
+            f"Mesh.sampling = {settings.sampling} must take as many devices from each process, and "
+            f"leave it one to learn. The processes have {list(map(len, of_process.values()))}."
+        )
+    return [device for own in of_process.values() for device in own[len(own) - each :]]
+
+
+def sampling_mesh(settings: Mesh, over: Sequence[jax.Device] | None = None) -> jax.sharding.Mesh:
+    if not (devices := sampling_devices(settings, over)):
+        return make_mesh(settings, over)
+    return jax.sharding.Mesh(np.reshape(devices, (1, -1, 1)), MESH_AXES)
 
 
 def decoding_mesh(mesh: jax.sharding.Mesh, tensor: int) -> jax.sharding.Mesh:

@@ -6,7 +6,7 @@ from flax import nnx
 
 from adaroll_jax.model.architecture import Architecture
 from adaroll_jax.model.kernels import choose_kernels
-from adaroll_jax.model.lora import Lora, split
+from adaroll_jax.model.lora import LARGE_NAMES, Lora, Unstacked, split
 from adaroll_jax.model.lora import Params as Params
 from adaroll_jax.model.mesh import decoding_mesh, device_memory, fewest_that_hold
 from adaroll_jax.model.settings import Model
@@ -23,24 +23,27 @@ class Network:
         settings: Model,
         mesh: jax.sharding.Mesh,
         memory: int | None = None,
+        *,
+        stored_in_bfloat16: bool = False,
     ) -> None:
         """`memory`, in bytes, is for devices that are only planned for, and so cannot be asked."""
-        self.shape, self.mesh, self._remat = shape, mesh, settings.remat
+        self.shape, self.mesh, self.remat = shape, mesh, settings.remat
         platform, self.memory = mesh.devices.flat[0].platform, memory or device_memory(mesh)
-        self.on_cpu, self.on_tpu = platform == "cpu", platform == "tpu"
-        # Otherwise a GPU adds some things up in whatever order its threads finish.
-        exact = platform == "gpu" and settings.deterministic
-        self.compiler_options = {"xla_gpu_exclude_nondeterministic_ops": True} if exact else None
+        self.on_cpu = platform == "cpu"
+        self.compiler_options = _gpu_options(settings) if platform == "gpu" else None
         usual = "float32" if self.on_cpu else "bfloat16"
         self.dtype = jnp.dtype(usual if settings.dtype == "auto" else settings.dtype)
         self.lora = Lora(settings.lora_rank, settings.lora_alpha) if settings.lora_rank else None
         weight_bytes = sum(shape.weights_multiplied) * self.dtype.itemsize
         sharing = settings.decode_tensor or fewest_that_hold(weight_bytes, mesh.size, self.memory)
         self.decoding_mesh = decoding_mesh(mesh, sharing)
-        kernels = choose_kernels(settings.attention, self.dtype, mesh, self.decoding_mesh)
-        self._kernel, self.cache_kernel = kernels
+        self.kernels = choose_kernels(
+            settings.attention, self.dtype, shape.head_size, mesh, self.decoding_mesh
+        )
+        # Frozen weights take no small updates, so bfloat16 ones are held as they are stored.
+        self.has_narrow_base = bool(self.lora) and stored_in_bfloat16 and self.dtype == jnp.bfloat16
         self._graph, state = nnx.split(nnx.eval_shape(lambda: self._build(jax.random.key(0))))
-        self.param_shapes: Params = nnx.to_pure_dict(state)
+        self.param_shapes: Params = jax.eval_shape(self._narrowed, nnx.to_pure_dict(state))
         self.param_shardings: Params = weight_shardings(mesh, self.param_shapes)
 
     def bind(self, params: Params) -> Transformer:
@@ -56,9 +59,31 @@ class Network:
         return draw(jax.random.key(seed))
 
     def _drawn(self, key: jax.Array) -> Params:
-        return nnx.to_pure_dict(nnx.state(self._build(key)))
+        return self._narrowed(nnx.to_pure_dict(nnx.state(self._build(key))))
+
+    def _narrowed(self, params: Params) -> Params:
+        def held(path: tuple[jax.tree_util.DictKey, ...], x: jax.Array) -> jax.Array | Unstacked:
+            if path[-1].key not in LARGE_NAMES or not self.has_narrow_base:
+                return x
+            x = x.astype(self.dtype)
+            return Unstacked(tuple(x)) if path[0].key == "layers" else x
+
+        return jax.tree.map_with_path(held, params)
 
     def _build(self, key: jax.Array) -> Transformer:
         return Transformer(
-            self.shape, self.lora, self.dtype, self._remat, self._kernel, nnx.Rngs(key)
+            self.shape, self.lora, self.dtype, self.remat, self.kernels.rows, nnx.Rngs(key)
         )
+
+
+def _gpu_options(settings: Model) -> dict[str, bool | int]:
+    # XLA would join the weights of products that share an input, again for every decoded token.
+    options: dict[str, bool | int] = {"xla_gpu_dot_merger_threshold_mb": 0}
+    if settings.deterministic:  # or a GPU adds some things up in the order that its threads finish
+        options["xla_gpu_exclude_nondeterministic_ops"] = True
+        if jax.__version_info__ < (
+            0,
+            11,
+        ):  # which then tunes nothing, and takes Triton's least tile
+            options["xla_gpu_enable_triton_gemm"] = False
+    return options

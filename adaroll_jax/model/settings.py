@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from adaroll_jax.base.settings import Name, Settings
 
@@ -24,7 +24,7 @@ class Model(Settings):
     source: Name = TINY  # a hub name, a folder, or "tiny": small, random and built in
     dtype: str = "auto"  # of the arithmetic; "auto": float32 on a CPU, bfloat16 elsewhere
     remat: bool = True  # recompute each layer in the backward pass, to save memory
-    attention: str = "auto"  # "auto": a TPU's kernels, or else "plain"; or "cudnn"
+    attention: str = "auto"  # "auto": fused kernels where they fit; or "plain", or "cudnn"
     # The devices that share one copy of the weights in decoding. None: the fewest that hold it.
     decode_tensor: PositiveInt | None = None
     deterministic: bool = True  # on a GPU, forgo the kernels whose results vary from run to run
@@ -40,6 +40,7 @@ class Model(Settings):
 class Mesh(Settings):
     """How the devices divide the weights and the work."""
 
+    sampling: NonNegativeInt = 0  # devices that only sample, and the rest learn; 0: all do both
     data: PositiveInt = 1  # copies of the weights
     fsdp: PositiveInt | None = None  # pieces of each copy; None: as many as the devices allow
     tensor: PositiveInt = 1  # devices that share each row's arithmetic

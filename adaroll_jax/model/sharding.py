@@ -61,7 +61,7 @@ def weight_shardings(mesh: Mesh, tree: Any, transposed: bool = False) -> Any:
     """
 
     def of(path: tuple[Any, ...], leaf: jax.Array) -> NamedSharding:
-        *_, module, name = "", "", *(getattr(entry, "key", "") for entry in path)
+        *_, module, name = "", "", *(entry.key for entry in path if hasattr(entry, "key"))
         axes = WEIGHT_AXES.get(module, ()) if name in ("kernel", "embedding") else ()
         axes = axes[::-1] if transposed and name == "kernel" else axes
         if leaf.ndim < len(axes):  # a factored optimiser keeps a summary in a weight's place

@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 from adaroll_jax.model.architecture import Architecture
 from adaroll_jax.model.attention import Context, Kernel, KeyValues, attend_rows
 from adaroll_jax.model.layer import Layer, make_norm
-from adaroll_jax.model.lora import Lora, Params
+from adaroll_jax.model.lora import Lora, Params, is_unstacked, join, layer_of, split
 from adaroll_jax.model.products import product, times_transposed
 from adaroll_jax.model.rope import Rotation
 
@@ -28,7 +28,7 @@ NO_WINDOW = 2**30
 
 
 class Transformer(nnx.Module):
-    """The language model, from tokens to logits. Weights are float32; arithmetic is in `dtype`."""
+    """The language model, from tokens to logits. Its arithmetic is in `dtype`."""
 
     def __init__(
         self,
@@ -71,10 +71,15 @@ class Transformer(nnx.Module):
         rotations = [self.rotation(positions, sliding) for sliding in (False, True)]
         windows = np.array([self.shape.window_of(n) or NO_WINDOW for n in range(self.shape.layers)])
         graph, state = nnx.split(self.layers)
-        stacked = nnx.to_pure_dict(state)
+        stacked, apart = nnx.to_pure_dict(state), []
+        if is_unstacked(stacked["query"]["kernel"]):
+            kernels, others = split(stacked, ["kernel"])
+            stacked, apart = others or {}, [layer_of(kernels, n) for n in range(self.shape.layers)]
 
         def layer(carry: Any, sliced: Any) -> tuple[Any, KeyValues]:
             (x, accumulator), (number, weights, stored, window) = carry, sliced
+            if apart:
+                weights = join(jax.lax.switch(number, [lambda x=x: x for x in apart]), weights)
             if accumulator is not None:
                 accumulator, weights = _divert(accumulator, weights, number)
             before = prompt._replace(stored=stored) if prompt else None

@@ -1,4 +1,4 @@
-"""The stacked float32 weights: from Hugging Face's safetensors, back to them, and a checksum."""
+"""The stacked weights: from Hugging Face's safetensors, back to them, and a checksum."""
 
 import hashlib
 from collections.abc import Iterator
@@ -50,7 +50,7 @@ class StoredWeights:
         self._readers = _open(files)
 
         unused = set(self._readers)
-        for path, leaf in jax.tree.leaves_with_path(_base(network.param_shapes)):
+        for path, leaf in jax.tree.leaves_with_path(_stacked_shapes(network)):
             shape = leaf.shape[1:] if _is_stacked(path) else leaf.shape
             for name in _names(path, network):
                 self._check(name, shape[::-1] if _is_transposed(path) else shape)
@@ -67,7 +67,10 @@ class StoredWeights:
         network = self._network
 
         def read(path: KeyPath, leaf: Any, sharding: jax.sharding.Sharding) -> jax.Array:
-            piece = partial(self._read_piece, path)  # a host reads only what its devices hold
+            """A host reads only what its devices hold."""
+            piece = partial(self._read_piece, path[:3], leaf.dtype)
+            if path[3:]:  # one layer of an unstacked kernel
+                piece = partial(piece, layer=path[-1].idx)
             return jax.make_array_from_callback(leaf.shape, sharding, piece)
 
         base = jax.tree.map_with_path(
@@ -75,15 +78,19 @@ class StoredWeights:
         )
         return lora.join(network.new_adapters(seed), base) if network.lora else base
 
-    def _read_piece(self, path: KeyPath, index: tuple[slice, ...]) -> np.ndarray:
-        within = index[1:] if _is_stacked(path) else index  # layers are never divided
+    def _read_piece(
+        self, path: KeyPath, dtype: Any, index: tuple[slice, ...], layer: int | None = None
+    ) -> np.ndarray:
+        is_stacked = _is_stacked(path) and layer is None
+        within = index[1:] if is_stacked else index  # layers are never divided
         within = within[::-1] if _is_transposed(path) else within
         names = _names(path, self._network)
+        names = names if layer is None else [names[layer]]
         parts = [self._readers[x].get_slice(x)[within] for x in names]
         if self._adapter:
             parts = [self._adapter.merged(*x, within) for x in zip(names, parts, strict=True)]
         parts = [part.T if _is_transposed(path) else part for part in parts]
-        return (np.stack(parts) if _is_stacked(path) else parts[0]).astype(np.float32, order="C")
+        return (np.stack(parts) if is_stacked else parts[0]).astype(dtype, order="C")
 
     def _check(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self._readers:
@@ -93,6 +100,10 @@ class StoredWeights:
             raise InputError(f"its {name} is quantised ({stored.get_dtype()})")
         if (found := tuple(stored.get_shape())) != shape:
             raise InputError(f"its {name} has shape {found}, where its config.json gives {shape}")
+
+
+def is_in_bfloat16(files: list[Path]) -> bool:
+    return all(x.get_slice(name).get_dtype() == "BF16" for name, x in _open(files).items())
 
 
 def has_own_head(files: list[Path]) -> bool:
@@ -121,8 +132,8 @@ def _open(files: list[Path]) -> dict[str, Any]:
 
 def hugging_face_tensors(network: Network, params: Params) -> Iterator[tuple[str, np.ndarray]]:
     """Each weight under its stored name and in its stored layout, with adapters merged in."""
-    for path, leaf in jax.tree.leaves_with_path(_base(params)):
-        parts = np.asarray(leaf) if _is_stacked(path) else np.asarray(leaf)[None]
+    for path, leaf in jax.tree.leaves_with_path(_base(params), lora.is_unstacked):
+        parts = np.asarray(lora.restacked(leaf), np.float32)[... if _is_stacked(path) else None]
         if network.lora and _is_transposed(path):
             a, b = (np.asarray(params["layers"][path[-2].key][x]) for x in lora.ADAPTER_NAMES)
             parts = parts + network.lora.scale * (a @ b)
@@ -149,7 +160,11 @@ def _sums(weights: Params) -> jax.Array:
             mixed += jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis)
         return ((mixed ^ (mixed >> 15)) * mixed).sum(dtype=jnp.uint32)
 
-    return jnp.array(list(map(of, jax.tree.leaves(weights))), jnp.uint32)
+    return jnp.array(list(map(of, jax.tree.leaves(lora.restacked(weights)))), jnp.uint32)
+
+
+def _stacked_shapes(network: Network) -> Params:
+    return jax.eval_shape(lora.restacked, _base(network.param_shapes))
 
 
 def _base(tree: Params) -> Params:

@@ -50,6 +50,7 @@ class RunState(NamedTuple):
     learner: Learner
     allocator: State
     rollouts: int | None = 0  # generated so far; None in a checkpoint that did not record them
+    behind: Params | None = None  # under Run.lag, the weights a step ago, which sample the next
 
 
 class Damaged(InputError):
@@ -82,7 +83,7 @@ class Checkpoints:
         self._plain = self._alias.enter_context(plainly_named(folder))
         # Not a CheckpointManager, which hides a failed write until every process gives up waiting.
         self._orbax = ocp.AsyncCheckpointer(
-            ocp.CompositeCheckpointHandler(),
+            ocp.CompositeCheckpointHandler(handler_registry=_handlers()),
             async_options=ocp.AsyncOptions(timeout_secs=SAVE_SECONDS),
         )
 
@@ -116,7 +117,7 @@ class Checkpoints:
         sums = _checksums(arrays | {"format": described})
         described["checksums"], self.weights_checksum = sums, sums["params"]
         items = ocp.args.Composite(
-            state=ocp.args.StandardSave(arrays), format=ocp.args.JsonSave(described)
+            state=ocp.args.PyTreeSave(arrays), format=ocp.args.JsonSave(described)
         )
         with self._writing():
             self._orbax.save(self._plain / str(state.step), args=items)
@@ -182,12 +183,12 @@ class Checkpoints:
             del wanted["frozen"]
         else:  # a run that has stored its base goes on doing so, since the source may have changed
             self._base = None
-        arrays = self._read(step, "state", ocp.args.StandardRestore(wanted))
+        arrays = self._read(step, "state", _restored_as(wanted))
         self._verify(step, described, arrays)
         if "base" in described:
             arrays["frozen"] = self._frozen(step, described["base"])
-        allocator = arrays.pop("allocator")
-        return RunState(step, Learner(**arrays), allocator, described.get("rollouts"))
+        allocator, behind = arrays.pop("allocator"), arrays.pop("behind", None)
+        return RunState(step, Learner(**arrays), allocator, described.get("rollouts"), behind)
 
     def notes(self, step: int) -> Notes:
         return self._check_version(step)
@@ -210,9 +211,7 @@ class Checkpoints:
             raise InputError(
                 f"{self._folder / str(step)} holds weights of other shapes than its base model's"
             )
-        layout = ocp.checkpoint_utils.construct_restore_args(wanted)
-        how = ocp.args.PyTreeRestore(wanted, restore_args=layout, partial_restore=True)
-        arrays = self._read(step, "state", how)
+        arrays = self._read(step, "state", _restored_as(wanted, partly=True))
         self._verify(step, notes, arrays)
         return lora.join(
             arrays["params"], self._frozen(step, base) if base else arrays.get("frozen")
@@ -307,6 +306,19 @@ class Checkpoints:
             ) from error
 
 
+def _handlers() -> Any:
+    # A GPU's pool of pinned memory holds 64 GiB, which the state of 5.7B weights would pass.
+    arrays = ocp.PyTreeCheckpointHandler(enable_pinned_host_transfer=False)
+    return ocp.handlers.create_default_handler_registry(
+        state=arrays, format=ocp.JsonCheckpointHandler()
+    )
+
+
+def _restored_as(wanted: dict[str, Any], partly: bool = False) -> Any:
+    layout = ocp.checkpoint_utils.construct_restore_args(wanted)
+    return ocp.args.PyTreeRestore(wanted, restore_args=layout, partial_restore=partly)
+
+
 def _remove(checkpoint: Path) -> None:
     """It first stops counting as whole, in case the run is killed meanwhile."""
     if in_bucket(checkpoint):
@@ -350,4 +362,4 @@ def _arrays(state: RunState) -> dict[str, Any]:
     arrays = {**state.learner._asdict(), "allocator": state.allocator}
     if state.learner.frozen is None:  # only a LoRA run's checkpoint has this entry
         del arrays["frozen"]
-    return arrays
+    return arrays | ({"behind": state.behind} if state.behind else {})

@@ -45,6 +45,7 @@ MAY_CHANGE_ON_RESUME = (
     "Sampling.halvings",
     "Run.profile_step",
     "Optimizer.micro_batch",
+    "Mesh.sampling",
     "Mesh.data",
     "Mesh.fsdp",
     "Mesh.tensor",

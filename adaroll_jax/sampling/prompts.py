@@ -26,6 +26,14 @@ def bucket(length: int, limit: int, per_doubling: int = 4) -> int:
     return min(math.ceil(max(length, 1) / step) * step, limit)
 
 
+def prompt_bucket(length: int, limit: int, coarse: bool) -> int:
+    """An accelerator compiles slowly and pads cheaply, so its `coarse` ladder has two sizes."""
+    if not coarse:
+        return bucket(length, limit)
+    short = bucket(limit // 4, limit, per_doubling=1)
+    return short if length <= short else limit
+
+
 def prompts_at_once(prompts: int, width: int, tokens: int, devices: int) -> int:
     """How many prompts of `width` make about `tokens` tokens, with a row for each device."""
     wanted = 2 ** (math.ceil(tokens / width) - 1).bit_length()
@@ -66,15 +74,15 @@ class Prompts(NamedTuple):
         """[B]: the positions before a rollout's first input."""
         return len(self.shared) + self.prefix_length
 
-    def width(self) -> int:
+    def width(self, coarse: bool = False) -> int:
         """The bucket that holds the longest prefix."""
-        return bucket(int(self.prefix_length.max()), self.prefix.shape[1])
+        return prompt_bucket(int(self.prefix_length.max()), self.prefix.shape[1], coarse)
 
-    def take(self, indices: np.ndarray, height: int) -> Self:
+    def take(self, indices: np.ndarray, height: int, coarse: bool = False) -> Self:
         """Those prompts, repeated up to `height` rows, and no wider than they need."""
         prefix, length, last = (x[np.resize(indices, height)] for x in self[:3])
         taken = type(self)(prefix, length, last, self.shared)
-        return taken._replace(prefix=prefix[:, : taken.width()])
+        return taken._replace(prefix=prefix[:, : taken.width(coarse)])
 
 
 @dataclass(frozen=True)

@@ -177,7 +177,7 @@ class Bookkeeper:
     def _evaluate_and_save(self, metrics: Row, rollouts: Rollouts | None) -> None:
         step = self.state.step
         if self._evaluation_is_due():
-            weights = self.state.learner.weights
+            weights = self._trainer.handover.weights(self.state.learner)
             evaluation, samples = self._trainer.held_out.evaluate(weights, step, self._progress)
             evaluation |= {"reward_edits": self._reward_edits} if self._reward_edits else {}
             self.journal.log_evaluation(evaluation, samples)

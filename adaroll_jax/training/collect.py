@@ -134,7 +134,7 @@ class Collector:
             logprobs=pad(rollouts.logprobs),
             advantages=advantage,
             weights=weight,
-            sampled_at=tally.step - 1,
+            sampled_at=max(tally.step - 1 - self._run.lag, 0),
         )
 
     def _with_penalty(self, rollouts: Rollouts) -> np.ndarray:

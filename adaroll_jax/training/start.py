@@ -8,6 +8,7 @@ from typing import Any
 
 from adaroll_jax.base import hosts
 from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.machine import prepare_jax
 from adaroll_jax.base.paths import resolved
 from adaroll_jax.base.progress import Progress
 from adaroll_jax.base.reuse import Reuse
@@ -85,6 +86,7 @@ def train(
     """
     if not isinstance(config, Config):
         raise InputError(f"config must be a Config, as load_config gives, not {config!r:.80}")
+    prepare_jax()
     if rewards is not None:
         rewards = named_rewards(rewards)
     plain = {"Data.reward_weights": reward_weights, "Data.success": success}

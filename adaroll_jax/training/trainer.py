@@ -25,12 +25,13 @@ from adaroll_jax.data.task import Task
 from adaroll_jax.grpo.update import Update
 from adaroll_jax.inference.held_out import HeldOut
 from adaroll_jax.model.base_model import open_model
-from adaroll_jax.model.mesh import make_mesh
+from adaroll_jax.model.mesh import make_mesh, sampling_mesh
 from adaroll_jax.model.settings import TEXT_VERSION
 from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.runs.checkpoints import RunState
 from adaroll_jax.sampling.sampler import Sampler, made_engine
 from adaroll_jax.training.collect import Collector
+from adaroll_jax.training.handover import Handover
 from adaroll_jax.training.warm_start import warm_start
 from adaroll_solver import Allocator
 from adaroll_solver.allocation.auto import Auto
@@ -73,16 +74,18 @@ class Trainer:
         )
 
         mesh, sampling = make_mesh(config.mesh), config.sampling.under(allocator)
-        self.model = model = open_model(
-            config.model, mesh, config.run.seed, reuse, text_version, revision
-        )
+        how = (config.run.seed, reuse, text_version, revision)
+        self.model = model = sampled = open_model(config.model, mesh, *how)
+        if config.mesh.sampling:
+            sampled = open_model(config.model, sampling_mesh(config.mesh), *how)
+        self.handover = Handover(model.network, sampled.network)
         encode = partial(Task.encode, tokenizer=model.tokenizer, data=data, rules=rules)
         self.training, held_out = encode(training), {name: encode(x) for name, x in sets.items()}
-        engine = None if objects.engine is None else made_engine(objects.engine, model, sampling)
+        engine = None if objects.engine is None else made_engine(objects.engine, sampled, sampling)
         tasks = [self.training, *held_out.values()]
         sampler = partial(
             Sampler,
-            model,
+            sampled,
             sampling,
             data,
             tasks,
@@ -116,6 +119,7 @@ class Trainer:
             config.objective,
             config.optimizer,
             transformation=self.optimizer,
+            is_stale=config.run.lag > 0,
             reuse=reuse,
         )
         self._warn_of_settings(allocator)
@@ -126,11 +130,14 @@ class Trainer:
             params = warm_start(self.model, self.training, settings, seed, progress, self._reuse)
         else:
             params = self.model.load_params()
-        return RunState(0, self.update.init(params), self.collector.initial_state)
+        learner = self.update.init(params)
+        behind = self.handover.copied(learner.params) if self.config.run.lag else None
+        return RunState(0, learner, self.collector.initial_state, behind=behind)
 
     def state_shapes(self) -> RunState:
         """What a checkpoint is restored into."""
-        return RunState(0, self.update.learner_shapes, self.collector.initial_state)
+        behind = self.handover.shapes if self.config.run.lag else None
+        return RunState(0, self.update.learner_shapes, self.collector.initial_state, behind=behind)
 
     def _warn_of_settings(self, allocator: Allocator) -> None:
         given = self.config.bindings()
@@ -141,6 +148,8 @@ class Trainer:
         for name in self.config.data.chat_template_kwargs:
             if name not in (self.model.tokenizer.chat_template or ""):
                 logger.warning("The model has no chat template that reads %r.", name)
+        if self.config.run.lag and not self.handover.can_overlap:
+            logger.warning("On several devices, Run.lag saves time only with Mesh.sampling.")
         if allocator.draws_evenly and len(self.training) < allocator.batch_size:
             logger.warning(
                 "There are %d training questions for Allocation.batch_size = %d: batches will "

@@ -47,6 +47,7 @@ ARMS: dict[str, Bindings] = {
         "Objective.advantage": "centered",
     },
     "half-rate": {},  # a second rate for an arm whose tuned one was unstable
+    "lag": {"Run.lag": 1},
     "wide": {"Allocation.group_size": 4},
     "following": {"Allocation.refit_every": 10, "Allocation.history_discount": 0.5},
     "by_rollout": {"Objective.weighting": "rollout"},
@@ -123,6 +124,13 @@ STUDIES = {
     ),
     "long": Study("tiny", TINY | {"Run.steps": 800, "Run.eval_every": 50}, PAIR, 3, RATES),
     "endless": Study("tiny", TINY | {"Data.source": f"python:{ROWS}:endless"}, PAIR, 3, RATES),
+    "lag": Study(
+        "tiny",
+        TINY,
+        ["auto", "auto+lag", "uniform-8", "uniform-8+lag"],
+        seeds=5,
+        rates={"auto": 1.4e-3, "auto+lag": 1.4e-3, "uniform-8": 1e-3, "uniform-8+lag": 1e-3},
+    ),
     "hints": Study("examples/hints.gin", {}, [*PAIR, "curriculum"], 5, dict.fromkeys(ARMS, 5e-4)),
     "rambling": Study("tiny", RAMBLING, [*PAIR, "until-solved"], 3, RATES),
     "countdown": Study("examples/countdown.gin", {}, PAIR, 3, (5e-4, 1e-3, 2e-3)),

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.machine import cache_in
 from adaroll_jax.base.paths import existing_file
-from adaroll_jax.cli.main import cache_in
 from experiments.speed.job import PHASES, Job
 from experiments.speed.race import Figures, WorkerFailedError, race
 from experiments.tables import print_table, spread

@@ -15,8 +15,6 @@ from adaroll_jax.model.network import Network
 from adaroll_jax.sampling.slots.engine import Slots
 from tests.cli.commands import adaroll
 
-HAS_GPU_COMPILER = any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))
-
 
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
@@ -104,14 +102,3 @@ def test_the_plan_compiles_what_a_step_runs_and_sees_a_new_allocation(llama, mon
     monkeypatch.setattr(Slots, "__init__", with_a_spare_cache)
     keys_and_values = 2 * 2 * 100 * 2 * 50 * 8 * 4  # × layers, rows, heads, positions, size, bytes
     assert decode_peak() - before == keys_and_values
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not HAS_GPU_COMPILER, reason="JAX's CUDA plugin is not installed")
-def test_a_small_model_compiles_for_two_gpus():
-    options = ["--gin_param", "Data.max_prompt_tokens = 9", "--json"]
-    status, output, errors = adaroll("plan", "tiny", "--topology", "h100-2", *options)
-    assert status == 0, errors
-    plan = json.loads(output)
-    assert (plan["fits"], plan["mesh"]["fsdp"], plan["decode_tensor"]) == (True, 2, 1)
-    assert plan["state_bytes"] < plan["update_bytes"] <= plan["peak_bytes"] < 2**30

@@ -8,7 +8,7 @@ import torch
 from adaroll_jax import train
 from adaroll_jax.base.progress import Progress
 from adaroll_jax.config.components import Objects
-from adaroll_jax.training.loop import take_step
+from adaroll_jax.training.steps import take_step
 from adaroll_jax.training.trainer import Trainer
 from tests.grpo import naive
 from tests.models import WORDS, load_reference

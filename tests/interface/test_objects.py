@@ -16,7 +16,7 @@ import pytest
 
 from adaroll_jax import Allocator, Callback, InputError, Reuse, compare, load_config, train
 from adaroll_jax.runs.fingerprints import describe, has_changed
-from adaroll_jax.training.loop import take_step
+from adaroll_jax.training.steps import take_step
 from tests.interface.conftest import ROWS
 from tests.interface.test_rewards import length, odd
 from tests.runs import contents, quick_config, untimed

@@ -12,7 +12,7 @@ import torch
 from adaroll_jax import Objective, Tally, TrainingSet, train
 from adaroll_jax.grpo.experience import thinned
 from adaroll_jax.sampling.prompts import Prompts
-from adaroll_jax.training.loop import take_step
+from adaroll_jax.training.steps import take_step
 from adaroll_solver import Outcomes
 from adaroll_solver.allocation.curriculum import CurriculumAllocator
 from tests.grpo import naive

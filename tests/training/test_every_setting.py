@@ -24,7 +24,7 @@ from adaroll_jax.base.progress import Progress
 from adaroll_jax.model.architecture import TINY_ARCHITECTURE
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
-from adaroll_jax.training.loop import take_step
+from adaroll_jax.training.steps import take_step
 from adaroll_jax.training.trainer import Trainer
 from tests.allocation.waves import InOrder, play
 from tests.episodes.actor import Actor
@@ -147,6 +147,12 @@ def ungraded(response):
 
 
 @scripting()
+def lagging(config, path):
+    with scripting() as batches:
+        train(config, path)
+    return [x.sampled_at for x in batches]
+
+
 def failure(config, path):
     with pytest.raises(InputError, match="cannot learn") as error:
         train(config, path)
@@ -298,6 +304,8 @@ CHANGES = [
     (folder, "Run.profile_step = 1"),
     (folder, "Run.tensorboard = True"),
     (folder, "Run.wandb_project = 'p'"),
+    (refusal, "Mesh.sampling = 1"),
+    (lagging, "Run.lag = 1"),
     (refusal, "Model.attention = 'cudnn'"),
     (refusal, "Model.decode_tensor = 2"),
     (on_a_gpu, "Model.deterministic = False"),

@@ -11,7 +11,7 @@ from adaroll_jax.base.randomness import Stream
 from adaroll_jax.config.components import Objects
 from adaroll_jax.inference.accuracy import pass_at_k
 from adaroll_jax.sampling.prompts import Prompts
-from adaroll_jax.training.loop import take_step
+from adaroll_jax.training.steps import take_step
 from adaroll_jax.training.trainer import Trainer
 from adaroll_solver.allocation.protocol import batch_at
 from tests.runs import quick_config

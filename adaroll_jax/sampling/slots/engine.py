@@ -1,7 +1,7 @@
 """The engine: a pool of slots on the device, and the host's record of what is in each.
 
-The cache is only as wide as the rollouts so far have needed, and the pool halves as it drains.
-Both sizes come from short ladders, since each pair of them is compiled.
+The pool halves as it drains. Unless a kernel reads only the live cache, that is only as wide as the
+rollouts so far have needed. Both sizes come from short ladders, since each pair is compiled.
 """
 
 from dataclasses import dataclass
@@ -157,7 +157,7 @@ class Slots:
     def _make_room(self, new: list[Occupant]) -> None:
         """Resizes the pool for its rollouts and the new ones, until the next refill."""
         programs, settings = self._programs, self._programs.settings
-        slots, everyone = list(self._held), [*self._held.values(), *new]
+        everyone = [*self._held.values(), *new]
         end = max(
             x.start + min(x.length + settings.decode_steps, settings.max_new_tokens)
             for x in everyone
@@ -165,10 +165,19 @@ class Slots:
         longest = max(self._cache.prompts.longest - 1, 1)
         longest += self._request.episode_tokens or settings.max_new_tokens
         size = min(size for size in self._sizes if size >= len(everyone))
-        self._patience, size = np.float32(IDLE_STEPS * size), programs.rows(size)
-        width = max(programs.positions(bucket(end, longest, per_doubling=2)), self._shape[1])
+        self._patience = np.float32(IDLE_STEPS * size)
+        end = longest if programs.reads_live_cache else end
+        width = bucket(end, longest, per_doubling=1 if programs.is_coarse else 2)
+        width = max(programs.positions(width), self._shape[1])
+        if programs.is_coarse and self._held:  # through each size, so that no leap is compiled
+            for between in (x for x in self._sizes if size < x < self._shape[0]):
+                self._resize(programs.rows(between), width)
+        self._resize(programs.rows(size), width)
+
+    def _resize(self, size: int, width: int) -> None:
         if (size, width) == self._shape:
             return
+        programs, slots = self._programs, list(self._held)
         kept = np.array(slots + [-1] * (size - len(slots)), np.int32)
         if slots and self._pool:
             cache = self._pool.cache

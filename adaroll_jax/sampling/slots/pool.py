@@ -140,9 +140,10 @@ def decode(
     def advance(carry: tuple[int, jax.Array, Pool]) -> tuple[int, jax.Array, Pool]:
         done, idled, pool = carry
         keys = jax.vmap(jax.random.fold_in)(pool.key, pool.length)
+        positions = jnp.where(pool.running, pool.start + pool.length, pool.cache[0].width)
         # Pinned as replicated, or their division by rows would spread back into the whole pool.
         inputs, positions, keys = constrain(
-            network.decoding_mesh, (pool.next_input, pool.start + pool.length, keys), ()
+            network.decoding_mesh, (pool.next_input, positions, keys), ()
         )
         logits, cache = next_logits(network, weights, inputs, pool.cache, positions)
         drawn = constrain(network.decoding_mesh, distribution.sample(logits, keys), ["rows"])

@@ -43,8 +43,11 @@ class Programs:
         empty = partial(pool.empty_pool, network, settings.max_new_tokens)
         self.settings, self.devices = settings, row_devices(network.mesh)
         self.stop_ids, self._replicas = stop_ids, row_devices(network.decoding_mesh)
-        self._tile = TILE if network.on_tpu else 1
+        self.is_coarse = not network.on_cpu  # few shapes matter more than little padding
+        self.reads_live_cache = network.kernels.reads_live_cache
         self.convert_weights = jit(partial(decoding_weights, network))
+        self._shares_base = network.has_narrow_base and network.mesh.size == 1 and self.is_coarse
+        self._layers = network.shape.layers
         self._keeps_base = network.on_cpu and network.lora is not None
         self._bases: dict[tuple[int, ...], DecodingWeights] = {}
         self.prefill = jit(partial(prefill, network))
@@ -65,6 +68,9 @@ class Programs:
 
     def weights(self, params: Params) -> DecodingWeights:
         """A CPU takes long to convert a frozen base, so that is kept while the base itself is."""
+        if self._shares_base:
+            large, small = lora.split(params, lora.LARGE_NAMES)
+            return DecodingWeights.of(large, self._layers).joined(self.convert_weights(small))
         if not self._keeps_base:
             return self.convert_weights(params)
         adapters, base = lora.split(params)
@@ -73,7 +79,7 @@ class Programs:
             self._bases[key] = self.convert_weights(base)
             for array in arrays:
                 weakref.finalize(array, self._bases.pop, key, None)
-        return self._bases[key].with_adapters(self.convert_weights(adapters))
+        return self._bases[key].joined(self.convert_weights(adapters))
 
     def sizes(self, slots: int) -> list[int]:
         """Those of a pool that starts with `slots`, as it drains."""
@@ -87,8 +93,8 @@ class Programs:
         return -(-size // self._replicas) * self._replicas
 
     def positions(self, width: int) -> int:
-        """A TPU's kernel reads the cache in whole tiles."""
-        return -(-width // self._tile) * self._tile
+        """An accelerator reads the cache in whole tiles, and would copy it to pad it."""
+        return -(-width // TILE) * TILE if self.is_coarse else width
 
     def prefill_rows(self, prompts: int, width: int) -> int:
         tokens = max(PREFILL_TOKENS, prompts * width // PREFILL_PARTS)

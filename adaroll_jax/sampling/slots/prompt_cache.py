@@ -49,6 +49,7 @@ class PromptCache:
             return
         if not self._last_used.size:
             longest = max(len(self.ids(group)) for group in [*wanted, *new[:room]])
+            longest = self.prompts.longest if programs.is_coarse else longest
             size = programs.prefill_rows(room, self.prompts.prefix_width(longest))
             # Prompts that are computed ahead must not push out those that are asked again.
             ahead = len(self._tally) > room and not self._tally.planned.all()
@@ -56,7 +57,8 @@ class PromptCache:
         size, count = self._last_used.shape
         groups = list(dict.fromkeys(wanted + new))[: len(wanted) + -len(wanted) % size]
         prompts = self.prompts.padded(self._tally.questions[groups], len(groups))
-        width = programs.positions(self.prompts.shared + prompts.width())
+        width = prompts.prefix.shape[1] if programs.is_coarse else prompts.width()
+        width = programs.positions(self.prompts.shared + width)
         if self.pages is None:
             self.pages = programs.no_pages(count * size, width)
         elif self.pages.width < width:
@@ -65,7 +67,7 @@ class PromptCache:
         order = np.argsort(-prompts.prefix_length, kind="stable")  # like lengths go together
         for start in range(0, len(order), size):
             indices, page = order[start : start + size], self._last_used.argmin(axis=1)
-            taken = prompts.take(indices, size)
+            taken = prompts.take(indices, size, programs.is_coarse)
             computed, _ = programs.prefill(self._request.params, taken, self._shared)
             self.pages = programs.write_page(self.pages, computed, page.astype(np.int32))
             self.rows = {

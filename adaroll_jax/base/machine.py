@@ -1,0 +1,64 @@
+"""The settings of JAX that every run wants. Each gives way to the user's own."""
+
+import contextlib
+import os
+from pathlib import Path
+
+GPU_SHARE = 0.9  # of a GPU's memory. By itself JAX takes only 75%.
+CACHED_FROM_SECONDS = 0.1  # by itself JAX keeps only programs that took a second to compile
+# What launchers call a process's number on its machine, and how many processes that machine has.
+_LAUNCHERS = [
+    ("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
+    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+]
+
+
+def use_most_of_a_gpu() -> None:
+    """JAX reads this when it first uses a device."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))
+
+
+def cache_in(folder: str) -> dict[str, str]:
+    """JAX's variables, for a process that has not imported it yet."""
+    return {
+        "JAX_COMPILATION_CACHE_DIR": folder,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": str(CACHED_FROM_SECONDS),
+    }
+
+
+def cache_folder() -> str | None:
+    """For compiled programs. None if the user has chosen, as an empty value does for no cache."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    with contextlib.suppress(OSError):  # a read-only home only costs time
+        if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+            (folder := home / "adaroll" / "compiled").mkdir(mode=0o700, parents=True, exist_ok=True)
+            return str(folder)
+    return None
+
+
+def prepare_jax() -> None:
+    """Gives a call from Python what the command sets before it imports JAX."""
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    use_most_of_a_gpu()
+    is_alone = not jax.distributed.is_initialized()  # several hosts need a folder that they share
+    if is_alone and jax.config.jax_compilation_cache_dir is None and (folder := cache_folder()):
+        jax.config.update("jax_compilation_cache_dir", folder)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", CACHED_FROM_SECONDS)
+        compilation_cache.reset_cache()  # which may have found that there is none
+
+
+def own_gpus() -> list[int] | None:
+    """This process's part of the GPUs that it sees, if a launcher put several on its machine."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    seen = len(listed.split(",")) if listed else len(list(Path("/dev").glob("nvidia[0-9]*")))
+    for rank, count in _LAUNCHERS:
+        if rank in os.environ and count in os.environ and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+            processes = int(os.environ[count].replace("(", ",").split(",")[0])  # as in "8(x2)"
+            each, own = seen // processes, int(os.environ[rank])
+            if processes > 1 and each:
+                return list(range(own * each, (own + 1) * each))
+    return None

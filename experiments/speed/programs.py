@@ -1,0 +1,135 @@
+"""Counts the programs that a preset would compile for an H100, and what its attention would read.
+
+python -m experiments.speed.programs qwen2.5-1.5b-math --steps 100
+
+The scheduler and the update's planning are the real ones. Each program is only traced, and the
+host plays the slots. Prompts and replies have log-normal lengths, and replies grow over the run.
+"""
+
+import argparse
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from adaroll_jax import Config, Mesh, load_config
+from adaroll_jax.devices.benchmark import uneven_lengths
+from adaroll_jax.grpo.experience import Experience
+from adaroll_jax.grpo.update import Update
+from adaroll_jax.model.base_model import shapes_of
+from adaroll_jax.model.kernels import TILE
+from adaroll_jax.model.mesh import make_mesh
+from adaroll_jax.model.network import Network
+from adaroll_jax.sampling.distribution import TokenDistribution
+from adaroll_jax.sampling.engine import Request
+from adaroll_jax.sampling.prompts import PromptSet
+from adaroll_jax.sampling.scheduler import schedule
+from adaroll_jax.sampling.slots.engine import SlotEngine
+from adaroll_jax.sampling.slots.programs import Programs
+from adaroll_solver import Tally
+
+SLOT_STATE = ("start", "length", "limit", "running")
+
+
+class Player:
+    """A `jit` that notes each new signature, and keeps the slots' lengths as a device would."""
+
+    def __init__(self, decode_steps: int) -> None:
+        self.programs: list[tuple[int, str]] = []  # the step that first needed each, and its name
+        self.step, self.read, self.live, self._decode_steps = 0, 0, 0, decode_steps
+
+    def jit(self, function: Any, static_argnums: Any = (), **_: Any) -> Callable[..., Any]:
+        name, outputs = getattr(function, "func", function).__name__, {}
+        program = jax.jit(function, static_argnums=static_argnums)
+
+        def call(*arguments: Any) -> Any:
+            if name == "weigh":  # the host reads its result
+                result = program(*arguments)
+            leaves, structure = jax.tree.flatten(arguments)
+            is_static = [type(x) is int and static_argnums != () for x in leaves]
+            key = (
+                structure,
+                *(x if y else np.shape(x) for x, y in zip(leaves, is_static, strict=True)),
+            )
+            if key not in outputs:
+                outputs[key] = jax.tree.map(_as_the_host_reads, program.eval_shape(*arguments))
+                self.programs.append((self.step, name))
+            if name == "weigh":
+                return result
+            play = getattr(self, f"_{name}", None)
+            return outputs[key]._replace(**play(*arguments)) if play else outputs[key]
+
+        return call
+
+    def _resized_slots(self, pool: Any, kept: np.ndarray) -> dict[str, np.ndarray]:
+        slots = {name: getattr(pool, name)[kept] for name in SLOT_STATE}
+        return slots | {"running": slots["running"] & (kept >= 0)}
+
+    def _admit(self, pool: Any, _: Any, __: Any, new: Any) -> dict[str, np.ndarray]:
+        slots = {name: getattr(pool, name).copy() for name in SLOT_STATE}
+        given = (new.start[: new.used], 0, new.limit[: new.used], True)
+        for name, values in zip(SLOT_STATE, given, strict=True):
+            slots[name][new.slot[: new.used]] = values
+        return slots
+
+    def _decode(self, pool: Any, _: Any, patience: float) -> dict[str, np.ndarray]:
+        length, running, idled = pool.length, pool.running, 0
+        for _ in range(self._decode_steps):
+            if idled >= patience or not running.any():
+                break
+            ends = np.where(running, pool.start + length + 1, 1)
+            self.live += int(ends[running].sum())
+            self.read += int((-(-ends // TILE) * TILE).sum())  # a kernel fetches whole tiles
+            idled += pool.running.sum() - running.sum()
+            length = length + running
+            running = running & (length < pool.limit)
+        return {"start": pool.start, "length": length, "limit": pool.limit, "running": running}
+
+
+def _as_the_host_reads(x: Any) -> Any:
+    is_key = jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return x if is_key else np.broadcast_to(np.zeros((), x.dtype), x.shape)
+
+
+def rehearse(config: Config, steps: int) -> Player:
+    """Under plain GRPO, which is what the default follows with long replies."""
+    shape = dataclasses.replace(shapes_of(config.model.source), layers=1)
+    network = Network(shape, config.model, make_mesh(Mesh()), memory=72 * 2**30)
+    network.on_cpu, network.kernels = False, network.kernels._replace(reads_live_cache=True)
+    sampling, size, count = (
+        config.sampling,
+        config.allocation.group_size,
+        config.allocation.batch_size,
+    )
+    player, distribution = Player(sampling.decode_steps), TokenDistribution(shape.vocab_size)
+    engine = SlotEngine(Programs(network, distribution, (-1,), sampling, player.jit))
+    update = Update(network, distribution, config.objective, config.optimizer, jit=player.jit)
+    learner, rng = update.init(network.param_shapes), np.random.default_rng(0)
+    lengths = uneven_lengths(70, config.data.max_prompt_tokens - 30)
+    prompts = PromptSet.of([[1] * 30 + [2 + n % 99] * x for n, x in enumerate(lengths)])
+    for player.step in range(1, steps + 1):
+        median = (0.35 + 0.2 * player.step / steps) * sampling.max_new_tokens
+        limits = rng.choice(uneven_lengths(median, sampling.max_new_tokens), (count, size))
+        tally = Tally(len(lengths))
+        tally.open(rng.integers(len(lengths), size=count), size)
+        room = max(count, sampling.slots)
+        request = Request(learner.weights, prompts, jax.random.key(0), tally, room, limits.item)
+        rollouts = schedule(engine, request, lambda tally, free: tally.fill(size, free))
+        rows = (rollouts.group_id, rollouts.tokens, rollouts.mask, rollouts.logprobs)
+        advantages = (rng.random(count) < 0.6)[rollouts.group_id] * (rollouts.number % 2 - 0.5)
+        padded = prompts.padded(tally.questions, count)
+        update.learn(learner, Experience(padded, *rows, advantages, np.ones_like(advantages)))
+    return player
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("config")
+    parser.add_argument("--steps", type=int, default=100)
+    given = parser.parse_args()
+    found = rehearse(load_config(given.config), given.steps)
+    print(f"{len(found.programs)} programs, the last in step {found.programs[-1][0]}:")
+    print(", ".join(f"{name} ({step})" for step, name in found.programs))
+    print(f"Attention reads {found.read / found.live:.2f} times the live cache.")
