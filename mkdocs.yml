@@ -30,6 +30,7 @@ nav:
   - index.md
   - tutorial.md
   - training.md
+  - before_and_after.md
   - The task:
       - data.md
       - rewards.md
@@ -42,6 +43,7 @@ nav:
   - evaluation.md
   - devices.md
   - Other trainers:
+      - porting.md
       - trl.md
       - solver.md
   - Reference:

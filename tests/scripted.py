@@ -71,7 +71,7 @@ class ScriptedGradient:
         return (
             dict.fromkeys(["loss", "logprob_gap", "clipped_tokens", "trained_tokens"], 0),
             gradient,
-            anchor,
+            np.full(experience.tokens.shape, -1.0),
         )
 
 

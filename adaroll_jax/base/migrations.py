@@ -22,6 +22,7 @@ EARLIER_DEFAULTS: dict[int, dict[str, object]] = {
         "Data.success": None,
         "Data.unfinished_reward": 0.0,
         "Objective.advantage": None,
+        "Optimizer.learning_rate": 1e-6,
         "Optimizer.beta1": 0.9,
         "Optimizer.beta2": 0.999,
         "Optimizer.epsilon": 1e-8,

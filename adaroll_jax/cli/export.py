@@ -15,12 +15,13 @@ def register(commands: Any) -> None:
     add_step(parser)
     add("--dtype", choices=["float32", "bfloat16"], default="float32", help="(default: float32)")
     add("--base", metavar="SOURCE", help="where the run's Model.source is now, if it has moved")
+    add("--adapter", action="store_true", help="write the LoRA adapters alone, for peft")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from adaroll_jax.runs.export import export
 
-    options = {name: getattr(arguments, name) for name in ("step", "dtype", "base")}
+    options = {name: getattr(arguments, name) for name in ("step", "dtype", "base", "adapter")}
     export(arguments.folder, arguments.out, **options)
     print(f"Exported to {arguments.out}")

@@ -27,6 +27,7 @@ class Objects:
 
     data: Source | None = None
     eval_data: Source | None = None
+    demonstrations: Source | None = None
     rewards: RewardFunctions | None = None
     tools: Sequence[Callable[..., Any]] | None = None
     environment: Callable[[Any], Any] | None = None

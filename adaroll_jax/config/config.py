@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,8 +12,9 @@ from adaroll_jax.base.errors import InputError, check_name
 from adaroll_jax.base.settings import Settings
 from adaroll_jax.config.allocation import Allocation
 from adaroll_jax.config.settings import Run, WarmStart
+from adaroll_jax.config.trl_names import refuse_trls_name
 from adaroll_jax.data.settings import Data
-from adaroll_jax.grpo.settings import Objective, Optimizer
+from adaroll_jax.grpo.settings import LORA_RATE, RATE, Objective, Optimizer
 from adaroll_jax.model.settings import Mesh, Model
 from adaroll_jax.sampling.settings import Sampling
 
@@ -53,6 +55,8 @@ class Config(Settings):
         """The inverse of `bindings`. A setting that is left out keeps its default."""
         known, settings = cls().bindings(), collections.defaultdict[str, dict[str, Any]](dict)
         for name, value in bindings.items():
+            if name not in known:
+                refuse_trls_name(name)
             check_name("a setting", name, known)
             section, _, setting = name.partition(".")
             settings[section][setting] = value
@@ -63,11 +67,19 @@ class Config(Settings):
         """A copy with other settings, as in `config.replace({"Run.steps": 10})`."""
         return self.from_bindings(self.bindings() | dict(settings))
 
-    def with_decay_fixed(self) -> Self:
-        """A schedule's end becomes a setting of its own, so that extending a run cannot move it."""
-        if self.optimizer.schedule == "constant" or self.optimizer.decay_steps:
-            return self
-        return self.replace({"Optimizer.decay_steps": max(self.run.steps, 1)})
+    def resolved(self, *, has_adapters: bool, questions: int = 0) -> Self:
+        """With the settings that follow from the model and the number of training questions.
+
+        A schedule's end becomes a setting of its own, so that extending a run cannot move it.
+        """
+        steps, changes = self.run.steps, dict[str, Any]()
+        if self.run.epochs and questions:
+            steps = math.ceil(self.run.epochs * questions / self.allocation.batch_size)
+        if self.optimizer.learning_rate is None:
+            changes["Optimizer.learning_rate"] = LORA_RATE if has_adapters else RATE
+        if self.optimizer.schedule != "constant" and not self.optimizer.decay_steps:
+            changes["Optimizer.decay_steps"] = max(steps, 1)
+        return self.replace(changes | {"Run.steps": steps})
 
     def to_gin(self) -> str:
         """A config file that gives this config."""

@@ -17,6 +17,7 @@ from adaroll_jax.base.errors import InputError, check_name, first_line
 from adaroll_jax.base.paths import any_path, in_bucket, plain_newlines, read_text, user_path
 from adaroll_jax.config.config import SECTIONS, Config
 from adaroll_jax.config.presets import PRESETS, preset_names
+from adaroll_jax.config.trl_names import refuse_trls_name
 
 DEEPEST = 100  # levels of includes, or of macros and brackets
 _CLASSES = {section.__name__: section for section in SECTIONS.values()}
@@ -120,6 +121,7 @@ class _Reader(config_parser.ParserDelegate):
             self.parse(plain_newlines(override), f"--gin_param {override[:200]!r}", Path())
         # To gin, "steps = 10" defines a macro. Unused, it is a setting that lacks its class.
         if unused := sorted(self._macros.keys() - self._used_macros):
+            refuse_trls_name(unused[0])
             raise InputError(
                 f"{unused[0]!r} is not a setting, and nothing uses it as the macro %{unused[0]}. "
                 f"Write {_full_names(unused[0]) or 'Class.setting'} = value."
@@ -149,6 +151,8 @@ class _Reader(config_parser.ParserDelegate):
             if not name:
                 self._macros[section] = statement.value
                 return
+            if name not in getattr(_CLASSES.get(section), "__dataclass_fields__", ()):
+                refuse_trls_name(name)
             check_name("a setting's class", section, _CLASSES)
             known = [field.name for field in dataclasses.fields(_CLASSES[section])]
             if name not in known and _full_names(name):

@@ -10,7 +10,7 @@ _SWITCHES = [
     ("Optimizer.schedule", "constant", ["Optimizer.decay_steps", "Optimizer.final_rate_ratio"]),
     ("Run.eval_temperature", 0, ["Run.eval_samples"]),
     ("Data.chat", False, ["Data.chat_template_kwargs"]),
-    ("Model.lora_rank", 0, ["Model.lora_alpha"]),
+    ("Model.lora_rank", 0, ["Model.lora_alpha", "Model.lora_targets"]),
 ]
 
 

@@ -1,9 +1,9 @@
 """A run's length and schedule, and its supervised warm start."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from adaroll_jax.base.settings import AS_TUPLE, Name, Reference, Settings
 
@@ -13,6 +13,9 @@ class Run(Settings):
     """How long a run is, and when it is evaluated, saved and logged."""
 
     steps: NonNegativeInt = 100
+    epochs: PositiveFloat | None = None  # in place of steps, at Allocation.batch_size rows a step
+    start_from: Name | None = None  # the folder of a run to branch from
+    start_step: NonNegativeInt | Literal["best"] | None = None  # its checkpoint; None: the latest
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     rollouts: NonNegativeInt = 0  # also ends once this many have been generated; 0: no such limit
     lag: Annotated[int, Field(ge=0, le=1)] = 0  # 1: sample each step while learning the one before
@@ -29,14 +32,17 @@ class Run(Settings):
     callbacks: Annotated[tuple[Reference, ...], AS_TUPLE] = ()  # each is called after each step
 
     def check(self) -> None:
+        if self.start_step is not None:
+            self.require("start_from", bool(self.start_from), "a run's folder for Run.start_step")
         if self.keep_best:
             self.require("eval_every", self.eval_every > 0, "above 0 for Run.keep_best")
 
 
 @dataclass(frozen=True, kw_only=True)
 class WarmStart(Settings):
-    """Supervised steps on the training questions' answers, before step 0."""
+    """Supervised steps before step 0, on demonstrations or else on the training rows' answers."""
 
+    source: Name | None = None  # of the demonstrations, as Data.source takes it
     steps: NonNegativeInt = 0  # at most
     # It stops at this training accuracy, so that seeds start level.
     until_accuracy: Annotated[float, Field(gt=0, le=1)] = 1.0

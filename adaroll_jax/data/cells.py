@@ -96,7 +96,7 @@ def chat_of(
     value: Any, name: str, origin: str, *, strip: bool = False
 ) -> tuple[list[Turn], str | None]:
     """The turns up to the user's or a tool's last, and the reply to that if there is one."""
-    turns = _turns(value, name, origin)
+    turns = turns_of(value, name, origin)
     is_reply = len(turns) > 1 and turns[-1].role == "assistant"
     reply = turns.pop().content if is_reply else None
     if turns[-1].role not in ("user", "tool") or all(turn.role != "user" for turn in turns):
@@ -110,7 +110,7 @@ def _may_be_rounded(value: Any) -> bool:
     return isinstance(value, float) and abs(value) >= 2**53
 
 
-def _turns(value: Any, name: str, origin: str) -> list[Turn]:
+def turns_of(value: Any, name: str, origin: str) -> list[Turn]:
     """Plain text is one turn of the user's."""
     if not isinstance(value, list | tuple):
         return [Turn("user", as_text(value, name, origin))]

@@ -32,6 +32,12 @@ def as_given(question: Question, system_prompt: str | None = None) -> bytes:
     return _with(_prompt(question), others) if others else _prompt(question)
 
 
+def row_key(question: Question) -> str:
+    """By which a later run knows it, whatever that run's system prompt."""
+    turns = tuple(turn for turn in question.earlier_turns if turn.role != "system")
+    return as_given(replace(question, earlier_turns=turns)).hex()[:16]
+
+
 def whole_row(question: Question) -> bytes:
     """That of text version 2, to which a row that holds an object is unlike any other."""
     if not question.is_episode:

@@ -1,13 +1,14 @@
 """Divides questions into those trained on and those held out."""
 
 import collections
+import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 from typing import Any
 
 from adaroll_jax.base.errors import InputError, some_of
-from adaroll_jax.data.identity import Identity, as_given, last_turn, whole_row
+from adaroll_jax.data.identity import Identity, as_given, last_turn, row_key, whole_row
 from adaroll_jax.data.layouts import Columns
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.reading import read_source, read_split
@@ -29,10 +30,12 @@ def split_questions(
     source: Source | None = None,
     eval_source: Source | None = None,
     text_version: int = TEXT_VERSION,
+    trained: Container[str] = (),
 ) -> tuple[list[Question], dict[str, list[Question]]]:
     """The training questions, and the sets of held-out ones by name. Sources replace `data`'s.
 
     The split depends on the questions' text alone, so every seed and strategy gets the same one.
+    No question whose `row_key` is among the `trained` is held out.
     """
     columns = Columns.of(data, text_version)
     identity = {1: last_turn, 2: whole_row}.get(
@@ -49,13 +52,24 @@ def split_questions(
     if not reserved and "test" not in splits:
         distinct = {identity(question): question for question in offered}
         size = min(data.eval_size, int(MOST_HELD_OUT * len(distinct)))
-        held_out = {key: distinct[key] for key in sorted(distinct)[:size]}
+        fresh = (
+            key for key in sorted(distinct) if not trained or row_key(distinct[key]) not in trained
+        )
+        held_out = {key: distinct[key] for key in itertools.islice(fresh, size)}
         training = [question for question in offered if identity(question) not in held_out]
         twins = [q for q in offered if held_out.get(identity(q), q) is not q]
         _name_left_out([question.origin for question in twins])
         return training, {UNNAMED: list(held_out.values())}
 
     reserved = reserved or {UNNAMED: splits["test"]}
+    if trained and (
+        seen := [q.origin for x in reserved.values() for q in x if row_key(q) in trained]
+    ):
+        logger.warning(
+            "%d questions are not held out, since an earlier run trained on them: %s",
+            *(len(seen), some_of(seen)),
+        )
+        reserved = {k: [q for q in x if row_key(q) not in trained] for k, x in reserved.items()}
     sets = {
         name: sample_of(without_repeats(x, identity), data.eval_size, identity)
         if text_version > 1

@@ -98,7 +98,12 @@ class Task:
 
 
 def encode_chats(
-    questions: list[Question], tokenizer: Tokenizer, data: Data, rules: Rules | None = None
+    questions: list[Question],
+    tokenizer: Tokenizer,
+    data: Data,
+    rules: Rules | None = None,
+    *,
+    finished: bool = False,
 ) -> list[list[int]]:
     """The settings may hold control tokens. In a row they stay text, unless the settings say so."""
     escaped, dialogue = [], Dialogue(tokenizer, data, rules.schemas if rules else [])
@@ -144,6 +149,7 @@ def encode_chats(
         later=later,
         started=started,
         template_kwargs=dialogue.template_kwargs,
+        finished=finished,
     )
 
 

@@ -28,7 +28,7 @@ class LargestStep:
         self, config: Config, network: Network, sampling_network: Network | None = None
     ) -> None:
         """`sampling_network` is that of `Mesh.sampling`'s devices."""
-        config = config.with_decay_fixed()
+        config = config.resolved(has_adapters=bool(network.lora))
         self._allocator = allocator = config.allocation.allocator()
         self._room, sampling = (
             config.sampling.prompt_room(allocator),
@@ -41,7 +41,7 @@ class LargestStep:
             self._episode_tokens = max(min(sampling.max_episode_tokens, room), self._new_tokens)
         self._rehearsal = rehearsal = Rehearsal(network.mesh, self._new_tokens)
         distribution = TokenDistribution(
-            network.shape.vocab_size, sampling.temperature, sampling.top_p
+            network.shape.vocab_size, sampling.temperature, sampling.top_p, sampling.top_k
         )
         self._sampling, sampled = rehearsal, sampling_network or network
         if sampling_network:

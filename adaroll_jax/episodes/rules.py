@@ -10,7 +10,7 @@ from adaroll_jax.base.errors import InputError, ToolError
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.settings import Data
 from adaroll_jax.episodes.call_format import Call, CallFormat
-from adaroll_jax.episodes.environment import Environment
+from adaroll_jax.episodes.environment import Environment, close
 from adaroll_jax.episodes.tool import Tool, result_as_text
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.rewards.calls import Calls, Overdue
@@ -27,6 +27,7 @@ class Answer(NamedTuple):
     turns: Sequence[Turn] = ()
     reward: float = 0.0  # the environment's; NaN if its step passed the deadline
     events: Sequence[str] = ()  # names from COUNTED, once for each time
+    success: float = math.nan  # if the environment gave that apart
 
 
 class Rules:
@@ -35,11 +36,15 @@ class Rules:
     def __init__(
         self, tools: Sequence[Any], environment: Any | None, settings: Data, calls: Calls
     ) -> None:
-        self.tools = {tool.name: tool for tool in map(Tool, tools)}
-        if len(self.tools) < len(tools):
+        self.environment = None if environment is None else Environment(environment)
+        self.own_tools = {tool.name: tool for tool in map(Tool, tools)}
+        methods = list(map(Tool, self.environment.tools)) if self.environment else []
+        self.tools = self.own_tools | {tool.name: tool for tool in methods}
+        if len(self.tools) < len(tools) + len(methods):
             raise InputError("two tools have the same name, so a call could mean either")
         self.schemas = [tool.schema for tool in self.tools.values()]
-        self.environment = None if environment is None else Environment(environment)
+        self.shows_environments = False  # to a reward, so that each stays open until it is graded
+        self.open_episodes: set[Episode] = set()
         unfinished = settings.unfinished_reward
         self.unfinished_reward = FORFEIT if unfinished is None else unfinished
         self.calls, self._seconds, self._have_raised = calls, settings.turn_seconds, set[str]()
@@ -51,6 +56,10 @@ class Rules:
         if self.calls.blocks(function):
             return functools.partial(self.calls.here, call, self._seconds)
         return self.calls.in_threads([call], self._seconds)[0]
+
+    def close_episodes(self) -> None:
+        for episode in list(self.open_episodes):
+            episode.close()
 
     def note_failure(self, name: str, error: BaseException) -> None:
         """A tool with a fault of its own would otherwise fail through a whole run in silence."""
@@ -65,11 +74,26 @@ class Rules:
 
 
 class Episode:
-    """One rollout's side of the rules. The user's own episode is made at its first step."""
+    """One rollout's side of the rules. The user's own episode is made when first needed."""
 
     def __init__(self, rules: Rules, call_format: CallFormat, question: Question) -> None:
         self._rules, self._format, self._question = rules, call_format, question
         self._own: Any = None
+        self._is_closed = False
+        rules.open_episodes.add(self)
+
+    def own(self) -> Any:
+        """The user's episode. A thread that was given up may make it after the batch has ended."""
+        if self._own is None and self._rules.environment:
+            self._own = self._rules.environment.episode(self._question)
+            if self._is_closed:
+                self.close()
+        return self._own
+
+    def close(self) -> None:
+        self._is_closed, own, self._own = True, self._own, None
+        self._rules.open_episodes.discard(self)
+        close(own)
 
     def read(self, reply: str, opened: bool) -> tuple[Turn, list[Call]]:
         calls = self._format.calls(reply, opened) if self._rules.tools else []
@@ -83,11 +107,12 @@ class Episode:
         assert environment, "without one, a reply that calls nothing ends its episode"
 
         def step() -> Any:
-            if self._own is None:
-                self._own = environment.episode(self._question)
-            return self._own.step(reply)
+            if not environment.is_trls:
+                return self.own().step(reply)
+            return self.own().get_reward() if environment.has_reward else 0
 
-        started = self._rules.start(step, getattr(environment.make, "step", step))
+        method = "get_reward" if environment.is_trls else "step"
+        started = self._rules.start(step, getattr(environment.make, method, step))
         return functools.partial(self._stepped, environment, started)
 
     def _stepped(self, environment: Environment, step: Callable[[], Any]) -> Answer:
@@ -97,7 +122,7 @@ class Episode:
             return Answer(reward=math.nan)
         if isinstance(outcome, str):
             return Answer([Turn("user", outcome)])
-        return Answer(reward=outcome)
+        return Answer(reward=outcome[0], success=outcome[1])
 
     def _start(self, call: Call) -> Callable[[], tuple[str, str]]:
         """What is returned gives the text for the model, and the fault to count, if any."""
@@ -112,7 +137,8 @@ class Episode:
         except ValueError as error:
             wrong = f"Error: the arguments of {call.name} are wrong: {error}."
             return lambda: (wrong, "malformed_calls")
-        function = tools[call.name].function
+        is_own = call.name in self._rules.own_tools
+        function = tools[call.name].function if is_own else getattr(self.own(), call.name)
         result = self._rules.start(functools.partial(function, **arguments), function)
 
         def wait() -> tuple[str, str]:

@@ -50,6 +50,14 @@ def tic_surrogate(
     return -ratio * advantage[:, None] * mask
 
 
+def cispo_surrogate(
+    log_ratio: jax.Array, advantage: jax.Array, mask: jax.Array, *, above: float = 4.0
+) -> jax.Array:
+    """−min(ρ, 1 + above)·A·log ρ, with no gradient through the first factor, so none is clipped."""
+    weight = jnp.exp(jnp.minimum(jax.lax.stop_gradient(log_ratio), math.log(1 + above)))
+    return -weight * advantage[:, None] * log_ratio
+
+
 def k3_divergence(logprobs: jax.Array, reference: jax.Array, mask: jax.Array) -> jax.Array:
     """The estimate exp(d) − d − 1 of KL(policy ‖ reference), d = log(reference / policy)."""
     difference = jnp.clip(_masked(reference - logprobs, mask), -MAX_LOG_RATIO, MAX_LOG_RATIO)
@@ -109,7 +117,12 @@ OBJECTIVES = {
     "dr_grpo": Rule(partial(clipped_surrogate, below=0.2, above=0.2), sum_over_constant),
     "gspo": Rule(gspo_surrogate, exact_ratio=True),
     "tic_grpo": Rule(tic_surrogate, exact_ratio=True),
+    "cispo": Rule(cispo_surrogate, mean_over_tokens),
 }
+# The gradient of the mean cross-entropy of tokens whose advantage is 1.
+SUPERVISED = Rule(
+    lambda log_ratio, a, _: -log_ratio * a[:, None], mean_over_tokens, exact_ratio=True
+)
 # A rollout's weight [N], before normalising: 1/(B·n) or 1/N in the end. Equal groups make them one.
 WEIGHTINGS: dict[str, Callable[[Groups], jax.Array]] = {
     "question": lambda groups: groups.valid / jnp.maximum(groups.size(), 1),

@@ -4,16 +4,17 @@ import jax.numpy as jnp
 import optax
 
 from adaroll_jax.base.errors import InputError
-from adaroll_jax.grpo.settings import Optimizer
+from adaroll_jax.grpo.settings import RATE, Optimizer
 
 
 def learning_rates(settings: Optimizer) -> optax.Schedule:
     """The rate of each update, counted from 0. The first is above 0, so that it is not wasted."""
-    peak, warmup = settings.learning_rate, settings.warmup_steps
+    peak = RATE if settings.learning_rate is None else settings.learning_rate
+    warmup = settings.warmup_steps
     rising = optax.linear_schedule(peak / (warmup + 1), peak, max(warmup, 1))
     if settings.schedule == "constant":
         return rising
-    assert settings.decay_steps, "Config.with_decay_fixed sets it"
+    assert settings.decay_steps, "Config.resolved sets it"
     updates = settings.decay_steps * settings.updates * settings.minibatches
     if updates <= warmup:
         raise InputError(

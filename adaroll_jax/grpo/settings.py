@@ -11,6 +11,7 @@ from adaroll_jax.base.settings import Settings, Share
 from adaroll_jax.grpo.advantage import ADVANTAGES
 from adaroll_jax.grpo.objective import OBJECTIVES, WEIGHTINGS, Rule
 
+RATE, LORA_RATE = 1e-6, 1e-5
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -26,6 +27,7 @@ class Objective(Settings):
     kl: NonNegativeFloat = 0.0  # the weight of the KL divergence from the model at step 0
     # DAPO's penalty falls to −1 over this many tokens before the limit.
     overlong_tokens: NonNegativeInt = 0
+    mask_cut_off: bool = False  # a rollout that a limit cut off only serves its group's baseline
     # An advantage below this share of the step's largest is raised to it or skipped, at one mean.
     skip_below: NonNegativeFloat = 0.0
 
@@ -44,7 +46,7 @@ class Objective(Settings):
         unclipped = f"None, since {self.name!r} has no such clip"
         if self.name not in OBJECTIVES:
             self.require("clip_high", self.clip_high is None, unclipped)
-        if self.name not in OBJECTIVES or self.name == "tic_grpo":
+        if self.name not in OBJECTIVES or self.name in ("tic_grpo", "cispo"):
             self.require("clip_low", self.clip_low is None, unclipped)
 
     @property
@@ -66,7 +68,7 @@ class Optimizer(Settings):
     """The optimiser, its learning rate over time, and how a batch is divided into updates."""
 
     name: str = "adamw"  # or "module:name" of an Optax optimiser, or of a function that makes one
-    learning_rate: NonNegativeFloat = 1e-6
+    learning_rate: NonNegativeFloat | None = None  # None: RATE, or LORA_RATE for adapters
     warmup_steps: NonNegativeInt = 0  # counted in updates
     schedule: str = "constant"  # after the warm-up
     decay_steps: PositiveInt | None = None  # the step at which the decay ends; None: Run.steps

@@ -73,6 +73,12 @@ class Update:
 
     def learn(self, learner: Learner, experience: Experience) -> tuple[Learner, dict[str, float]]:
         """The metrics are the first epoch's, but `grad_norm` and `clipped_tokens` cover all."""
+        return self.learn_and_score(learner, experience)[:2]
+
+    def learn_and_score(
+        self, learner: Learner, experience: Experience
+    ) -> tuple[Learner, dict[str, float], Any]:
+        """Also gives the log-probabilities [N, T] that the ratios divided by."""
         minibatches, anchor, rate = self._minibatches(experience), None, self._rate(learner)
         if len(minibatches) > 1 and (self._is_stale or self._objective.rule().exact_ratio):
             # Every minibatch divides by the pass of the weights as they are, so that comes first.
@@ -93,14 +99,18 @@ class Update:
             passes.append(metrics)
             norms.append(float(norm))
         epoch = {name: [x[name] for x in passes[: len(minibatches)]] for name in passes[0]}
-        return learner, {
-            **{name: float(np.mean(values)) for name, values in epoch.items()},
-            "logprob_gap": epoch["logprob_gap"][0],  # later ones have seen the weights move
-            "trained_tokens": sum(epoch["trained_tokens"]),
-            "clipped_tokens": float(np.mean([x["clipped_tokens"] for x in passes])),
-            "grad_norm": float(np.max(norms)),
-            **rate,
-        }
+        return (
+            learner,
+            {
+                **{name: float(np.mean(values)) for name, values in epoch.items()},
+                "logprob_gap": epoch["logprob_gap"][0],  # later ones have seen the weights move
+                "trained_tokens": sum(epoch["trained_tokens"]),
+                "clipped_tokens": float(np.mean([x["clipped_tokens"] for x in passes])),
+                "grad_norm": float(np.max(norms)),
+                **rate,
+            },
+            anchor,
+        )
 
     def _rate(self, learner: Learner) -> dict[str, float]:
         """That of the next update, as a metric. A user's optimiser has none."""

@@ -132,9 +132,14 @@ class LanguageModel:
         scores = evaluation.scores()
         return evaluation_metrics(evaluation.task.questions, scores) | evaluation.faults
 
-    def export(self, folder: str | os.PathLike[str], *, dtype: str = "float32") -> None:
-        """Writes a new or empty folder that `transformers` loads, in "float32" or "bfloat16"."""
-        write_model(self._model, folder, dtype)
+    def export(
+        self, folder: str | os.PathLike[str], *, dtype: str = "float32", adapter: bool = False
+    ) -> None:
+        """Writes a new or empty folder that `transformers` loads, in "float32" or "bfloat16".
+
+        With `adapter`, it holds the LoRA adapters alone, and `peft` loads it.
+        """
+        write_model(self._model, folder, dtype, adapter)
 
     def _changed(self, temperature: float | None, *others: Any) -> Config:
         names = ("Sampling.top_p", "Sampling.max_new_tokens", "Sampling.stop", "Run.seed")

@@ -1,48 +1,102 @@
-"""A PEFT adapter that lies beside a model's weights, and is merged into them as they load."""
+"""PEFT's LoRA adapters: reading one, and describing ours in its format."""
+
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.model.folder import ModelFolder
+from adaroll_jax.model.lora import Lora
+from adaroll_jax.model.settings import LORA_TARGETS
 
-_UNREAD = ("use_dora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "alora_invocation_tokens")
+CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+# Each changes what the model computes.
+_LACKED = (
+    *("use_dora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "alora_invocation_tokens"),
+    *("modules_to_save", "trainable_token_indices", "layer_replication", "target_parameters"),
+    *("lora_bias", "use_qalora", "arrow_config", "use_bdlora"),
+)
+_PLAIN = {
+    "peft_type": ["LORA"],
+    "bias": [None, "none"],
+    "init_lora_weights": [
+        None,
+        True,
+        False,
+        "gaussian",
+        "eva",
+        "orthogonal",
+    ],  # others edit the base
+}
 
 
 class StoredAdapter:
     """Plain LoRA: the weight W [out, in] becomes W + scale · B · A."""
 
     def __init__(self, folder: ModelFolder) -> None:
-        config = folder.json("adapter_config.json", required=True)
-        if config.get("peft_type") != "LORA" or any(map(config.get, _UNREAD)):
-            raise InputError("its adapter is not plain LoRA: merge it with peft first")
+        self.folder, self.config = folder, folder.json(CONFIG, required=True)
+        config = self.config
+        lacked = [name for name, plain in _PLAIN.items() if config.get(name) not in plain]
+        for name in [*lacked, *filter(config.get, _LACKED)]:
+            raise InputError(
+                f"its adapter has {name} = {config.get(name)!r:.60}, and only plain LoRA loads: "
+                "merge it with peft first"
+            )
         try:
-            tensors = safetensors.numpy.load_file(folder.path / "adapter_model.safetensors")
+            tensors = safetensors.numpy.load_file(folder.path / WEIGHTS)
             self._scale = config["lora_alpha"] / config["r"] ** (
                 0.5 if config.get("use_rslora") else 1
             )
         except (OSError, KeyError, safetensors.SafetensorError) as error:
             raise InputError(f"its adapter cannot be read: {first_line(error)}") from None
-        self._factors = {k.removeprefix("base_model.model."): x for k, x in tensors.items()}
+        self._factors = {k.removeprefix(PREFIX): x for k, x in tensors.items()}
+
+    def settings(self) -> dict[str, Any]:
+        """Those of `Model` under which it trains on."""
+        targets = [x for x in LORA_TARGETS if any(f".{x}." in name for name in self._factors)]
+        rank = self.config["r"]
+        return {"lora_rank": rank, "lora_alpha": self._scale * rank, "lora_targets": targets}
+
+    def factor(self, weight: str, which: int, shape: tuple[int, ...]) -> np.ndarray:
+        """A or B in our layout. Where a layer has none both are 0, so neither has a gradient."""
+        stored = self._factors.get(factor_names(weight)[which])
+        return np.zeros(shape, np.float32) if stored is None else stored.T.astype(np.float32)
 
     def check(self, shapes: dict[str, tuple[int, ...]]) -> None:
         """Refuses a tensor that is not one of a pair that fits a linear map of these shapes."""
-        unused = set(self._factors)
+        unused, rank = set(self._factors), self.config["r"]
         for name, shape in shapes.items():
-            a, b = (self._factors.get(x) for x in _factor_names(name))
-            if a is not None and b is not None and (len(b), a.shape[-1]) == shape:
-                unused -= set(_factor_names(name))
+            a, b = (self._factors.get(x) for x in factor_names(name))
+            if (
+                a is not None
+                and b is not None
+                and (*b.shape, *a.shape) == (shape[0], rank, rank, shape[1])
+            ):
+                unused -= set(factor_names(name))
         if unused:
             raise InputError(f"its adapter holds {min(unused)}, which fits none of its layers")
 
     def merged(self, name: str, part: np.ndarray, within: tuple[slice, ...]) -> np.ndarray:
         """`part` is the slice `within` of the weight `name`."""
-        a, b = (self._factors.get(x) for x in _factor_names(name))
+        a, b = (self._factors.get(x) for x in factor_names(name))
         if a is None or b is None:
             return part
         change = b[within[0]].astype(np.float32) @ a[:, within[1]].astype(np.float32)
         return part.astype(np.float32) + self._scale * change
 
 
-def _factor_names(weight: str) -> list[str]:
+def factor_names(weight: str) -> list[str]:
     return [f"{weight.removesuffix('.weight')}.lora_{x}.weight" for x in "AB"]
+
+
+def peft_config(lora: Lora, base: str, revision: str | None, modules: list[str]) -> dict[str, Any]:
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "target_modules": modules,
+    }

@@ -12,7 +12,7 @@ import jax
 from adaroll_jax.base.errors import InputError, as_input_error
 from adaroll_jax.base.paths import user_path
 from adaroll_jax.base.reuse import Reuse
-from adaroll_jax.model.adapter import StoredAdapter
+from adaroll_jax.model.adapter import CONFIG, StoredAdapter
 from adaroll_jax.model.architecture import KNOWN_SHAPES, TINY_ARCHITECTURE, Architecture
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.network import Network, Params
@@ -30,6 +30,8 @@ class BaseModel(NamedTuple):
     tokenizer: Tokenizer
     load_params: Callable[[], Params]  # a resumed run needs them only as the base of LoRA
     folder: ModelFolder | None = None  # None for "tiny"
+    base_name: str | None = None  # by which peft finds the frozen weights; None if it cannot
+    tokenizer_folder: ModelFolder | None = None  # which is an adapter's if that has a tokenizer
 
     def description(self) -> dict[str, Any]:
         """As JSON, all that gives the weights their meaning."""
@@ -58,8 +60,10 @@ def open_model(
 ) -> BaseModel:
     """Finds and checks `settings.source`. `seed` draws the adapters, and the weights of "tiny"."""
 
-    def network_of(shape: Architecture, narrow: bool = False) -> Network:
-        how = replace(settings, source=TINY)  # where the weights come from makes no difference
+    def network_of(shape: Architecture, narrow: bool = False, **adapters: Any) -> Network:
+        how = replace(
+            settings, source=TINY, **adapters
+        )  # where the weights come from makes no difference
         return (reuse or Reuse()).made(Network, shape, how, mesh, stored_in_bfloat16=narrow)
 
     if settings.source == TINY:
@@ -67,7 +71,19 @@ def open_model(
         tokenizer = replace(Tokenizer.of_bytes(), text_version=text_version)
         return BaseModel(network, tokenizer, partial(network.random_params, seed))
     with as_input_error(f"Model.source {settings.source!r} cannot be loaded: "):
-        folder = ModelFolder.find(settings.source, revision=revision)
+        found = folder = ModelFolder.find(settings.source, revision=revision)
+        has_adapter = text_version > 2 and (found.path / CONFIG).exists()
+        adapter, name, own = StoredAdapter(found) if has_adapter else None, settings.source, {}
+        if adapter and not (found.path / "config.json").exists():  # the adapter alone trains on
+            name, own = str(adapter.config.get("base_model_name_or_path")), adapter.settings()
+            if settings.lora_rank not in (0, own["lora_rank"]):
+                raise InputError(
+                    f"its adapter has the rank {own['lora_rank']}, not Model.lora_rank"
+                )
+            pinned = adapter.config.get("revision") or (None if found.revision else revision)
+            with as_input_error(f"its base is {name!r}, and "):
+                folder = ModelFolder.find(name, revision=pinned)
+        is_merged = has_adapter and not own
         shape = Architecture.from_hugging_face(folder.json("config.json", required=True))
         if shape.tied_embeddings and text_version > 1 and has_own_head(folder.weight_files()):
             logger.warning(
@@ -76,15 +92,17 @@ def open_model(
                 settings.source,
             )
             shape = replace(shape, tied_embeddings=False)
-        has_adapter = text_version > 2 and (folder.path / "adapter_config.json").exists()
-        is_narrow = is_in_bfloat16(folder.weight_files()) and not has_adapter
-        network = network_of(shape, is_narrow and text_version > 1)  # version 1 stored its base
-        tokenizer = Tokenizer.from_folder(folder, text_version)
+        # A run of version 1 stored its base, in float32.
+        is_narrow = is_in_bfloat16(folder.weight_files()) and not is_merged and text_version > 1
+        network = network_of(shape, is_narrow, **own)
+        texts = found if (found.path / "tokenizer.json").exists() else folder
+        tokenizer = Tokenizer.from_folder(texts, text_version, folder)
         if tokenizer.ids_in_use > network.shape.vocab_size:
             raise InputError(
                 f"its tokenizer has {tokenizer.vocab_size} tokens, "
                 f"and its weights only {network.shape.vocab_size}"
             )
-        adapter = StoredAdapter(folder) if has_adapter else None
-        weights = StoredWeights(folder.weight_files(), network, adapter)
-        return BaseModel(network, tokenizer, partial(weights.load, seed), folder)
+        weights = StoredWeights(folder.weight_files(), network, adapter, merging=is_merged)
+        base_name = None if is_merged else name if folder.revision else str(folder.path.absolute())
+        folder = replace(folder, revision=found.revision or folder.revision)
+        return BaseModel(network, tokenizer, partial(weights.load, seed), folder, base_name, texts)

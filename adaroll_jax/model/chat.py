@@ -41,6 +41,9 @@ class ChatTemplate:
         """Up to where the assistant's reply begins, or goes on from what it has `started`."""
         return self._around(turns, started)[0] if started else self._render(turns)
 
+    def whole(self, turns: Sequence[Turn]) -> str:
+        return self._render(turns, add_generation_prompt=False)
+
     def with_tools(self, schemas: Sequence[dict[str, Any]]) -> "ChatTemplate":
         return ChatTemplate(self._source, self._variables | {"tools": list(schemas)})
 

@@ -85,20 +85,29 @@ class Layer(nnx.Module):
     def __init__(
         self, shape: Architecture, lora: Lora | None, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
-        linear = partial(Linear, lora=lora, rngs=rngs)
+        def linear(name: str, inputs: int, outputs: int, bias: bool = False) -> Linear:
+            own = lora if lora and name in lora.targets else None
+            return Linear(inputs, outputs, bias, lora=own, rngs=rngs)
+
         norm = partial(make_norm, shape=shape, dtype=dtype, rngs=rngs)
         self.shape = shape
         self.attention_norm = norm(shape.hidden_size)
-        self.query = linear(shape.hidden_size, shape.heads * shape.head_size, shape.qkv_bias)
-        self.key = linear(shape.hidden_size, shape.kv_heads * shape.head_size, shape.qkv_bias)
-        self.value = linear(shape.hidden_size, shape.kv_heads * shape.head_size, shape.qkv_bias)
+        self.query = linear(
+            "query", shape.hidden_size, shape.heads * shape.head_size, shape.qkv_bias
+        )
+        self.key = linear(
+            "key", shape.hidden_size, shape.kv_heads * shape.head_size, shape.qkv_bias
+        )
+        self.value = linear(
+            "value", shape.hidden_size, shape.kv_heads * shape.head_size, shape.qkv_bias
+        )
         if shape.qk_norm:
             self.query_norm, self.key_norm = norm(shape.head_size), norm(shape.head_size)
-        self.output = linear(shape.heads * shape.head_size, shape.hidden_size)
+        self.output = linear("output", shape.heads * shape.head_size, shape.hidden_size)
         self.mlp_norm = norm(shape.hidden_size)
-        self.gate = linear(shape.hidden_size, shape.mlp_size)
-        self.up = linear(shape.hidden_size, shape.mlp_size)
-        self.down = linear(shape.mlp_size, shape.hidden_size)
+        self.gate = linear("gate", shape.hidden_size, shape.mlp_size)
+        self.up = linear("up", shape.hidden_size, shape.mlp_size)
+        self.down = linear("down", shape.mlp_size, shape.hidden_size)
         if shape.gemma_layers:
             self.attended_norm = norm(shape.hidden_size)
             self.mlp_output_norm = norm(shape.hidden_size)

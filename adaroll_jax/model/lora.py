@@ -48,6 +48,7 @@ class Lora:
 
     rank: int
     alpha: float
+    targets: tuple[str, ...]  # the linear maps that have one
 
     @property
     def scale(self) -> float:

@@ -9,7 +9,7 @@ from adaroll_jax.model.kernels import choose_kernels
 from adaroll_jax.model.lora import LARGE_NAMES, Lora, Unstacked, split
 from adaroll_jax.model.lora import Params as Params
 from adaroll_jax.model.mesh import decoding_mesh, device_memory, fewest_that_hold
-from adaroll_jax.model.settings import Model
+from adaroll_jax.model.settings import LORA_TARGETS, Model
 from adaroll_jax.model.sharding import weight_shardings
 from adaroll_jax.model.transformer import Transformer
 
@@ -33,7 +33,9 @@ class Network:
         self.compiler_options = _gpu_options(settings) if platform == "gpu" else None
         usual = "float32" if self.on_cpu else "bfloat16"
         self.dtype = jnp.dtype(usual if settings.dtype == "auto" else settings.dtype)
-        self.lora = Lora(settings.lora_rank, settings.lora_alpha) if settings.lora_rank else None
+        targets = tuple(LORA_TARGETS[name] for name in settings.lora_targets or LORA_TARGETS)
+        rank = settings.lora_rank
+        self.lora = Lora(rank, settings.lora_alpha, targets) if rank else None
         weight_bytes = sum(shape.weights_multiplied) * self.dtype.itemsize
         sharing = settings.decode_tensor or fewest_that_hold(weight_bytes, mesh.size, self.memory)
         self.decoding_mesh = decoding_mesh(mesh, sharing)

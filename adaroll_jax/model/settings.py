@@ -5,7 +5,8 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from adaroll_jax.base.settings import Name, Settings
+from adaroll_jax.base.errors import check_name
+from adaroll_jax.base.settings import AS_TUPLE, Name, Settings
 
 TINY = "tiny"
 # The rules by which rows become tokens, and tokens text. A stored run keeps those that it began
@@ -15,6 +16,10 @@ TINY = "tiny"
 # question's column, joined a listed answer, dropped a prompt's tool calls, ignored an adapter
 # beside the weights, and told rows apart by their identifiers and their system messages.
 TEXT_VERSION = 3
+LORA_TARGETS = {  # a layer's linear maps, by PEFT's names
+    **{"q_proj": "query", "k_proj": "key", "v_proj": "value", "o_proj": "output"},
+    **{"gate_proj": "gate", "up_proj": "up", "down_proj": "down"},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +35,13 @@ class Model(Settings):
     deterministic: bool = True  # on a GPU, forgo the kernels whose results vary from run to run
     lora_rank: Annotated[int, Field(ge=0, le=1024)] = 0  # above 0, only adapters are trained
     lora_alpha: PositiveFloat = 32.0  # an adapter's product is scaled by alpha / rank
+    lora_targets: Annotated[tuple[str, ...], AS_TUPLE] = ()  # PEFT's names of linear maps; (): all
 
     def check(self) -> None:
         self.require_one_of("dtype", ["auto", "float32", "bfloat16"])
         self.require_one_of("attention", ["auto", "plain", "cudnn"])
+        for target in self.lora_targets:
+            check_name("each of Model.lora_targets", target, LORA_TARGETS)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,9 +50,12 @@ class Tokenizer:
         return cls(backend, stop_ids=(len(alphabet),))
 
     @classmethod
-    def from_folder(cls, folder: ModelFolder, text_version: int = TEXT_VERSION) -> Self:
-        backend, template, special = _load(folder)
-        generation = folder.json("generation_config.json") or folder.json("config.json")
+    def from_folder(
+        cls, folder: ModelFolder, text_version: int = TEXT_VERSION, base: ModelFolder | None = None
+    ) -> Self:
+        """If `folder` is an adapter's, its `base` lists the stop tokens."""
+        (backend, template, special), base = _load(folder), base or folder
+        generation = base.json("generation_config.json") or base.json("config.json")
         listed = generation.get("eos_token_id")
         stops = [backend.token_to_id(special.get("eos_token", ""))]
         stops += listed if isinstance(listed, list) else [listed]
@@ -97,11 +100,12 @@ class Tokenizer:
         later: Sequence[Sequence[Turn]] | None = None,
         started: Sequence[str] | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
+        finished: bool = False,
     ) -> list[list[int]]:
         """Each text as a user's turn awaiting a reply, or as the start of a document.
 
         A text's `earlier` turns come before it. Its `later` ones, and a reply that has `started`,
-        come after it. In a document, each is a paragraph.
+        come after it. In a document, each is a paragraph. A chat that is `finished` awaits nothing.
         """
         none = [()] * len(texts)
         chats = [
@@ -115,7 +119,9 @@ class Tokenizer:
                 for turns, start in zip(chats, starts, strict=True)
             ]
             return self._encode(documents, add_special_tokens=True)
-        rendered = list(map(template.prompt, chats, starts))
+        rendered = list(
+            map(template.whole, chats) if finished else map(template.prompt, chats, starts)
+        )
         return self._encode(rendered, add_special_tokens=False)  # the template writes its own BOS
 
     def encode_replies(self, texts: Sequence[str]) -> list[list[int]]:

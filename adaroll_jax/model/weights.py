@@ -14,7 +14,7 @@ from jax.tree_util import KeyPath
 
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.model import lora
-from adaroll_jax.model.adapter import StoredAdapter
+from adaroll_jax.model.adapter import PREFIX, StoredAdapter, factor_names
 from adaroll_jax.model.network import Network, Params
 
 _NAMES = {
@@ -44,9 +44,15 @@ class StoredWeights:
     """Safetensors files whose headers have been checked against a network."""
 
     def __init__(
-        self, files: list[Path], network: Network, adapter: StoredAdapter | None = None
+        self,
+        files: list[Path],
+        network: Network,
+        adapter: StoredAdapter | None = None,
+        *,
+        merging: bool = True,
     ) -> None:
-        self._network, self._adapter = network, adapter
+        """The `adapter` is merged into the weights, or else becomes the network's own."""
+        self._network, self._adapter, self._merging = network, adapter, merging
         self._readers = _open(files)
 
         unused = set(self._readers)
@@ -76,7 +82,19 @@ class StoredWeights:
         base = jax.tree.map_with_path(
             read, *map(_base, (network.param_shapes, network.param_shardings))
         )
+        if self._adapter and not self._merging:
+            return lora.join(self._stored_adapters(self._adapter), base)
         return lora.join(network.new_adapters(seed), base) if network.lora else base
+
+    def _stored_adapters(self, adapter: StoredAdapter) -> Params:
+        def read(path: KeyPath, leaf: Any, sharding: jax.sharding.Sharding) -> jax.Array:
+            which, names = lora.ADAPTER_NAMES.index(path[-1].key), _names(path, network)
+            whole = np.stack([adapter.factor(name, which, leaf.shape[1:]) for name in names])
+            return jax.make_array_from_callback(leaf.shape, sharding, whole.__getitem__)
+
+        network = self._network
+        layout = (lora.split(x)[0] for x in (network.param_shapes, network.param_shardings))
+        return jax.tree.map_with_path(read, *layout)
 
     def _read_piece(
         self, path: KeyPath, dtype: Any, index: tuple[slice, ...], layer: int | None = None
@@ -87,7 +105,7 @@ class StoredWeights:
         names = _names(path, self._network)
         names = names if layer is None else [names[layer]]
         parts = [self._readers[x].get_slice(x)[within] for x in names]
-        if self._adapter:
+        if self._adapter and self._merging:
             parts = [self._adapter.merged(*x, within) for x in zip(names, parts, strict=True)]
         parts = [part.T if _is_transposed(path) else part for part in parts]
         return (np.stack(parts) if is_stacked else parts[0]).astype(dtype, order="C")
@@ -134,11 +152,23 @@ def hugging_face_tensors(network: Network, params: Params) -> Iterator[tuple[str
     """Each weight under its stored name and in its stored layout, with adapters merged in."""
     for path, leaf in jax.tree.leaves_with_path(_base(params), lora.is_unstacked):
         parts = np.asarray(lora.restacked(leaf), np.float32)[... if _is_stacked(path) else None]
-        if network.lora and _is_transposed(path):
+        if network.lora and _is_transposed(path) and path[-2].key in network.lora.targets:
             a, b = (np.asarray(params["layers"][path[-2].key][x]) for x in lora.ADAPTER_NAMES)
             parts = parts + network.lora.scale * (a @ b)
         for name, part in zip(_names(path, network), parts, strict=True):
             yield name, part.T if _is_transposed(path) else part
+
+
+def peft_tensors(network: Network, params: Params) -> dict[str, np.ndarray]:
+    """The adapters under PEFT's names and in its layout, without the layers that have none."""
+    tensors = {}
+    for module, factors in lora.split(params)[0]["layers"].items():
+        path = tuple(map(jax.tree_util.DictKey, ("layers", module, "kernel")))
+        stacks = (np.asarray(factors[name]) for name in lora.ADAPTER_NAMES)
+        for weight, a, b in zip(_names(path, network), *stacks, strict=True):
+            if a.any():
+                tensors |= dict(zip(factor_names(PREFIX + weight), (a.T, b.T), strict=True))
+    return tensors
 
 
 def checksum(weights: Any) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from adaroll_jax.data.question import Question
 from adaroll_jax.model.chat import Turn
@@ -21,6 +21,8 @@ class Reply(NamedTuple):
     episode_reward: float = 0.0
     ended: bool = True  # False if the limit on new tokens cut it off
     opened: bool = False  # whether it began inside thinking
+    episode_success: float = math.nan
+    environment: Callable[[], Any] | None = None  # gives the user's episode
 
 
 class Grade(NamedTuple):
@@ -28,6 +30,12 @@ class Grade(NamedTuple):
 
     value: float  # NaN if it gave none, or FORFEIT
     timed_out: bool = False
+    success: float = math.nan  # if an environment gave that apart from the value
+
+    @property
+    def verdict(self) -> float:
+        """What has to reach 1 for a success."""
+        return self.value if math.isnan(self.success) else self.success
 
 
 class Pending(NamedTuple):

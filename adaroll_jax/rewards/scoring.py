@@ -30,7 +30,7 @@ class Scores(NamedTuple):
     timed_out: np.ndarray  # [N]
     parts: dict[str, np.ndarray]  # each reward's own values [N], NaN where it gave none
     decided_by: str | None = None  # the reward whose reaching 1 is a success
-    is_named: bool = False  # whether the user said so
+    is_named: bool = False  # whether the user or the environment said so
 
     @property
     def tells_success(self) -> bool:
@@ -77,7 +77,7 @@ class Rewards:
         self._calls, self._maths = calls or Calls(settings.reward_workers), MathsGrader(settings)
         self.by_name: dict[str, Reward] = {}
         self.environment = rules.environment if rules else None
-        if self.environment:
+        if self.environment and self.environment.has_reward:
             if ENVIRONMENT in functions:
                 raise InputError(f"{ENVIRONMENT!r} names the environment's own reward")
             self.by_name[ENVIRONMENT] = self.environment
@@ -86,9 +86,19 @@ class Rewards:
         for name, function in functions.items():
             self.by_name[name] = self._maths
             if function is not grade:
-                signature = Signature(name, function, settings, has_turns=bool(rules))
+                signature = Signature(
+                    name,
+                    function,
+                    settings,
+                    has_turns=bool(rules),
+                    has_environment=bool(self.environment),
+                )
                 self.signatures.append(signature)
                 self.by_name[name] = FunctionReward(function, signature, settings, self._calls)
+        if rules:
+            rules.shows_environments = any(x.takes_environments for x in self.signatures)
+        if not self.by_name:
+            raise InputError("there is no reward: pass one, or give the environment a get_reward")
         self.has_maths_grader = len(self.signatures) < len(functions)
         self.reads_rows = bool(self.signatures or self.environment)  # a user's code does
 
@@ -102,7 +112,7 @@ class Rewards:
 
     def _evident_success(self) -> str | None:
         """The environment's reward, or the maths grader, or the only one. Order plays no part."""
-        if self.environment:
+        if ENVIRONMENT in self.by_name and self.environment:
             return ENVIRONMENT
         graders = [name for name, x in self.by_name.items() if x is self._maths]
         return min(graders or self.by_name) if graders or len(self.by_name) == 1 else None
@@ -137,18 +147,22 @@ class Rewards:
         the one that decides success did. But to TRL, None means that a function does not apply to
         a row, so under one of its functions such a rollout is graded and not passed.
         """
-        values, timed_out = np.array(grades, float).reshape(-1, len(self.by_name), 2).T
+        values, timed_out, said = np.array(grades, float).reshape(-1, len(self.by_name), 3).T
         given = dict(zip(self.by_name, values, strict=True))
         parts = {name: _with_forfeits_paid(x, self._weights[name]) for name, x in given.items()}
         # In the order of the names, so that not even the rounding depends on how they were listed.
         total = np.nansum([self._weights[name] * parts[name] for name in sorted(parts)], axis=0)
         ungraded, success = np.isnan(values).all(axis=0), np.full(len(total), np.nan)
+        is_named = self._is_named
         if self.success:
-            success = np.nan_to_num(success_of(given[self.success]))
+            at = list(self.by_name).index(self.success)
+            is_said = ~np.isnan(said[at])
+            success = np.nan_to_num(success_of(np.where(is_said, said[at], values[at])))
+            is_named |= bool(is_said.any())
             if not self.by_name[self.success].takes_batches:
                 ungraded |= np.isnan(given[self.success])
         reward, success = np.where(ungraded, np.nan, [total, success])
-        return Scores(reward, success, timed_out.any(axis=0), parts, self.success, self._is_named)
+        return Scores(reward, success, timed_out.any(axis=0), parts, self.success, is_named)
 
 
 def _with_forfeits_paid(values: np.ndarray, weight: float) -> np.ndarray:
@@ -183,7 +197,7 @@ class Scoresheet:
         grades = [self._pending[name][i].wait() for i in indices]
         # As in `Rewards.scores`, a None from one of TRL's is a failure if another reward may count.
         fails = self._rewards.by_name[name].takes_batches and len(self._pending) > 1
-        values = [np.nan_to_num(x) if fails else x for x, _ in grades]
+        values = [np.nan_to_num(x.verdict) if fails else x.verdict for x in grades]
         return success_of(values).tolist()
 
     def grades(self, indices: Sequence[int]) -> list[list[Grade]]:

@@ -29,7 +29,13 @@ class Signature:
     """
 
     def __init__(
-        self, name: str, function: Callable[..., Any], settings: Data, *, has_turns: bool = False
+        self,
+        name: str,
+        function: Callable[..., Any],
+        settings: Data,
+        *,
+        has_turns: bool = False,
+        has_environment: bool = False,
     ) -> None:
         self.name, self._answer_column = name, settings.answer_column
         try:
@@ -43,7 +49,13 @@ class Signature:
         self._takes_any = any(x.kind == x.VAR_KEYWORD for x in parameters)
         self.takes_batches = any(x.name in ("completions", "completion_ids") for x in named)
         for_a_reply = (*FOR_A_REPLY, "transcript") if has_turns else FOR_A_REPLY
+        self.takes_environments = has_environment and (
+            (self._takes_any and self.takes_batches)
+            or any(x.name in ("environment", "environments") for x in named)
+        )
+        self.takes_batches |= has_environment and any(x.name == "environments" for x in named)
         self._supplied: tuple[str, ...] = FOR_A_BATCH if self.takes_batches else for_a_reply
+        self._supplied += ("environment", "environments") * has_environment
         self._first_two: list[str] = []
         self._second = None if self.takes_batches else self._second_of_pair(parameters)
         named = named[2:] if self._second else named
@@ -87,6 +99,8 @@ class Signature:
         offered = row | {"response": reply.text, "prompt": prompt, "row": row}
         if reply.transcript:
             offered["transcript"] = [turn.as_text() for turn in reply.transcript]
+        if self.takes_environments and reply.environment:
+            offered["environment"] = reply.environment()
         if self._second is None:
             return self._select(offered)
         by_answer = self.answer_parameter(row, from_file=question.from_file)
@@ -113,6 +127,8 @@ class Signature:
             "trainer_state": state,
             **dict.fromkeys(["log_extra", "log_metric"], lambda *_, **__: None),
         }
+        if self.takes_environments:
+            offered["environments"] = [x.environment and x.environment() for x in replies]
         return self._select(offered)
 
     def _select(self, offered: dict[str, Any]) -> Arguments:

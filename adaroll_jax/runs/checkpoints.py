@@ -217,6 +217,23 @@ class Checkpoints:
             arrays["params"], self._frozen(step, base) if base else arrays.get("frozen")
         )
 
+    def parts(self, step: int, shapes: RunState) -> dict[str, Any]:
+        """The allocator's state as it was stored, and each other part that has these shapes."""
+        with self._reading(step):
+            stored = self._described(step)
+        wanted = {
+            name: part
+            for name, part in _arrays(shapes).items()
+            if name in ("optimizer", "reference", "behind")
+            and part is not None
+            and sorted(_shapes(part).values()) == sorted(_shapes(stored.get(name)).values())
+        }
+        known = stored.get("allocator") or {}
+        wanted["allocator"] = {name: np.zeros(x.shape, x.dtype) for name, x in known.items()}
+        arrays = self._read(step, "state", _restored_as(wanted, partly=True))
+        self._verify(step, self.notes(step), arrays)
+        return arrays
+
     def _verify(self, step: int, described: Notes, arrays: dict[str, Any]) -> None:
         """A checkpoint of an earlier release has no checksums."""
         described = dict(described)

@@ -14,10 +14,12 @@ import safetensors.numpy
 
 from adaroll_jax.base.errors import InputError, check_name, first_line
 from adaroll_jax.base.paths import naming, plainly_named, user_path
+from adaroll_jax.model.adapter import CONFIG, PREFIX, WEIGHTS, peft_config
 from adaroll_jax.model.architecture import TINY_CONFIG
 from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.folder import COMPANION_FILES
-from adaroll_jax.model.weights import hugging_face_tensors
+from adaroll_jax.model.network import Params
+from adaroll_jax.model.weights import hugging_face_tensors, peft_tensors
 from adaroll_jax.runs.stored_model import StepChoice, find_run, open_stored, stored_config
 
 SHARD_BYTES = 5 * 10**9
@@ -30,6 +32,7 @@ def export(
     step: StepChoice = None,
     dtype: str = "float32",
     base: str | None = None,
+    adapter: bool = False,
 ) -> None:
     """Writes the folder `out`, whole or not at all. LoRA's adapters are merged into the weights.
 
@@ -39,6 +42,7 @@ def export(
         step: the checkpoint, or "best"; by default the latest.
         dtype: or "bfloat16", which halves the files and rounds small updates away.
         base: where `Model.source` is now, if it has moved. It gives the config and tokenizer.
+        adapter: writes the adapters alone, as a folder that `peft` loads.
     """
     target, folder = _checked(out, dtype), find_run(run)
     if folder is None:
@@ -46,12 +50,18 @@ def export(
     config = stored_config(os.fspath(run))
     if base is not None:
         config = config.replace({"Model.source": base})
-    write_model(open_stored(config, folder, step), target, dtype)
+    write_model(open_stored(config, folder, step), target, dtype, adapter)
 
 
-def write_model(model: BaseModel, out: str | os.PathLike[str], dtype: str) -> None:
+def write_model(
+    model: BaseModel, out: str | os.PathLike[str], dtype: str, adapter: bool = False
+) -> None:
     target = _checked(out, dtype)
-    tensors = hugging_face_tensors(model.network, model.load_params())
+    if adapter and not model.network.lora:
+        raise InputError("the model has no adapter to export, since its Model.lora_rank is 0")
+    if adapter and not model.base_name:
+        raise InputError("peft could not load this adapter's base: export the whole model")
+    params = model.load_params()
     # A folder that exists is filled and not replaced: it may be a mount point, or private.
     place = target if target.exists() else target.parent
     with naming(target):
@@ -59,14 +69,12 @@ def write_model(model: BaseModel, out: str | os.PathLike[str], dtype: str) -> No
         with tempfile.TemporaryDirectory(dir=place, prefix=".export-") as scratch:
             (draft := Path(scratch, "model")).mkdir()
             with plainly_named(draft) as plain:
-                _write_description(plain, model, dtype)
-                kind = jnp.dtype(dtype)
-                _write_weights(plain, ((k, x.astype(kind, order="C")) for k, x in tensors))
+                (_write_adapter if adapter else _write_whole)(plain, model, params, dtype)
             if place != target:
                 draft.replace(target)
                 return
             # Without config.json, which goes last, the folder is no model.
-            for file in sorted(draft.iterdir(), key=lambda x: x.name == "config.json"):
+            for file in sorted(draft.iterdir(), key=lambda x: x.name in ("config.json", CONFIG)):
                 file.rename(target / file.name)
 
 
@@ -82,12 +90,47 @@ def _checked(out: str | os.PathLike[str], dtype: str) -> Path:
     return target
 
 
+def _write_whole(folder: Path, model: BaseModel, params: Params, dtype: str) -> None:
+    _write_description(folder, model, dtype)
+    tensors = hugging_face_tensors(model.network, params)
+    _write_weights(folder, ((k, x.astype(jnp.dtype(dtype), order="C")) for k, x in tensors))
+
+
+def _write_adapter(folder: Path, model: BaseModel, params: Params, dtype: str) -> None:
+    assert model.network.lora
+    assert model.folder
+    assert model.base_name
+    tensors = peft_tensors(model.network, params)
+    modules = sorted({name.removeprefix(PREFIX).rpartition(".lora_")[0] for name in tensors})
+    revision = None if Path(model.base_name).is_absolute() else model.folder.path.name
+    _copy_companions(folder, model)
+    _write_json(
+        folder / CONFIG, peft_config(model.network.lora, model.base_name, revision, modules)
+    )
+    _write_file(
+        folder / WEIGHTS, {k: x.astype(jnp.dtype(dtype), order="C") for k, x in tensors.items()}
+    )
+    shutil.copymode(folder / CONFIG, folder / WEIGHTS)
+
+
+def _copy_companions(folder: Path, model: BaseModel) -> None:
+    for source in filter(None, (model.folder, model.tokenizer_folder)):
+        for file in (x for pattern in COMPANION_FILES for x in source.path.glob(pattern)):
+            if file.is_file():
+                shutil.copyfile(file, folder / file.name)
+
+
+def _write_file(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    try:
+        safetensors.numpy.save_file(tensors, path, {"format": "pt"})
+    except safetensors.SafetensorError as error:  # which is how it reports a full disk
+        raise OSError(first_line(error)) from error
+
+
 def _write_description(folder: Path, model: BaseModel, dtype: str) -> None:
     if model.folder:
         config = model.folder.json("config.json")
-        for file in (x for pattern in COMPANION_FILES for x in model.folder.path.glob(pattern)):
-            if file.is_file():
-                shutil.copyfile(file, folder / file.name)
+        _copy_companions(folder, model)
         config["tie_word_embeddings"] = model.network.shape.tied_embeddings
         # transformers stops only at these, and the model was trained to end its turn at any stop.
         generation, stops = model.folder.json("generation_config.json"), model.tokenizer.stop_ids
@@ -111,10 +154,7 @@ def _write_weights(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> N
     held: dict[str, np.ndarray] = {}
 
     def write_shard() -> None:
-        try:
-            safetensors.numpy.save_file(held, folder / f"{len(shards)}.part", {"format": "pt"})
-        except safetensors.SafetensorError as error:  # which is how it reports a full disk
-            raise OSError(first_line(error)) from error
+        _write_file(folder / f"{len(shards)}.part", held)
         shards.append(list(held))
         held.clear()
 

@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from etils import epath
+
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.base.migrations import (
     DEFAULTS_VERSION,
@@ -26,6 +28,9 @@ FORMAT_VERSION = 1
 # These change how long a run is or where it is computed, and not what it computes.
 MAY_CHANGE_ON_RESUME = (
     "Run.steps",
+    "Run.epochs",
+    "Run.start_from",  # with the next, read only until the branch has a checkpoint
+    "Run.start_step",
     "Run.rollouts",
     "Run.tensorboard",
     "Run.wandb_project",
@@ -42,7 +47,11 @@ MAY_CHANGE_ON_RESUME = (
     "Model.decode_tensor",
     "Model.deterministic",
     "Data.turn_seconds",
+    "Model.dtype",
     "Sampling.halvings",
+    "Sampling.slots",
+    "Sampling.decode_steps",
+    "Sampling.waiting_share",
     "Run.profile_step",
     "Optimizer.micro_batch",
     "Mesh.sampling",
@@ -63,6 +72,7 @@ class Record(NamedTuple):
     base: dict[str, Any] | None = None  # as `BaseModel.description` gives it
     revision: str | None = None  # of a hub's model
     reward_edits: int = 0  # the resumes at which a reward's code had changed
+    started_from: dict[str, Any] | None = None  # a branch's "run" and "step"
 
     def passed(self) -> list[str]:
         return [role for role, described in self.objects.items() if described["passed"]]
@@ -87,6 +97,8 @@ class RunFolder:
         )
         self.never_solved = self.path / "never_solved.json"
         self.checkpoints = self.path / "checkpoints"
+        self.warm_start, self.lineage = self.path / "warm_start", self.path / "rows.json"
+        self.warm_start_log = Log(self.path / "warm_start.jsonl")
         self.profile = self.path / "profile"
         self.held_out = self.path / "held_out.jsonl"
         self._config, self._record = self.path / "config.gin", self.path / "run.json"
@@ -100,6 +112,7 @@ class RunFolder:
         if not self._record.exists():
             logs = [log.path for log in self.logs]
             ours = (self._config, *logs, self.never_solved, self.held_out, *saved)
+            ours += (self.lineage, self.warm_start, self.warm_start_log.path)
             if found := [path for path in ours if path.exists()]:
                 raise InputError(
                     f"{self.path} has no run.json, so it is not a run to resume, and a new run "
@@ -108,13 +121,16 @@ class RunFolder:
             return
         record = self.record()
         logged, saved = len(self.metrics.rows()), list(filter(is_whole, saved))
-        if not saved and not logged:
+        if not self.has_checkpoint() and not logged:
             return  # it failed before its first step, perhaps for a setting that must now change
 
+        branch = (
+            f"To change it, branch it: use a new folder, with Run.start_from = {str(self.path)!r}."
+        )
         if sorted(record.passed()) != sorted(now.passed()):
             raise InputError(
                 f"{self.path} holds a run that was passed {_listed(record)} in Python, and this "
-                f"one is passed {_listed(now)}. Repeat that call, or choose another folder."
+                f"one is passed {_listed(now)}. Repeat that call. {branch}"
             )
         # Settings that the record's release lacked ran at their defaults.
         before = _as_json(Config().bindings() | record.settings)
@@ -133,13 +149,13 @@ class RunFolder:
         if changed:
             raise InputError(
                 f"{self.path} holds a run with {', '.join(changed)}. "
-                "Resume it with its own config.gin, or choose another folder."
+                f"Resume it with its own config.gin. {branch}"
             )
         self.check_base(now.base or {})
         if now.data_fingerprint != record.data_fingerprint:
             raise InputError(
                 f"{self.path} holds a run whose questions or tokenizer have since changed. "
-                "Put back the ones it used, or choose another folder."
+                f"Put back the ones it used. {branch}"
             )
         for role in sorted({"allocator", "optimizer"} & record.objects.keys() & now.objects.keys()):
             old, new = (current_name(x.objects[role]["name"]) for x in (record, now))
@@ -167,13 +183,13 @@ class RunFolder:
 
     def revision(self, config: Config) -> str | None:
         """That of the hub's model which this run began with, if `config` still names it."""
-        if not self._has_checkpoint():
+        if not self.has_checkpoint():
             return None
         record = self.record()
         return record.revision if record.settings["Model.source"] == config.model.source else None
 
     def reward_edits(self, now: Record) -> int:
-        if not self._has_checkpoint():
+        if not self.has_checkpoint():
             return 0
         before = self.record()
         roles = before.objects.keys() & now.objects.keys()
@@ -181,8 +197,14 @@ class RunFolder:
         edited = any(has_changed(before.objects[x], now.objects[x]) for x in scoring)
         return before.reward_edits + edited
 
-    def _has_checkpoint(self) -> bool:
-        return self._record.exists() and any(map(is_whole, self.checkpoints.glob("*")))
+    def has_checkpoint(self) -> bool:
+        saved = [*self.checkpoints.glob("*"), *self.warm_start.glob("*")]
+        return self._record.exists() and any(map(is_whole, saved))
+
+    def drop_warm_start(self) -> None:
+        """Its checkpoint is of no use once the run has one of its own."""
+        if any(self.warm_start.glob("*")) and any(map(is_whole, self.checkpoints.glob("*"))):
+            epath.Path(self.warm_start).rmtree()
 
     def warn_of_edits(self, now: Record) -> None:
         """A fault may have been mended, so a run whose functions have changed is not refused."""
@@ -197,7 +219,7 @@ class RunFolder:
 
     def text_version(self) -> int:
         """A run that has begun keeps its own, so that its questions and weights stay the same."""
-        return self.record().text_version if self._has_checkpoint() else TEXT_VERSION
+        return self.record().text_version if self.has_checkpoint() else TEXT_VERSION
 
     def with_own_defaults(self, config: Config) -> Config:
         """`config` as it was meant when this run began, if the defaults have changed since."""
@@ -209,7 +231,7 @@ class RunFolder:
 
     def _defaults_version(self) -> int:
         version = self.record().defaults_version if self._record.exists() else DEFAULTS_VERSION
-        is_kept = version == DEFAULTS_VERSION or self._has_checkpoint()
+        is_kept = version == DEFAULTS_VERSION or self.has_checkpoint()
         return version if is_kept or self.metrics.rows() else DEFAULTS_VERSION
 
     def held_out_rows(self) -> list[Any]:
@@ -254,6 +276,7 @@ class RunFolder:
                     record.get("base"),
                     record.get("revision"),
                     record.get("reward_edits", 0),
+                    record.get("started_from"),
                 )
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(

@@ -14,6 +14,7 @@ from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.paths import local_folder, write_text
 from adaroll_jax.config.config import Config
 from adaroll_jax.runs.folder import Record, RunFolder
+from adaroll_jax.runs.lineage import Lineage
 from adaroll_jax.runs.locks import occupy
 from adaroll_jax.runs.logs import Log
 from adaroll_jax.runs.records import write_record
@@ -38,23 +39,27 @@ class Journal:
         self, folder: RunFolder, config: Config, record: Record, stack: contextlib.ExitStack
     ) -> None:
         self._folder, self._config, self._record = folder, config, record
-        self._stack = stack
+        self._stack, self.first_step = stack, (record.started_from or {}).get("step", 0)
         _check_processes_agree(record)
         hosts.on_leader(self._open)
         if jax.process_count() > 1:
             self._check_shared()
 
-    def begin(self, restored_step: int | None, held_out: list[Row]) -> None:
+    def begin(self, restored_step: int | None, held_out: list[Row], lineage: Lineage) -> None:
         """Drops what was logged after the state that is resumed. Any `held_out` rows are stored."""
 
         def begin() -> None:
             self._folder.begin(self._config, self._record, restored_step)
+            lineage.write(self._folder.lineage)
             if held_out:
                 write_text(self._folder.held_out, "".join(f"{json.dumps(x)}\n" for x in held_out))
             elif self._folder.held_out.exists():  # of a start that failed before its first step
                 self._folder.held_out.unlink()
 
         hosts.on_leader(begin)
+
+    def has_warm_start(self) -> bool:
+        return hosts.on_leader(lambda: any(self._folder.warm_start.glob("*")))
 
     def warn_of_edits(self) -> None:
         hosts.on_leader(lambda: self._folder.warn_of_edits(self._record))

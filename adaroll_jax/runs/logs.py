@@ -56,6 +56,9 @@ class Log:
                     ) from None
         return [row for row in rows if row["step"] <= last_step]
 
+    def keep_up_to(self, last_step: int) -> None:
+        write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.rows(last_step)))
+
     def _read(self) -> bytes:
         with naming(self.path, "read"):
             return self.path.read_bytes() if self.path.exists() else b""
@@ -78,8 +81,8 @@ def best_evaluations(evaluations: list[dict[str, Any]], figure: str | None) -> l
     return best
 
 
-def missing_steps(rows: list[dict[str, Any]], last_step: int) -> str:
-    """The steps up to `last_step` that have no row, as in "3 to 5, 9"; empty if there are none."""
-    logged = sorted({0, last_step + 1, *(row["step"] for row in rows)})
+def missing_steps(rows: list[dict[str, Any]], last_step: int, after: int = 0) -> str:
+    """The steps from `after` up to `last_step` that have no row, as in "3 to 5, 9", if any."""
+    logged = sorted({after, last_step + 1, *(row["step"] for row in rows)})
     gaps = [(a + 1, b - 1) for a, b in itertools.pairwise(logged) if b - a > 1]
     return some_of([f"{first} to {last}" if first < last else f"{first}" for first, last in gaps])

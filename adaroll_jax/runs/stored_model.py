@@ -50,8 +50,17 @@ def open_stored(
         if step is not None:
             raise InputError(f"a step was given, but {config.model.source!r} is not a run's folder")
         return open_model(config.model, make_mesh(config.mesh), config.run.seed, reuse)
+    chosen = saved_step(run, step, config.run.keep_best)
+    mesh, as_begun = make_mesh(config.mesh), (run.text_version(), run.revision(config))
+    base = open_model(config.model, mesh, 0, reuse, *as_begun)
+    run.check_base(base.description())
+    return base._replace(load_params=partial(_weights, run, chosen, base, checksum))
+
+
+def saved_step(run: RunFolder, step: StepChoice, best_by: str | None = None) -> int:
     if step == "best":
-        if not (best := best_evaluations(run.evaluations.rows(), config.run.keep_best)):
+        figure = best_by or run.config().run.keep_best
+        if not (best := best_evaluations(run.evaluations.rows(), figure)):
             raise InputError(f"{run.path} has no best checkpoint, which needs Run.keep_best")
         step = int(best[-1]["step"])
     saved = []
@@ -62,11 +71,7 @@ def open_stored(
         raise InputError(f"{run.path} has no checkpoint yet")
     if step is not None and step not in saved:
         raise InputError(f"{run.path} has checkpoints of steps {saved}, and none of step {step!r}")
-    mesh, as_begun = make_mesh(config.mesh), (run.text_version(), run.revision(config))
-    base = open_model(config.model, mesh, 0, reuse, *as_begun)
-    run.check_base(base.description())
-    chosen = saved[-1] if step is None else step
-    return base._replace(load_params=partial(_weights, run, chosen, base, checksum))
+    return saved[-1] if step is None else step
 
 
 def _weights(run: RunFolder, step: int, base: BaseModel, checksum: str | None) -> Params:

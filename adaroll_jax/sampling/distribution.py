@@ -10,33 +10,42 @@ BLOCK = 512  # tokens
 
 @dataclass(frozen=True)
 class TokenDistribution:
-    """The model's distribution after temperature and top-p."""
+    """The model's distribution after temperature, top-k and top-p."""
 
     vocab_size: int  # the real ids; logits beyond them are padding
     temperature: float = 1.0  # 0 is greedy decoding
     top_p: float = 1.0
+    top_k: int = 0
 
     def sample(self, logits: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A token [R] and its log-probability, from logits [R, V] and a key for each row."""
         if self.temperature == 0:
             return logits[:, : self.vocab_size].argmax(axis=-1), jnp.zeros(len(logits))
         scaled = self._scaled(logits)
-        if self.top_p < 1:
-            scaled = jnp.where(self._nucleus(scaled), scaled, -jnp.inf)
+        if self.top_p < 1 or self.top_k:
+            scaled = jnp.where(self._kept(scaled), scaled, -jnp.inf)
         return jax.vmap(_draw)(keys, scaled)
 
     def log_prob(self, logits: jax.Array, tokens: jax.Array) -> jax.Array:
         """Of tokens [...] under logits [..., V]."""
         scaled = self._scaled(logits)
-        if self.top_p < 1:
+        if self.top_p < 1 or self.top_k:
             # A sampled token stays in: rounding, or other weights, may have moved the edge past it.
             sampled = jnp.arange(scaled.shape[-1]) == tokens[..., None]
-            scaled = jnp.where(self._nucleus(scaled) | sampled, scaled, -jnp.inf)
+            scaled = jnp.where(self._kept(scaled) | sampled, scaled, -jnp.inf)
         return _log_softmax_at(scaled, tokens)
 
     def _scaled(self, logits: jax.Array) -> jax.Array:
         real = jnp.arange(logits.shape[-1]) < self.vocab_size
         return jnp.where(real, logits / self.temperature, -jnp.inf)
+
+    def _kept(self, scaled: jax.Array) -> jax.Array:
+        """Top-k comes first, as in transformers."""
+        if not self.top_k:
+            return self._nucleus(scaled)
+        count = min(self.top_k, self.vocab_size)
+        kept = scaled >= jax.lax.top_k(jax.lax.stop_gradient(scaled), count)[0][..., -1:]
+        return self._nucleus(jnp.where(kept, scaled, -jnp.inf)) if self.top_p < 1 else kept
 
     def _nucleus(self, scaled: jax.Array) -> jax.Array:
         """The fewest likeliest tokens whose chances reach top_p, with any that tie the last.

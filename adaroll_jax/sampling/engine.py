@@ -1,7 +1,8 @@
 """The seam between the scheduler, which decides what to sample, and the engine, which does it."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -48,6 +49,8 @@ class History(NamedTuple):
     events: list[str]  # what is counted of its tool calls
     unfinished: bool  # whether the limit on turns or on tokens ended it
     last_reply: tuple[bool, bool]  # whether it ended by itself, and whether it began in thinking
+    success: float = math.nan  # if the environment gave that apart
+    environment: Callable[[], Any] | None = None  # gives the user's episode, for a reward
 
 
 class Finished(NamedTuple):

@@ -60,7 +60,7 @@ class Sampler:
             )
         temperature = settings.temperature if temperature is None else temperature
         self.distribution = TokenDistribution(
-            model.tokenizer.vocab_size, temperature, settings.top_p
+            model.tokenizer.vocab_size, temperature, settings.top_p, settings.top_k
         )
         self._stops = StopStrings(settings.stop, model.tokenizer)
         if engine is None:
@@ -113,7 +113,9 @@ class Sampler:
             if history := rollout.history:
                 turns, last = history.transcript, history.transcript[-1]
                 text = "" if last.more else last.content  # a call is no answer
-                return Reply(question, text, ids, turns, history.reward, *history.last_reply)
+                return Reply(
+                    question, text, ids, turns, history.reward, *history.last_reply, *history[-2:]
+                )
             opened = question.opens_thinking
             text = self._stops.text(ids, opened)
             return Reply(question, text, ids, ended=rollout.stopped, opened=opened)
@@ -128,7 +130,12 @@ class Sampler:
         grading = None
         if self._rewards:
             grading = Grading(self._rewards, reply, tally, state, adaptive_budget)
-        rollouts = schedule(self._engine, request, refill, grading)
+        try:
+            rollouts = schedule(self._engine, request, refill, grading)
+        finally:
+            if task.rules:
+                with self._signals.shielded():
+                    task.rules.close_episodes()
         self._signals.stop_if_asked()  # a signal may have cut the last rewards short
         return rollouts
 

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Annotated, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from adaroll_jax.base.settings import AS_TUPLE, Settings, satisfying
 from adaroll_solver import Allocator
@@ -19,6 +19,7 @@ class Sampling(Settings):
     max_new_tokens: PositiveInt = 256
     temperature: Annotated[float, satisfying(lambda x: x > 0, "above 0, so rollouts differ")] = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: NonNegativeInt = 0  # only so many of the likeliest tokens are drawn from; 0: all
     stop: Annotated[tuple[StopString, ...], AS_TUPLE] = ()  # a completion ends with any of these
     slots: PositiveInt = 64  # the most rollouts that are decoded together
     decode_steps: PositiveInt = 16  # the most tokens decoded before finished slots are refilled

@@ -5,6 +5,7 @@ point that depends only on how many episodes are waiting, so a run never depends
 process works out each group's answers, and tells the others.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import cast
@@ -67,7 +68,9 @@ class _Progress:
         self.given += [True] * len(tokens)
         self.transcript += turns
 
-    def finished(self, width: int, reward: float, *, unfinished: bool) -> Finished:
+    def finished(
+        self, width: int, reward: float, *, unfinished: bool, success: float = math.nan
+    ) -> Finished:
         def padded(values: list, dtype: type) -> np.ndarray:
             return np.pad(np.array(values, dtype), (0, width - len(values)))
 
@@ -84,6 +87,8 @@ class _Progress:
                 self.events,
                 unfinished,
                 (self.replies[-1].stopped, self.opened),
+                success,
+                self.episode.own,
             ),
         )
 
@@ -121,7 +126,9 @@ class Turns:
             ended += self._go_on(due)
         self._slots.release(ended)
         for group, number, *_ in ended:
-            del self._held[group, number]
+            episode = self._held.pop((group, number)).episode
+            if not self._engine.rules.shows_environments:
+                episode.close()
         return ended
 
     def _hear(self, reply: Finished) -> Finished | None:
@@ -145,7 +152,7 @@ class Turns:
             shared = hosts.from_each(lambda: [x.answer and x.answer() for x in due])
         engine, ended, extensions = self._engine, [], []
         for progress, *answers in zip(due, *shared, strict=True):
-            said, reward, events = next(filter(None, answers))
+            said, reward, events, success = next(filter(None, answers))
             progress.events += events
             turns, reply = [Turn(*turn) for turn in said], progress.replies[-1]
             if turns and not self._is_at_a_limit(progress):
@@ -156,7 +163,9 @@ class Turns:
                     extensions.append(Extension(reply, tokens, room, progress.opened))
                     continue
             reward = engine.rules.unfinished_reward if turns else reward
-            ended.append(progress.finished(engine.width, reward, unfinished=bool(turns)))
+            ended.append(
+                progress.finished(engine.width, reward, unfinished=bool(turns), success=success)
+            )
         if extensions:
             with self._timed("prefill"):
                 self._slots.extend(extensions)

@@ -17,6 +17,7 @@ COLLAPSED, EXPLODED = 0.2, 2.0  # entropy at the end, over entropy at the start
 FALLEN = 1 / 3  # the same, which counts as a collapse if it bought no accuracy
 MASTERED = 0.9  # the pass@1 above which low entropy and no gain are to be expected
 LEAST_CHANGE = 0.03  # in pass@1, however many rollouts measured it
+UNMOVED = 0.01  # of the held-out reward
 MANY = 0.2  # a share of tokens, of rollouts or of steps
 SPIKE = 10  # times the median gradient norm
 WIDE_LOGPROB_GAP = 0.1  # nats
@@ -44,6 +45,7 @@ def findings(run: RunLog) -> list[Finding]:
         _entropy,
         _signal,
         _updates,
+        _movement,
         _lengths,
         _tools,
         _rewards,
@@ -175,6 +177,29 @@ def _updates(run: RunLog) -> Iterator[Finding]:
             "Sampling and training disagree",
             f"In the last steps, their log-probabilities of a token differed by {gap:.2f} nats on "
             "average, which biases the gradient. Try float32 for Model.dtype.",
+        )
+
+
+def _movement(run: RunLog) -> Iterator[Finding]:
+    """Every evaluation draws the same random numbers, so only a change of weights changes one."""
+    if len(run.evaluations) < 2 or not run.series("grad_norm")[1].any():
+        return
+    first, last = run.evaluations[0], run.evaluations[-1]
+    before, after = (
+        [x["response"] for x in run.samples if x["step"] == row["step"]] for row in (first, last)
+    )
+    rewards = [row.get("reward") or 0 for row in (first, last)]
+    if (
+        before
+        and before == after
+        and math.isclose(*rewards, rel_tol=UNMOVED)
+        and (last.get("pass@1") or 0) < MASTERED
+    ):
+        yield Finding(
+            "The policy has not moved",
+            f"At step {last['step']} the model gives the same sample responses as at step "
+            f"{first['step']}, and its held-out reward is within {UNMOVED:.0%}. Raise "
+            f"Optimizer.learning_rate from {run.settings['Optimizer.learning_rate']}.",
         )
 
 

@@ -4,6 +4,7 @@ import base64
 import importlib.resources
 import io
 import itertools
+import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -82,6 +83,8 @@ def render_report(arms: ArmLogs, tunings: Sequence[dict[str, Any]] = ()) -> str:
     template = importlib.resources.files(__package__).joinpath("report.html").read_text("utf-8")
     return jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
         arms={name: _details(runs) for name, runs in arms.items()},
+        overview=_overview(arms),
+        origins={name: runs[0].started_from for name, runs in arms.items() if runs[0].started_from},
         verdicts=wording.verdicts(summary) if summary else [],
         tables=wording.tables(summary) if summary else [],
         tunings=list(map(wording.tuning_results, tunings)),
@@ -94,6 +97,35 @@ def render_report(arms: ArmLogs, tunings: Sequence[dict[str, Any]] = ()) -> str:
         differing=differing,
         turns=_turns,
     )
+
+
+def _overview(arms: ArmLogs) -> list[list[str]]:
+    """A row for each arm. Its scores are means over its seeds."""
+    rows = [["run", "model", "strategy", "learning rate", "success", "score", "before", "after"]]
+    for name, runs in arms.items():
+        settings, evaluated = runs[0].settings, [run for run in runs if run.evaluations]
+        strategy = settings["Allocation.strategy"]
+        followed = [row.get("allocator", strategy) for row in runs[0].metrics[-1:]]
+        strategy += "".join(f" ({rule} at the end)" for rule in followed if rule != strategy)
+        figure = "pass@1" if all(run.has_pass_rates for run in evaluated) else "reward"
+        scores, success = ["not evaluated", "", ""], "not known"
+        if evaluated:
+            ends = ([run.evaluations[at].get(figure) or 0 for run in evaluated] for at in (0, -1))
+            steps = (evaluated[0].evaluations[at]["step"] for at in (0, -1))
+            means = (
+                f"{statistics.mean(x):.3f} (step {n})" for x, n in zip(ends, steps, strict=True)
+            )
+            scores = [f"held-out {figure}", *means]
+            if figure == "pass@1":
+                names = [x.removeprefix("rewards/") for x in runs[0].reward_names] or ["the reward"]
+                success = (
+                    evaluated[0].evaluations[-1].get("success")
+                    or settings["Data.success"]
+                    or names[0]
+                )
+        rate = str(settings["Optimizer.learning_rate"])
+        rows.append([name, settings["Model.source"], strategy, rate, success, *scores])
+    return rows
 
 
 def _diagnostic_charts(arms: ArmLogs) -> tuple[dict[str, Chart], list[str]]:

@@ -42,7 +42,7 @@ SLOW_STEP = 3  # times the median step
 
 @dataclass(frozen=True)
 class RunLog:
-    """One run's settings and logs. A run of an earlier release lacks the last three."""
+    """One run's settings and logs. A run of an earlier release lacks the optional ones."""
 
     settings: dict[str, Any]
     metrics: list[dict[str, Any]]
@@ -51,6 +51,7 @@ class RunLog:
     training_samples: list[dict[str, Any]] = field(default_factory=list)
     beliefs: list[dict[str, Any]] = field(default_factory=list)
     never_solved: dict[str, Any] | None = None
+    started_from: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -59,10 +60,12 @@ class RunLog:
         steps, where = [row["step"] for row in logs["metrics"]], folder.metrics.path
         if steps != sorted(set(steps)) or min(steps, default=1) < 1:
             raise InputError(f"{where} must hold each step once, in order, from 1")
+        origin = folder.record().started_from
+        last = max([origin["step"] if origin else 0, *steps])
         # A run that is still going can log an evaluation between the two reads.
-        logs["evaluations"] = [x for x in logs["evaluations"] if x["step"] <= max([0, *steps])]
+        logs["evaluations"] = [x for x in logs["evaluations"] if x["step"] <= last]
         unsolved = read_record(folder.never_solved, _check_never_solved)
-        return cls(folder.config().bindings(), **logs, never_solved=unsolved)
+        return cls(folder.config().bindings(), **logs, never_solved=unsolved, started_from=origin)
 
     @property
     def seed(self) -> int:
@@ -70,12 +73,16 @@ class RunLog:
 
     @property
     def last_step(self) -> int:
-        return self.metrics[-1]["step"] if self.metrics else 0
+        return self.metrics[-1]["step"] if self.metrics else self.first_step
+
+    @property
+    def first_step(self) -> int:
+        return self.started_from["step"] if self.started_from else 0
 
     @property
     def gap(self) -> str:
         """The steps that the log lacks, whose costs are taken to be the median."""
-        return missing_steps(self.metrics, self.last_step)
+        return missing_steps(self.metrics, self.last_step, self.first_step)
 
     @property
     def has_pass_rates(self) -> bool:

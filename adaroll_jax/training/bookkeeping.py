@@ -46,10 +46,16 @@ class Bookkeeper:
         # The last line and its "_snapshot", if a log failed and only the checkpoint holds them.
         self._unlogged: Row | None = None
         notes = checkpoints.notes(step) if restored else {}
-        if restored and step not in (row["step"] for row in metrics[-1:]):
+        if (
+            restored
+            and step > journal.first_step
+            and step not in (row["step"] for row in metrics[-1:])
+        ):
             self._unlogged = notes.get("unlogged")
             metrics += filter(None, [self._unlogged])
-        if (gap := missing_steps(metrics, step)) and hosts.is_leader():
+        if (
+            gap := missing_steps(metrics, step, min(journal.first_step, step))
+        ) and hosts.is_leader():
             logger.warning("metrics.jsonl has lost steps %s. The run goes on after them.", gap)
         if self.state.rollouts is None:  # so the log must tell
             lost = (step - len(metrics)) * trainer.collector.allocator.budget
@@ -79,6 +85,10 @@ class Bookkeeper:
 
     def begin(self, state: RunState, callbacks: Sequence[Callable[[Step], Any]]) -> None:
         """Makes up for what was left undone when `state` was saved. The leader runs `callbacks`."""
+        # Weights that came from a folder are saved at once, so that the run no longer needs it.
+        self._must_save = not self.has_state and (state.step > 0 or self.journal.has_warm_start())
+        if state.rollouts is None:
+            state = state._replace(rollouts=state.step * self._trainer.collector.allocator.budget)
         self.state, self.has_state, self._callbacks = state, True, callbacks
         if self._unlogged:
             snapshot = self._unlogged.pop("_snapshot", None)
@@ -184,6 +194,7 @@ class Bookkeeper:
             self._evaluations.append(evaluation)
             self._call_back("on_evaluation", metrics, rollouts)
         is_due = step and _is_multiple(step, self._run.checkpoint_every)
+        is_due, self._must_save = is_due or self._must_save, False
         if is_due or self.is_last() or any(row["step"] == step for row in self._best()):
             self._store_never_solved()
             with self._saving():
@@ -209,7 +220,8 @@ class Bookkeeper:
     def _evaluation_is_due(self) -> bool:
         step, period = self.state.step, self._run.eval_every
         done = self._evaluations and self._evaluations[-1]["step"] == step
-        return not done and period > 0 and (self.is_last() or _is_multiple(step, period))
+        is_an_end = self.is_last() or step == self.journal.first_step
+        return not done and period > 0 and (is_an_end or _is_multiple(step, period))
 
 
 def _is_multiple(step: int, period: int) -> bool:

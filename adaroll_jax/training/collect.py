@@ -121,6 +121,8 @@ class Collector:
         if feedback.usual_tokens and self._objective.name == "grpo":
             # This cancels the objective's division by each rollout's own length.
             weights = rollouts.length / feedback.usual_tokens * (1 if weights is None else weights)
+        if self._objective.mask_cut_off:
+            weights = rollouts.stopped * (1.0 if weights is None else weights)
         # A group shares its draw, so that skipping often spares its prompt too.
         draws = uniform_draws(self._run.seed, Stream.SKIPPING, tally.step, len(tally))[group_id]
         rewarded = Rewarded(group_id, rewards, weights, feedback.baselines, draws, feedback.chances)

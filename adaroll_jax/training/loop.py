@@ -4,16 +4,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from adaroll_jax.base.progress import Progress
+from adaroll_jax.runs.checkpoints import RunState
 from adaroll_jax.training.bookkeeping import Bookkeeper
 from adaroll_jax.training.steps import steps_of
 from adaroll_jax.training.trainer import Trainer
 
 
 def run_loop(
-    trainer: Trainer, books: Bookkeeper, callbacks: Sequence[Callable[..., Any]], progress: Progress
+    trainer: Trainer,
+    state: RunState,
+    books: Bookkeeper,
+    callbacks: Sequence[Callable[..., Any]],
+    progress: Progress,
 ) -> None:
-    """Takes a run from its latest checkpoint to its end."""
-    state = books.state if books.has_state else trainer.initial_state(progress)
+    """Takes a run from `state` to its end."""
     steps, numbers = steps_of(trainer), range(state.step + 1, trainer.config.run.steps + 1)
     with books.saving_on_failure():
         books.begin(state, callbacks)

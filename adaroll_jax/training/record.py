@@ -11,16 +11,20 @@ from adaroll_jax.training.trainer import Trainer
 
 
 def record_of(trainer: Trainer) -> Record:
-    objects, tasks = trainer.objects, [trainer.training, *trainer.held_out.sets.values()]
+    objects = trainer.objects
     described: dict[str, Described] = {}
     if objects.rewards is not None or trainer.config.data.reward:
         for name, function in trainer.rewards.functions.items():
             described[f"rewards/{name}"] = describe(function, passed=objects.rewards is not None)
-    for role in ("data", "eval_data"):  # whose contents are in the data's fingerprint
+    for role in (
+        "data",
+        "eval_data",
+        "demonstrations",
+    ):  # whose contents are in the data's fingerprint
         if getattr(objects, role) is not None:
             described[role] = describe(None, passed=True) | {"name": "rows"}
     if rules := trainer.training.rules:
-        for name, tool in rules.tools.items():
+        for name, tool in rules.own_tools.items():
             described[f"tools/{name}"] = describe(tool.function, passed=objects.tools is not None)
         if rules.environment:
             passed = objects.environment is not None
@@ -32,7 +36,8 @@ def record_of(trainer: Trainer) -> Record:
     if trainer.optimizer is not None:
         optimizer = describe(trainer.optimizer, passed=objects.optimizer is not None)
         described["optimizer"] = optimizer | {"name": _kinds_of_state(trainer)}
-    fingerprint = "".join(task.fingerprint(trainer.text_version) for task in tasks)
+    fingerprint = trainer.rows_fingerprint()
+    fingerprint += trainer.demonstrations.fingerprint() if trainer.demonstrations else ""
     revision = trainer.model.folder.revision if trainer.model.folder else None
     record = Record(trainer.config.bindings(), fingerprint, described, trainer.text_version)
     return record._replace(base=trainer.model.description(), revision=revision)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import InitVar, dataclass
+from dataclasses import InitVar, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from adaroll_jax.base.errors import check_name
@@ -19,11 +19,13 @@ class Result:
     Attributes:
         metrics: a dict for each step, as in metrics.jsonl.
         evaluations: a dict for each evaluation, as in eval.jsonl.
+        warm_start: a dict for each step of fine-tuning, as in warm_start.jsonl.
     """
 
     metrics: list[dict[str, Any]]
     evaluations: list[dict[str, Any]]
     load_model: InitVar[Callable[[], LanguageModel] | None] = None
+    warm_start: list[dict[str, Any]] = field(default_factory=list)
 
     def __post_init__(self, load_model: Callable[[], LanguageModel] | None) -> None:
         self.__dict__["_load"] = load_model  # not a field, so the result stays plain data

@@ -15,16 +15,20 @@ from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.components import Objects, callbacks_of
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.rewards import RewardFunctions, named_rewards
+from adaroll_jax.data.settings import ARITHMETIC
 from adaroll_jax.data.sources import Source
 from adaroll_jax.grpo.advantage import Advantage
 from adaroll_jax.inference.language_model import LanguageModel
+from adaroll_jax.model.settings import TINY
 from adaroll_jax.runs.checkpoints import Checkpoints
-from adaroll_jax.runs.folder import RunFolder
+from adaroll_jax.runs.folder import Record, RunFolder
 from adaroll_jax.runs.journal import Journal
+from adaroll_jax.runs.lineage import Lineage
 from adaroll_jax.runs.stored_model import open_stored
 from adaroll_jax.runs.trackers import trackers
 from adaroll_jax.sampling.engine import EngineChoice
 from adaroll_jax.training.bookkeeping import Bookkeeper
+from adaroll_jax.training.branch import Parent
 from adaroll_jax.training.callbacks import Reporting, Step, Tracking
 from adaroll_jax.training.health import check_learning
 from adaroll_jax.training.loop import run_loop
@@ -40,11 +44,14 @@ def train(
     *,
     data: Source | None = None,
     eval_data: Source | None = None,
+    demonstrations: Source | None = None,
+    start_from: str | os.PathLike[str] | None = None,
     rewards: RewardFunctions | None = None,
     reward_weights: Mapping[str, float] | None = None,
     success: str | None = None,
     tools: Sequence[Callable[..., Any]] | None = None,
     environment: Callable[[Any], Any] | None = None,
+    environment_factory: Callable[[], Any] | None = None,
     allocator: Allocator | type[Allocator] | None = None,
     advantage: Advantage | None = None,
     optimizer: Any = None,
@@ -62,6 +69,8 @@ def train(
         workdir: the run's folder, local or gs://.
         data: the training rows: dicts or a `datasets.Dataset`, with any columns.
         eval_data: the held-out rows, or a dict that gives each of several sets a name.
+        demonstrations: chats, or prompts with completions, to fine-tune on before step 0.
+        start_from: another run's folder, whose checkpoint this run starts from.
         rewards: a function, a list of them, or a dict of them by name.
         reward_weights: each reward's weight in the sum, by name. It is 1 where left out.
         success: the name of the reward that must reach 1. By default it is the environment's, or
@@ -69,6 +78,7 @@ def train(
         tools: typed functions with docstrings, which the model may call between its replies.
         environment: a class whose instance for a row is one episode, with `prompt()` and
             `step(reply)`. Its reward is named "environment".
+        environment_factory: an environment that was written for TRL, with `reset` and tools.
         allocator: an `Allocator`, or a subclass of it to make from `config.allocation`.
         advantage: a JAX function of (rewards, groups) that gives each rollout's advantage.
         optimizer: an Optax optimiser, or a function such as `optax.lion` that makes one from
@@ -89,14 +99,25 @@ def train(
     prepare_jax()
     if rewards is not None:
         rewards = named_rewards(rewards)
-    plain = {"Data.reward_weights": reward_weights, "Data.success": success}
+    plain = {
+        "Data.reward_weights": reward_weights,
+        "Data.success": success,
+        "Run.start_from": start_from,
+    }
     config = config.replace({name: x for name, x in plain.items() if x is not None})
+    if environment and environment_factory:
+        raise InputError("pass an environment or an environment_factory, and not both")
+    is_fine_tuning = demonstrations is not None or config.warm_start.source
+    has_rows = data is not None or config.data.source != ARITHMETIC or config.model.source == TINY
+    if is_fine_tuning and not config.run.steps and not has_rows:  # so there is no task to evaluate
+        config = config.replace({"Run.eval_every": 0, "Run.keep_best": None})
     objects = Objects(
         data=data,
         eval_data=eval_data,
+        demonstrations=demonstrations,
         rewards=rewards,
         tools=tools,
-        environment=environment,
+        environment=environment or environment_factory,
         allocator=allocator,
         advantage=advantage,
         optimizer=optimizer,
@@ -108,17 +129,46 @@ def train(
     if kept := [f"{k} = {x!r}" for k, x in config.bindings().items() if x != given.bindings()[k]]:
         Progress().say(f"This run began under earlier defaults, and keeps {', '.join(kept)}")
     own_callbacks = hosts.together(lambda: callbacks_of(config, objects))
-    trainer = hosts.together(
-        lambda: Trainer(config, objects, reuse, folder.text_version(), folder.revision(config))
-    )
-    return _run(trainer, folder, own_callbacks)
+    is_new_branch = config.run.start_from and not hosts.together(folder.has_checkpoint)
+    parent = hosts.together(lambda: Parent(config.run, folder)) if is_new_branch else None
+    trainer = hosts.together(lambda: _trainer(config, objects, reuse, folder, parent))
+    record = hosts.together(lambda: _record(trainer, folder, parent))
+    return _run(trainer, folder, record, parent, own_callbacks)
 
 
-def _run(trainer: Trainer, folder: RunFolder, callbacks: list[Callable[[Step], Any]]) -> Result:
+def _trainer(
+    config: Config, objects: Objects, reuse: Reuse | None, folder: RunFolder, parent: Parent | None
+) -> Trainer:
+    """A run reads its rows and its model as it did when it began, or as its parent did."""
+    begun, inherited = parent.folder if parent else folder, set[str]()
+    if parent and parent.lineage:
+        inherited = parent.lineage.trained()
+    elif folder.has_checkpoint() and (own := Lineage.read(folder.lineage)):
+        inherited = set(own.inherited)
+    as_begun = (begun.text_version(), begun.revision(config), frozenset(inherited))
+    return Trainer(config, objects, reuse, *as_begun)
+
+
+def _record(trainer: Trainer, folder: RunFolder, parent: Parent | None) -> Record:
+    record = record_of(trainer)
+    if parent:
+        parent.check(trainer, record)
+        return record._replace(started_from=parent.origin())
+    earlier = folder.record() if folder.has_checkpoint() else record
+    return record._replace(started_from=earlier.started_from)
+
+
+def _run(
+    trainer: Trainer,
+    folder: RunFolder,
+    record: Record,
+    parent: Parent | None,
+    callbacks: list[Callable[[Step], Any]],
+) -> Result:
     config = trainer.config
     with contextlib.ExitStack() as stack:
         stack.enter_context(trainer.rewards)
-        journal = Journal(folder, config, record_of(trainer), stack)
+        journal = Journal(folder, config, record, stack)
         progress = stack.enter_context(Progress())
         saved = stack.enter_context(
             Checkpoints(folder.checkpoints, config.run.keep_checkpoints, trainer.model)
@@ -137,17 +187,26 @@ def _run(trainer: Trainer, folder: RunFolder, callbacks: list[Callable[[Step], A
                 progress.say(f"Resuming after step {step}")
             elif journal.rows(1)[0]:
                 progress.say("There is no checkpoint to resume from: starting again")
-            journal.begin(step if is_resumed else None, rows_to_store(trainer))
+            journal.begin(step if is_resumed else None, rows_to_store(trainer), trainer.lineage)
             tracking = trackers(config, folder.path, step)
             track = hosts.together(lambda: hosts.is_leader() and stack.enter_context(tracking))
             built_in = [Reporting(progress, own_rewards=trainer.rewards.reads_rows)]
             callbacks = [*built_in, *([Tracking(track)] if track else []), *callbacks]
-            run_loop(trainer, books, callbacks, progress)
+            if is_resumed:
+                state = books.state
+            else:
+                state = (
+                    parent.state(trainer, record)
+                    if parent
+                    else trainer.initial_state(progress, folder)
+                )
+            run_loop(trainer, state, books, callbacks, progress)
+            hosts.on_leader(folder.drop_warm_start)
         metrics, evaluations = journal.rows(step := books.state.step)
     check_learning(metrics)  # a run may be shorter than Run.max_failed_steps
     run, objects = RunFolder(resolved(folder.path)), trainer.objects
     load = functools.partial(_model, config, run, step, objects, saved.weights_checksum)
-    return Result(metrics, evaluations, load)
+    return Result(metrics, evaluations, load, hosts.on_leader(folder.warm_start_log.rows))
 
 
 def _model(

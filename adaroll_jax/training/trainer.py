@@ -20,19 +20,23 @@ from adaroll_jax.config.components import (
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.idle_settings import idle_settings
 from adaroll_jax.config.rewards import make_rewards, make_rules
+from adaroll_jax.data.demonstrations import read_demonstrations
 from adaroll_jax.data.splits import split_questions
 from adaroll_jax.data.task import Task
 from adaroll_jax.grpo.update import Update
 from adaroll_jax.inference.held_out import HeldOut
 from adaroll_jax.model.base_model import open_model
 from adaroll_jax.model.mesh import make_mesh, sampling_mesh
+from adaroll_jax.model.network import Params
 from adaroll_jax.model.settings import TEXT_VERSION
 from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.runs.checkpoints import RunState
+from adaroll_jax.runs.folder import RunFolder
+from adaroll_jax.runs.lineage import Lineage
 from adaroll_jax.sampling.sampler import Sampler, made_engine
 from adaroll_jax.training.collect import Collector
 from adaroll_jax.training.handover import Handover
-from adaroll_jax.training.warm_start import warm_start
+from adaroll_jax.training.warm_start import WarmStarter, answers_of
 from adaroll_solver import Allocator
 from adaroll_solver.allocation.auto import Auto
 from adaroll_solver.allocation.uniform import Uniform
@@ -50,12 +54,12 @@ class Trainer:
         reuse: Reuse | None = None,
         text_version: int = TEXT_VERSION,
         revision: str | None = None,
+        inherited: frozenset[str] = frozenset(),
     ) -> None:
-        self.config = config = config.with_decay_fixed()
+        """`inherited` are the rows that the runs before a branch trained on."""
         self.objects, self.text_version, self.signals = objects, text_version, Signals()
         self._reuse = reuse = reuse or Reuse()
         allocator, data = allocator_of(config, objects), config.data
-        self.optimizer = optimizer_of(config.optimizer, objects.optimizer)
         check_objective(config.objective, objects.advantage)
         calls = Calls(data.reward_workers, self.signals)
         rules = make_rules(data, calls, objects.tools, objects.environment)
@@ -70,7 +74,7 @@ class Trainer:
                 f"{', '.join(self.rewards.by_name)} could decide that. Name one in Data.success."
             )
         training, sets = split_questions(
-            data, self.rewards, objects.data, objects.eval_data, text_version
+            data, self.rewards, objects.data, objects.eval_data, text_version, inherited
         )
 
         mesh, sampling = make_mesh(config.mesh), config.sampling.under(allocator)
@@ -81,6 +85,26 @@ class Trainer:
         self.handover = Handover(model.network, sampled.network)
         encode = partial(Task.encode, tokenizer=model.tokenizer, data=data, rules=rules)
         self.training, held_out = encode(training), {name: encode(x) for name, x in sets.items()}
+        self.lineage = Lineage.of(self.training.questions, set(inherited))
+        config = config.resolved(
+            has_adapters=bool(model.network.lora), questions=len(self.training)
+        )
+        self.config, self.optimizer = config, optimizer_of(config.optimizer, objects.optimizer)
+        source = (
+            config.warm_start.source if objects.demonstrations is None else objects.demonstrations
+        )
+        self.demonstrations = None
+        if source is not None and not config.run.start_from:
+            if not config.warm_start.steps:
+                raise InputError("there are demonstrations, but WarmStart.steps is 0: raise it")
+            self.demonstrations = read_demonstrations(
+                source,
+                model.tokenizer,
+                data,
+                rules,
+                positions=model.network.shape.max_positions,
+                reserved=[question for x in sets.values() for question in x],
+            )
         engine = None if objects.engine is None else made_engine(objects.engine, sampled, sampling)
         tasks = [self.training, *held_out.values()]
         sampler = partial(
@@ -124,12 +148,20 @@ class Trainer:
         )
         self._warn_of_settings(allocator)
 
-    def initial_state(self, progress: Progress) -> RunState:
-        settings, seed = self.config.warm_start, self.config.run.seed
-        if settings.steps:
-            params = warm_start(self.model, self.training, settings, seed, progress, self._reuse)
-        else:
-            params = self.model.load_params()
+    def rows_fingerprint(self) -> str:
+        tasks = [self.training, *self.held_out.sets.values()]
+        return "".join(task.fingerprint(self.text_version) for task in tasks)
+
+    def initial_state(self, progress: Progress, folder: RunFolder | None = None) -> RunState:
+        """The warm start keeps its log and its checkpoints in `folder`."""
+        if not self.config.warm_start.steps:
+            return self.state_from(self.model.load_params())
+        shown = self.demonstrations or answers_of(self.training, self.model)
+        starter = WarmStarter(self.model, shown, self.config, self._reuse, self.signals)
+        is_worth_saving = self.demonstrations or self.model.folder
+        return self.state_from(starter.weights(folder if is_worth_saving else None, progress))
+
+    def state_from(self, params: Params) -> RunState:
         learner = self.update.init(params)
         behind = self.handover.copied(learner.params) if self.config.run.lag else None
         return RunState(0, learner, self.collector.initial_state, behind=behind)

@@ -1,104 +1,171 @@
-"""Supervised steps that give a random model some successes to learn from."""
+"""Supervised fine-tuning before step 0. A demonstration is experience whose advantage is 1."""
 
+import contextlib
 import logging
 from collections import deque
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 
+from adaroll_jax.base import hosts
 from adaroll_jax.base.progress import Progress
 from adaroll_jax.base.randomness import Stream
 from adaroll_jax.base.reuse import Reuse
-from adaroll_jax.config.settings import WarmStart
+from adaroll_jax.base.signals import Signals
+from adaroll_jax.config.config import Config
+from adaroll_jax.data.demonstrations import Demonstration, Demonstrations
 from adaroll_jax.data.task import Task
-from adaroll_jax.grpo.logprobs import packed_logprobs
-from adaroll_jax.model import lora
+from adaroll_jax.grpo.experience import Experience
+from adaroll_jax.grpo.settings import Objective, Optimizer
+from adaroll_jax.grpo.update import Update
 from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.network import Params
-from adaroll_jax.model.sharding import weight_shardings
+from adaroll_jax.runs.checkpoints import Checkpoints, RunState
+from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.prompts import Prompts, pad_rows, prefill
+from adaroll_jax.sampling.prompts import Prompts, pad_rows
 from adaroll_solver.allocation.protocol import batch_at
 
 logger = logging.getLogger(__name__)
 
 RANDOM_RATE = 3e-3  # which would wipe out what a pretrained model knows
 PRETRAINED_RATE, LORA_RATE = 2e-5, 2e-4
-RAMP_STEPS = 40
+RAMP_STEPS = 40  # or a tenth of the steps, if that is fewer
 ACCURACY_WINDOW = 10  # steps
+SUPERVISED = Objective(name="adaroll_jax.grpo.objective:SUPERVISED")
 
 
-def warm_start(
-    model: BaseModel, task: Task, settings: WarmStart, seed: int, progress: Progress, reuse: Reuse
-) -> Params:
-    """The model's weights, after minimising the cross-entropy of the answers that `task` has."""
+def answers_of(task: Task, model: BaseModel) -> Demonstrations:
+    """The training rows' final answers, for a run that has no demonstrations."""
     task = task.select(i for i, question in enumerate(task.questions) if question.answer)
-    if not task:
-        logger.warning("The warm start is left out, since no row has an answer to learn.")
-        return model.load_params()
-    learn = partial(_learn, model, task, settings, seed, progress)
-    if model.folder:
-        return learn()
-    # Most of a run of "tiny" is its warm start, so a comparison's arms share a seed's.
-    answers = tuple(question.answer for question in task.questions)
-    key = (model.network, task.fingerprint(), answers, settings, seed)
-    return jax.tree.map(jnp.copy, reuse.latest("warm start", key, learn))  # a run consumes its own
-
-
-def _learn(
-    model: BaseModel, task: Task, settings: WarmStart, seed: int, progress: Progress
-) -> Params:
-    network, size = model.network, settings.batch_size
-    distribution = TokenDistribution(model.tokenizer.vocab_size)
     replies = model.tokenizer.encode_replies([question.answer for question in task.questions])
-    longest_prompt, longest_reply = max(map(len, task.prompts)), max(map(len, replies))
-    if (peak := settings.learning_rate) is None:
-        peak = (LORA_RATE if network.lora else PRETRAINED_RATE) if model.folder else RANDOM_RATE
-    rate = optax.linear_schedule(peak / RAMP_STEPS, peak, RAMP_STEPS)
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate, b2=0.98))
-    params, frozen = lora.split(model.load_params())
-    layout = weight_shardings(network.mesh, (params, jax.eval_shape(optimizer.init, params)))
+    pairs = zip(task.prompts, replies, strict=True)
+    return Demonstrations([Demonstration(p, x, [True] * len(x)) for p, x in pairs], [])
 
-    def loss(
-        learned: Params,
-        frozen: Params | None,
-        prompts: Prompts,
-        tokens: jax.Array,
-        lengths: jax.Array,
-    ) -> tuple[jax.Array, jax.Array]:
-        """Also the mean chance of sampling a whole answer."""
-        params = lora.join(learned, frozen)
-        prefixes, _ = prefill(network, params, prompts)
-        mask = jnp.arange(longest_reply) < lengths[:, None]
-        rows = (jnp.arange(size), tokens[:, None], mask[:, None])
-        logprobs = packed_logprobs(network, distribution, prompts, params, prefixes, *rows)[0][:, 0]
-        return -logprobs.mean(where=mask), jnp.exp(logprobs.sum(axis=1, where=mask)).mean()
 
-    @partial(
-        jax.jit,
-        out_shardings=(*layout, None),
-        donate_argnums=(0, 1),
-        compiler_options=network.compiler_options,
-    )
-    def learn(
-        params: Params, moments: optax.OptState, *batch: Any
-    ) -> tuple[Params, optax.OptState, jax.Array]:
-        gradient, accuracy = jax.grad(loss, has_aux=True)(params, *batch)
-        updates, moments = optimizer.update(gradient, moments, params)
-        return optax.apply_updates(params, updates), moments, accuracy
+class WarmStarter:
+    """Fine-tunes a model on demonstrations, through the update that RL uses."""
 
-    moments = jax.jit(optimizer.init, out_shardings=layout[1])(params)
-    recent: deque[float] = deque(maxlen=ACCURACY_WINDOW)
-    for step in progress.track("Warm start", range(1, settings.steps + 1)):
-        indices = batch_at(seed, Stream.WARM_START, step, size, len(task))
-        prompts = Prompts.pad(task.select(indices).prompts, size, longest_prompt)
-        targets = pad_rows([replies[i] for i in indices], size, longest_reply)
-        params, moments, accuracy = learn(params, moments, frozen, prompts, *targets)
-        recent.append(float(accuracy))
-        if sum(recent) / ACCURACY_WINDOW >= settings.until_accuracy:
-            break
-    progress.say(f"Warm start: {step} steps, training accuracy {sum(recent) / len(recent):.2f}")
-    return lora.join(params, frozen)
+    def __init__(
+        self,
+        model: BaseModel,
+        shown: Demonstrations,
+        config: Config,
+        reuse: Reuse,
+        signals: Signals,
+    ) -> None:
+        self._model, self._shown, self._reuse, self._signals = model, shown, reuse, signals
+        self._settings, self._run = config.warm_start, config.run
+        self._micro_batch, every = config.optimizer.micro_batch, shown.training + shown.held_out
+        self._longest = [max((len(x[part]) for x in every), default=0) for part in (0, 1)]
+
+    def weights(self, folder: RunFolder | None, progress: Progress) -> Params:
+        """The log and the checkpoints go to `folder`, unless this only gives "tiny" its start."""
+        if not self._shown.training:
+            logger.warning("The warm start is left out, since no row has an answer to learn.")
+            return self._model.load_params()
+        if folder:
+            return self._learn(folder, progress)
+        # Most of a run of "tiny" is its warm start, so a comparison's arms share a seed's.
+        key = (self._model.network, self._shown.fingerprint(), self._settings, self._run.seed)
+        weights = self._reuse.latest("warm start", key, lambda: self._learn(None, progress))
+        return jax.tree.map(jnp.copy, weights)  # a run consumes its own
+
+    def update(self) -> Update:
+        model, settings = self._model, self._settings
+        if (rate := settings.learning_rate) is None:
+            pretrained = LORA_RATE if model.network.lora else PRETRAINED_RATE
+            rate = pretrained if model.folder else RANDOM_RATE
+        ramp = max(min(RAMP_STEPS, settings.steps // 10) - 1, 0)
+        optimizer = Optimizer(
+            learning_rate=rate, warmup_steps=ramp, beta2=0.98, micro_batch=self._micro_batch
+        )
+        distribution = TokenDistribution(model.tokenizer.vocab_size)
+        return self._reuse.made(Update, model.network, distribution, SUPERVISED, optimizer)
+
+    def experience(self, rows: Sequence[Demonstration]) -> Experience:
+        """Padded with rollouts of weight 0, so that every batch has one shape."""
+        size, (longest, width) = self._settings.batch_size, self._longest
+        tokens, own = (pad_rows([x[part] for x in rows], size, width)[0] for part in (1, 2))
+        prompts = Prompts.pad([x.prompt for x in rows], size, longest)
+        used = (np.arange(size) < len(rows)).astype(np.float32)
+        unknown = np.zeros(tokens.shape, np.float32)  # nothing sampled these
+        return Experience(prompts, np.arange(size), tokens, own > 0, unknown, used, used)
+
+    def _learn(self, folder: RunFolder | None, progress: Progress) -> Params:
+        update, settings, training = self.update(), self._settings, self._shown.training
+        with contextlib.ExitStack() as stack:
+            saved = folder and stack.enter_context(Checkpoints(folder.warm_start, 1, self._model))
+            state = (
+                saved.restore(RunState(0, update.learner_shapes, _NO_ALLOCATOR)) if saved else None
+            )
+            notes = saved.notes(state.step) if saved and state else {}
+            state = state or RunState(0, update.init(self._model.load_params()), _NO_ALLOCATOR)
+            recent = deque[float](notes.get("recent", ()), ACCURACY_WINDOW)
+            if folder:
+                stack.enter_context(self._signals.deferred())
+                hosts.on_leader(lambda: folder.warm_start_log.keep_up_to(state.step or -1))
+                self._log(folder, update, state, {}, progress, evaluated=not state.step)
+
+            def is_over() -> bool:
+                is_learnt = sum(recent) / ACCURACY_WINDOW >= settings.until_accuracy
+                return is_learnt or state.step >= settings.steps
+
+            numbers = range(state.step + 1, settings.steps + 1) if not is_over() else range(0)
+            for step in progress.track("Warm start", numbers, state.step):
+                drawn = batch_at(
+                    self._run.seed, Stream.WARM_START, step, settings.batch_size, len(training)
+                )
+                batch = self.experience([training[index] for index in drawn])
+                learner, metrics, logprobs = update.learn_and_score(state.learner, batch)
+                state = state._replace(step=step, learner=learner)
+                logprobs = np.where(batch.mask, logprobs, 0)
+                recent.append(float(np.exp(logprobs.sum(axis=1)).mean()))
+                if folder and saved:
+                    row = {"loss": -logprobs.sum() / batch.mask.sum(), "accuracy": recent[-1]}
+                    row |= {name: metrics[name] for name in ("grad_norm", "learning_rate")}
+                    period = self._run.checkpoint_every
+                    is_due = is_over() or bool(period and step % period == 0)
+                    self._log(folder, update, state, row, progress, evaluated=is_due)
+                    if is_due or hosts.gather(self._signals.received).any():
+                        hosts.on_leader(folder.warm_start_log.flush)
+                        saved.save(state, notes={"recent": list(recent)})
+                        saved.wait()
+                        self._signals.stop_if_asked()
+                if is_over():
+                    break
+        accuracy = sum(recent) / len(recent)
+        progress.say(f"Warm start: {state.step} steps, training accuracy {accuracy:.2f}")
+        return state.learner.weights
+
+    def _log(
+        self,
+        folder: RunFolder,
+        update: Update,
+        state: RunState,
+        row: dict[str, float],
+        progress: Progress,
+        *,
+        evaluated: bool,
+    ) -> None:
+        if evaluated and self._shown.held_out:
+            row = row | {"held_out_loss": self._held_out_loss(update, state)}
+            progress.say(f"Warm start step {state.step}: held-out loss {row['held_out_loss']:.3f}")
+        finite = {name: float(x) if np.isfinite(x) else None for name, x in row.items()}
+        if finite:
+            hosts.on_leader(lambda: folder.warm_start_log.append({"step": state.step} | finite))
+
+    def _held_out_loss(self, update: Update, state: RunState) -> float:
+        """From the gradient's own pass, which is slower than a plain one but compiled already."""
+        rows, size, learner = self._shown.held_out, self._settings.batch_size, state.learner
+        losses = []
+        for start in range(0, len(rows), size):
+            batch = self.experience(rows[start : start + size])
+            logprobs = update.gradient(learner.params, None, batch, learner.frozen, first=True)[2]
+            losses.append(-np.asarray(logprobs)[batch.mask])
+        return float(np.concatenate(losses).mean())
+
+
+_NO_ALLOCATOR = {"none": np.zeros(1)}  # a checkpoint holds no empty entry

@@ -63,6 +63,7 @@ def test_every_pairing_equals_its_formula_in_value_and_gradient(name, advantage)
     [
         ("grpo", {"loss_type": "grpo"}),
         ("dapo", {"loss_type": "dapo", "epsilon_high": 0.28}),
+        ("cispo", {"loss_type": "cispo", "epsilon_high": 5.0}),
         ("dr_grpo", {"loss_type": "dr_grpo", "scale_rewards": "none"}),
         (
             "gspo",
@@ -109,7 +110,8 @@ def test_equal_groups_equal_trl(llama_folder, tmp_path, name, theirs):
     loss, gradient = ours(Objective(name=name), batch, moved(sampled))
     assert len(set(mask.sum(axis=1))) > 1
     # TRL's ε beside the standard deviation is 1e-4, and ours 1e-6.
-    assert loss == pytest.approx(expected.item(), rel=5e-4, abs=1e-6)
+    if name != "cispo":  # whose loss here differs from TRL's by a term with no gradient
+        assert loss == pytest.approx(expected.item(), rel=5e-4, abs=1e-6)
     np.testing.assert_allclose(gradient, new.grad, rtol=5e-4, atol=1e-7)
 
 

@@ -194,11 +194,11 @@ def test_one_run_leaves_nothing_to_the_next_unless_they_share_a_reuse(
 ):
     warm_starts = []
 
-    def learn(model, *_):
-        return warm_starts.append(model.network) or model.load_params()
+    def learn(starter, *_):
+        return warm_starts.append(starter._model.network) or starter._model.load_params()
 
     monkeypatch.setattr("adaroll_jax.training.trainer.Reuse", Reuse)  # as it is outside the tests
-    monkeypatch.setattr("adaroll_jax.training.warm_start._learn", learn)
+    monkeypatch.setattr("adaroll_jax.training.warm_start.WarmStarter._learn", learn)
     config, shared = load_config("tiny", ["Run.steps = 0", "Run.eval_every = 0"]), Reuse()
     for number, reuse in enumerate([None, None, shared, shared]):
         train(config, tmp_path / str(number), reuse=reuse)

@@ -147,6 +147,15 @@ def ungraded(response):
 
 
 @scripting()
+def branching(config, path):
+    with scripting():
+        try:
+            train(config.replace({"Run.start_from": None, "Run.start_step": None}), "parent")
+            return train(config, path).metrics
+        except InputError as error:
+            return str(error)
+
+
 def lagging(config, path):
     with scripting() as batches:
         train(config, path)
@@ -305,6 +314,13 @@ CHANGES = [
     (folder, "Run.tensorboard = True"),
     (folder, "Run.wandb_project = 'p'"),
     (refusal, "Mesh.sampling = 1"),
+    (refusal, "Run.epochs = 0.1", "Optimizer.schedule = 'cosine'", "Optimizer.warmup_steps = 3"),
+    (refusal, "WarmStart.source = 'rows.jsonl'"),
+    (branching, "Run.start_from = 'there'", "Run.start_from = 'nowhere'"),
+    (branching, "Run.start_step = 1", "Run.start_from = 'parent'"),
+    (rollouts, "Sampling.top_k = 2"),
+    (rollouts, "Objective.mask_cut_off = True"),
+    (arithmetic, "Model.lora_targets = ['v_proj']", "Model.lora_rank = 2"),
     (lagging, "Run.lag = 1"),
     (refusal, "Model.attention = 'cudnn'"),
     (refusal, "Model.decode_tensor = 2"),
