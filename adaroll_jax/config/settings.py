@@ -32,8 +32,6 @@ class Run(Settings):
     callbacks: Annotated[tuple[Reference, ...], AS_TUPLE] = ()  # each is called after each step
 
     def check(self) -> None:
-        if self.start_step is not None:
-            self.require("start_from", bool(self.start_from), "a run's folder for Run.start_step")
         if self.keep_best:
             self.require("eval_every", self.eval_every > 0, "above 0 for Run.keep_best")
 

@@ -105,6 +105,8 @@ def train(
         "Run.start_from": start_from,
     }
     config = config.replace({name: x for name, x in plain.items() if x is not None})
+    if config.run.start_step is not None and not config.run.start_from:
+        raise InputError("Run.start_step needs a run to start from: set Run.start_from")
     if environment and environment_factory:
         raise InputError("pass an environment or an environment_factory, and not both")
     is_fine_tuning = demonstrations is not None or config.warm_start.source

@@ -82,7 +82,7 @@ class WarmStarter:
         optimizer = Optimizer(
             learning_rate=rate, warmup_steps=ramp, beta2=0.98, micro_batch=self._micro_batch
         )
-        distribution = TokenDistribution(model.tokenizer.vocab_size)
+        distribution = TokenDistribution(model.network.shape.vocab_size)  # its padding too
         return self._reuse.made(Update, model.network, distribution, SUPERVISED, optimizer)
 
     def experience(self, rows: Sequence[Demonstration]) -> Experience:
