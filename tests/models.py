@@ -66,6 +66,8 @@ def write_model(folder, family="llama", *, dtype=torch.float32, shard_size="1GB"
     for name, weight in model.named_parameters():
         if "norm" in name or "bias" in name:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
+        if "A_log" in name:  # so that a state lasts for many tokens
+            torch.nn.init.uniform_(weight, -6, -1)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)
     return folder

@@ -5,7 +5,7 @@ import pytest
 
 from adaroll_jax import Mesh, Model, Sampling
 from adaroll_jax.devices.benchmark import random_steps
-from adaroll_jax.model.architecture import LLAMA_3_2_3B, TINY_ARCHITECTURE
+from adaroll_jax.model.known_shapes import LLAMA_3_2_3B, TINY_ARCHITECTURE
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
 from experiments.speed.job import PHASES, Job

@@ -16,7 +16,7 @@ from adaroll_jax.base.timing import CompileTimer, Stopwatch
 from adaroll_jax.grpo.experience import Experience
 from adaroll_jax.grpo.settings import Objective, Optimizer
 from adaroll_jax.grpo.update import Update
-from adaroll_jax.model import architecture
+from adaroll_jax.model import known_shapes
 from adaroll_jax.model.mesh import device_memory, make_mesh
 from adaroll_jax.model.network import Network
 from adaroll_jax.model.settings import Mesh, Model
@@ -33,11 +33,11 @@ GROUP_SIZE = 8
 # Each with the GiB from which it is the default. Training holds 16 bytes a weight, and needs room
 # for its cache and its activations.
 MODELS = {
-    "tiny": (architecture.TINY_ARCHITECTURE, 0),
-    "smollm2-135m": (architecture.SMOLLM2_135M, 0),
-    "qwen3-0.6b": (architecture.QWEN_3_0_6B, 28),
-    "qwen2.5-1.5b": (architecture.QWEN_2_5_1_5B, 48),
-    "llama3.2-3b": (architecture.LLAMA_3_2_3B, 70),
+    "tiny": (known_shapes.TINY_ARCHITECTURE, 0),
+    "smollm2-135m": (known_shapes.SMOLLM2_135M, 0),
+    "qwen3-0.6b": (known_shapes.QWEN_3_0_6B, 28),
+    "qwen2.5-1.5b": (known_shapes.QWEN_2_5_1_5B, 48),
+    "llama3.2-3b": (known_shapes.LLAMA_3_2_3B, 70),
 }
 
 

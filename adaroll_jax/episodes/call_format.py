@@ -23,6 +23,11 @@ _BARE_CALL = re.compile(
     r'\s*(?:<\|python_tag\|>\s*)?(?=\{)(?=.*"name")(?=.*"(?:parameters|arguments)")', re.DOTALL
 )
 _ANOTHER_CALL = re.compile(r"\s*[;,]?\s*(?=\{)")
+# Qwen3.5 writes a call in tags, and each value on lines of its own.
+_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
+_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_FUNCTION_END = re.compile(r"\s*</function>")
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as its template writes them
 _RESULT_TAG = re.compile("<(?=/?tool_response>)")
 _PROBE = {"name": "probe_name", "arguments": {"probe_key": "probe_value"}}
 
@@ -41,6 +46,7 @@ class CallFormat:
 
     opening: str = PLAIN_OPENING
     in_template: bool = False  # otherwise tools are offered and answered in plain text
+    tagged: dict[str, Any] | None = None  # if calls are in tags, the tools' parameters by name
 
     @classmethod
     def of(cls, template: ChatTemplate | None, schemas: Sequence[dict[str, Any]]) -> Self:
@@ -59,7 +65,14 @@ class CallFormat:
             learnt = cls((found[1] or "").removeprefix("</think>"), in_template=True)
             if learnt.calls(written) == [Call("probe_name", {"probe_key": "probe_value"})]:
                 return learnt
-        logger.warning("The chat template's calls are not JSON, so tools use the plain format.")
+        if re.search(r"<tool_call>\s*<function=probe_name>\s*<parameter=probe_key>", written):
+            tools = (schema["function"] for schema in schemas)
+            return cls(
+                PLAIN_OPENING, True, {x["name"]: x["parameters"]["properties"] for x in tools}
+            )
+        logger.warning(
+            "The chat template's calls are in an unknown form, so tools use the plain format."
+        )
         return cls()
 
     def offer(self, schemas: Sequence[dict[str, Any]]) -> str:
@@ -68,14 +81,17 @@ class CallFormat:
         return _PLAIN_OFFER.format(lines) if schemas and not self.in_template else ""
 
     def calls(self, reply: str, opened: bool = False) -> list[Call]:
-        """Those that the reply makes outside its thinking. They are only ever parsed as JSON."""
+        """Those that the reply makes outside its thinking. They are only ever parsed as data."""
         text, calls = spoken(reply, opened), list[Call]()
         if self.opening:
             found = (opening := re.compile(re.escape(self.opening))).search(text)
         else:
             found = _BARE_CALL.match(text)
         while found:
-            call, end = _read_call(text, found.end())
+            if self.tagged is None:
+                call, end = _read_call(text, found.end())
+            else:
+                call, end = _read_tags(text, found.end(), self.tagged)
             calls.append(call)
             found = _ANOTHER_CALL.match(text, end) if end > found.end() else None
             if self.opening and not found:
@@ -119,3 +135,25 @@ def _read_call(text: str, start: int) -> tuple[Call, int]:
     if not isinstance(arguments, dict):
         return Call("", {}, fault="its arguments must be an object"), end
     return Call(call["name"], arguments), end
+
+
+def _read_tags(text: str, start: int, tools: dict[str, Any]) -> tuple[Call, int]:
+    if function := _FUNCTION.match(text, start):
+        arguments, end = {}, function.end()
+        while found := _PARAMETER.match(text, end):
+            schema, end = tools.get(function[1], {}).get(found[1], {}), found.end()
+            arguments[found[1]] = _tagged_value(found[2], schema)
+        if closing := _FUNCTION_END.match(text, end):
+            return Call(function[1], arguments), closing.end()
+    form = "<function=NAME><parameter=KEY>VALUE</parameter></function>"
+    return Call("", {}, fault=f"it must have the form {form}"), start
+
+
+def _tagged_value(text: str, schema: dict[str, Any]) -> Any:
+    """Nothing is quoted, so only the parameter's type tells 7 from "7"."""
+    types = [option.get("type") for option in schema.get("anyOf", [schema])]
+    try:
+        value = json.loads(_PYTHON_WORDS.get(text, text))
+    except (ValueError, RecursionError):
+        return text
+    return text if "string" in types and not (value is None and "null" in types) else value

@@ -29,6 +29,7 @@ class Experience(NamedTuple):
     advantages: chex.Array  # [N]
     weights: chex.Array  # [N], in the mean over rollouts
     sampled_at: int = 0  # the number of steps that the sampling weights had taken
+    routes: chex.Array | None = None  # [N, T], the sampler's choices of experts
 
 
 class Rewarded(NamedTuple):

@@ -17,6 +17,8 @@ from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.sharding import row_devices, sharding
 from adaroll_jax.sampling.distribution import TokenDistribution
 
+GAPS = ("logprob_gap", "routing_gap")  # between the sampler and this pass, for each token
+
 
 class Gradient:
     """Called with weights and an `Experience`, which `is_stale` if earlier weights sampled it."""
@@ -97,7 +99,8 @@ class Gradient:
             totals = self.add_shared(totals, params, frozen, start)
         metrics = {name: float(x) for name, x in jax.device_get(totals.metrics).items()}
         trained = int(weighted.mask[lengths > 0].sum())
-        metrics["logprob_gap"] /= trained or np.nan
+        for name in metrics.keys() & GAPS:
+            metrics[name] /= trained or np.nan
         metrics["clipped_tokens"] /= trained or 1
         if first and self._own_anchor:
             anchor = np.array(totals.logprobs)

@@ -6,7 +6,8 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from adaroll_jax.model.attention import Context, KeyValues
+from adaroll_jax.model.attention import Context
+from adaroll_jax.model.memory import Memory
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.sharding import constrain
 from adaroll_jax.sampling.distribution import TokenDistribution
@@ -23,14 +24,15 @@ def packed_logprobs(
     distribution: TokenDistribution,
     prompts: Prompts,
     params: Params,
-    prefixes: KeyValues,
+    prefixes: Memory,
     prompt: jax.Array,
     tokens: jax.Array,
     mask: jax.Array,
     accumulator: Params | None = None,
-) -> tuple[jax.Array, Params | None]:
+) -> tuple[jax.Array, Params | None, jax.Array | None]:
     """[R, C, T] for `tokens` [R, C, T]: R rows of C completions, each row after its `prompt` [R].
 
+    It also gives the accumulator, and the tokens' routes.
     A row's completions are computed end to end, so their lengths must sum to T at most.
     `prefixes` comes from `prefill`, and the gradient flows back into it through the gather.
     """
@@ -49,9 +51,12 @@ def packed_logprobs(
     first = jnp.asarray(prompts.last_token)[prompt, None]
     inputs = jnp.where(offsets == 0, first, jnp.roll(targets, 1, axis=1))
     before = Context(prefixes, jnp.asarray(prompts.context_length)[prompt], prompt)
-    hidden, _, accumulator = network.bind(params)(inputs, before, offsets, accumulator)
+    hidden, _, accumulator, routes = network.bind(params)(inputs, before, offsets, accumulator)
     scores = _scores(network, distribution, params, hidden, targets)
-    return jnp.where(mask, scores[row, jnp.where(mask, offset, 0)], 0), accumulator
+    scores, routes = jax.tree.map(
+        lambda x: jnp.where(mask, x[row, jnp.where(mask, offset, 0)], 0), (scores, routes)
+    )
+    return scores, accumulator, routes
 
 
 def _scores(

@@ -7,14 +7,15 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from adaroll_jax.grpo.experience import Experience
 from adaroll_jax.grpo.logprobs import packed_logprobs
 from adaroll_jax.grpo.objective import k3_divergence, truncated_importance
 from adaroll_jax.grpo.packing import Bundle
 from adaroll_jax.grpo.settings import Objective
-from adaroll_jax.model.attention import KeyValues
 from adaroll_jax.model.lora import join
+from adaroll_jax.model.memory import Memory
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import prefill, prefill_shared
@@ -31,6 +32,7 @@ class Weighted(NamedTuple):
     sampled: chex.Array  # [N, T], those at which the tokens were drawn
     weight: chex.Array  # [N, T]
     advantage: chex.Array  # [N]
+    routes: chex.Array | None  # [N, T], the sampler's
 
     def narrowed(self, width: int) -> Self:
         return jax.tree.map(lambda x: x[:, :width] if x.ndim > 1 else x, self)
@@ -38,7 +40,7 @@ class Weighted(NamedTuple):
 
 def weigh(experience: Experience, anchor: chex.Array, objective: Objective) -> Weighted:
     """Gives each token its weight in the loss, which takes the whole batch to know."""
-    _, group_id, tokens, mask, sampled, advantages, weights, _ = jax.tree.map(
+    _, group_id, tokens, mask, sampled, advantages, weights, _, routes = jax.tree.map(
         jnp.asarray, experience
     )
     chex.assert_rank(tokens, 2)
@@ -46,7 +48,8 @@ def weigh(experience: Experience, anchor: chex.Array, objective: Objective) -> W
     chex.assert_shape([group_id, advantages, weights], tokens.shape[:1])
     mask &= weights[:, None] > 0
     weight = objective.rule().average(mask, weights)
-    return Weighted(jnp.where(extent(mask), tokens, 0), mask, anchor, sampled, weight, advantages)
+    tokens = jnp.where(extent(mask), tokens, 0)
+    return Weighted(tokens, mask, anchor, sampled, weight, advantages, routes)
 
 
 def extent(mask: chex.Array) -> chex.Array:
@@ -61,14 +64,14 @@ class Totals(NamedTuple):
     metrics: Metrics  # sums over rollouts
     gradient: Params  # of the one named "loss"
     logprobs: jax.Array  # [N, T], as this pass computed them
-    shared_gradient: KeyValues | None  # for `Shared.policy`; `add_shared` takes it to the weights
+    shared_gradient: Memory | None  # for `Shared.policy`; `add_shared` takes it to the weights
 
 
 class Shared(NamedTuple):
-    """The keys and values of the tokens that all prompts start with. None if there are none."""
+    """The memory of the tokens that all prompts start with. None if there are none."""
 
-    policy: KeyValues | None = None
-    reference: KeyValues | None = None
+    policy: Memory | None = None
+    reference: Memory | None = None
 
 
 def compute_shared(
@@ -79,7 +82,7 @@ def compute_shared(
     *,
     network: Network,
 ) -> Shared:
-    def of(weights: Params) -> KeyValues:
+    def of(weights: Params) -> Memory:
         return prefill_shared(network, join(weights, frozen), tokens)[0]
 
     return Shared(of(params), None if reference is None else of(reference))
@@ -87,6 +90,7 @@ def compute_shared(
 
 def no_totals(params: Params, batch: Weighted, shared: Shared, objective: Objective) -> Totals:
     names = ["loss", "logprob_gap", "clipped_tokens"] + ["kl"] * (objective.kl > 0)
+    names += ["routing_gap"] * (batch.routes is not None)
     zeros = _zeros((params, batch.anchor, shared.policy))
     return Totals(dict.fromkeys(names, jnp.zeros(())), *zeros)
 
@@ -111,7 +115,7 @@ def add_bundle(
     `first` says that `params` have not yet learnt from this batch.
     With LoRA, `params` and `reference` are the adapters, and `frozen` is the base model.
     Prompts go forwards once and backwards once. In between, the micro-batches add up the gradient
-    for the weights and for the prompts' keys and values.
+    for the weights and for the prompts' memory.
     """
     score = partial(packed_logprobs, network, distribution, bundle.prompts)
     (prefixes, _), through_prompts = jax.vjp(
@@ -125,13 +129,15 @@ def add_bundle(
         reference_prefixes, _ = prefill(network, reference, bundle.prompts, shared.reference)
         score_reference = partial(score, reference, reference_prefixes)
 
-    def part(at: jax.Array, params: Params, prefixes: KeyValues) -> tuple[Any, Any]:
+    def part(at: jax.Array, params: Params, prefixes: Memory) -> tuple[Any, Any]:
         members, prompt = jnp.asarray(bundle.members)[at], jnp.asarray(bundle.prompt)[at]
         rollouts = jax.tree.map(lambda x: x[members.ravel()], batch)
         mask = rollouts.mask & (members.reshape(-1, 1) >= 0)
         shape = (*members.shape, -1)
         rows = (prompt, rollouts.tokens.reshape(shape), extent(mask).reshape(shape))
-        logprobs, accumulator = score(join(params, frozen), prefixes, *rows, params["layers"])
+        logprobs, accumulator, routes = score(
+            join(params, frozen), prefixes, *rows, params["layers"]
+        )
         logprobs = logprobs.reshape(mask.shape)
         rule, old = objective.rule(), rollouts.anchor
         if rule.exact_ratio or is_stale:
@@ -144,13 +150,17 @@ def add_bundle(
         gap = jnp.where(mask, jnp.abs(logprobs - rollouts.sampled), 0)
         metrics = {"loss": (rollouts.weight * losses).sum(), "logprob_gap": gap.sum()}
         metrics["clipped_tokens"] = clipped.sum()
+        if rollouts.routes is not None:
+            metrics["routing_gap"] = (
+                mask & (rollouts.routes != jnp.reshape(routes, mask.shape))
+            ).sum()
         if objective.kl:
             at_start = score_reference(*rows)[0].reshape(mask.shape)
             metrics["kl"] = (rollouts.weight * k3_divergence(logprobs, at_start, mask)).sum()
             metrics["loss"] += objective.kl * metrics["kl"]
         return (metrics["loss"], accumulator), (metrics, logprobs)
 
-    def accumulate(at: jax.Array, carry: tuple[Totals, KeyValues]) -> tuple[Totals, KeyValues]:
+    def accumulate(at: jax.Array, carry: tuple[Totals, Memory]) -> tuple[Totals, Memory]:
         totals, prefix_gradient = carry
         _, backward, (metrics, logprobs) = jax.vjp(
             partial(part, at), params, prefixes, has_aux=True
@@ -168,7 +178,7 @@ def add_bundle(
     totals, prefix_gradient = jax.lax.fori_loop(
         0, bundle.used, accumulate, (totals, _zeros(prefixes))
     )
-    prefix_gradient = jax.tree.map(lambda x: x.astype(network.dtype), prefix_gradient)
+    prefix_gradient = optax.tree.cast_like(prefix_gradient, prefixes)
     gradient, for_shared = through_prompts((prefix_gradient, totals.gradient["layers"]))
     return totals._replace(
         gradient=_added(totals.gradient, gradient),
@@ -180,10 +190,10 @@ def add_shared(
     totals: Totals, params: Params, frozen: Params | None, tokens: np.ndarray, *, network: Network
 ) -> Totals:
     """`totals` after one backward pass through the shared tokens, for all the bundles together."""
-    _, backward = jax.vjp(
+    (memory, _), backward = jax.vjp(
         lambda p: prefill_shared(network, join(p, frozen), tokens, p["layers"]), params
     )
-    for_shared = jax.tree.map(lambda x: x.astype(network.dtype), totals.shared_gradient)
+    for_shared = optax.tree.cast_like(totals.shared_gradient, memory)
     (gradient,) = backward((for_shared, totals.gradient["layers"]))
     return totals._replace(gradient=_added(totals.gradient, gradient))
 

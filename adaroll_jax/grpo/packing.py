@@ -55,7 +55,7 @@ def rows_that_fit(network: Network, width: int) -> int:
         return ROWS_ON_A_CPU
     shape = network.shape
     # A token's numbers: one layer's with their gradients, its scores, and what each layer keeps.
-    inner = 4 * shape.hidden_size + 3 * shape.mlp_size
+    inner = shape.activations
     kept = shape.hidden_size if network.remat else inner
     numbers = 3 * inner + 12 * shape.heads * width + shape.layers * kept
     tokens = min(ACTIVATIONS_SHARE * network.memory / numbers / network.dtype.itemsize, MOST_TOKENS)

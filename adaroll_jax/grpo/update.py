@@ -10,7 +10,7 @@ import optax
 
 from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.grpo.experience import Experience
-from adaroll_jax.grpo.gradient import Gradient
+from adaroll_jax.grpo.gradient import GAPS, Gradient
 from adaroll_jax.grpo.optimizer import clipped, learning_rates
 from adaroll_jax.grpo.settings import Objective, Optimizer
 from adaroll_jax.model import lora
@@ -103,7 +103,8 @@ class Update:
             learner,
             {
                 **{name: float(np.mean(values)) for name, values in epoch.items()},
-                "logprob_gap": epoch["logprob_gap"][0],  # later ones have seen the weights move
+                # Later minibatches have seen the weights move.
+                **{name: epoch[name][0] for name in GAPS if name in epoch},
                 "trained_tokens": sum(epoch["trained_tokens"]),
                 "clipped_tokens": float(np.mean([x["clipped_tokens"] for x in passes])),
                 "grad_norm": float(np.max(norms)),

@@ -50,7 +50,7 @@ class StoredAdapter:
             )
         except (OSError, KeyError, safetensors.SafetensorError) as error:
             raise InputError(f"its adapter cannot be read: {first_line(error)}") from None
-        self._factors = {k.removeprefix(PREFIX): x for k, x in tensors.items()}
+        self._factors = {in_text_model(k.removeprefix(PREFIX)): x for k, x in tensors.items()}
 
     def settings(self) -> dict[str, Any]:
         """Those of `Model` under which it trains on."""
@@ -69,7 +69,8 @@ class StoredAdapter:
         for name, shape in shapes.items():
             a, b = (self._factors.get(x) for x in factor_names(name))
             if (
-                a is not None
+                name.split(".")[-2] in LORA_TARGETS
+                and a is not None
                 and b is not None
                 and (*b.shape, *a.shape) == (shape[0], rank, rank, shape[1])
             ):
@@ -84,6 +85,11 @@ class StoredAdapter:
             return part
         change = b[within[0]].astype(np.float32) @ a[:, within[1]].astype(np.float32)
         return part.astype(np.float32) + self._scale * change
+
+
+def in_text_model(name: str) -> str:
+    """A model that also reads images holds the language model one level down."""
+    return name.replace("model.language_model.", "model.")
 
 
 def factor_names(weight: str) -> list[str]:

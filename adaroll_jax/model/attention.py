@@ -4,7 +4,7 @@ Shapes: R rows, T new tokens, S stored tokens, H heads, K key-value heads, D hea
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +22,24 @@ class KeyValues(NamedTuple):
     def width(self) -> int:
         return self.keys.shape[-2]
 
+    def widened(self, width: int) -> Self:
+        more = [(0, 0)] * (self.keys.ndim - 2) + [(0, width - self.width), (0, 0)]
+        return self._make(jnp.pad(x, more) for x in self)
+
+    def written(self, new: Self, rows: jax.Array, at: jax.Array, count: jax.Array) -> Self:
+        """One layer's, with the first `count` [R] positions of `new` in `rows`, from `at`."""
+        offset = jnp.arange(new.width)
+        positions = jnp.where(offset < count[:, None], at[:, None] + offset, self.width)
+        return self._make(
+            stored.at[rows[:, None], :, positions].set(own.swapaxes(1, 2), mode="drop")
+            for stored, own in zip(self, new, strict=True)
+        )
+
 
 class Context(NamedTuple):
     """The prompts that new rows follow."""
 
-    stored: KeyValues
+    stored: Any  # a `Memory`; inside a layer, its own `KeyValues`
     lengths: jax.Array  # [R], how many stored positions each new row attends to
     rows: jax.Array  # [R], the stored row that each new row reads
 

@@ -13,8 +13,10 @@ from adaroll_jax.base.errors import InputError, as_input_error
 from adaroll_jax.base.paths import user_path
 from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.model.adapter import CONFIG, StoredAdapter
-from adaroll_jax.model.architecture import KNOWN_SHAPES, TINY_ARCHITECTURE, Architecture
+from adaroll_jax.model.architecture import Architecture
+from adaroll_jax.model.families import read_architecture
 from adaroll_jax.model.folder import ModelFolder
+from adaroll_jax.model.known_shapes import KNOWN_SHAPES, TINY_ARCHITECTURE
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.settings import TEXT_VERSION, TINY, Model
 from adaroll_jax.model.tokenizer import Tokenizer
@@ -47,7 +49,7 @@ def shapes_of(source: str) -> Architecture:
         return KNOWN_SHAPES[source]
     with as_input_error(f"Model.source {source!r} cannot be loaded: "):
         folder = ModelFolder.find(source, ["config.json"])
-        return Architecture.from_hugging_face(folder.json("config.json", required=True))
+        return read_architecture(folder.config())
 
 
 def open_model(
@@ -61,9 +63,7 @@ def open_model(
     """Finds and checks `settings.source`. `seed` draws the adapters, and the weights of "tiny"."""
 
     def network_of(shape: Architecture, narrow: bool = False, **adapters: Any) -> Network:
-        how = replace(
-            settings, source=TINY, **adapters
-        )  # where the weights come from makes no difference
+        how = replace(settings, source=TINY, **adapters)  # the source makes no difference
         return (reuse or Reuse()).made(Network, shape, how, mesh, stored_in_bfloat16=narrow)
 
     if settings.source == TINY:
@@ -84,7 +84,7 @@ def open_model(
             with as_input_error(f"its base is {name!r}, and "):
                 folder = ModelFolder.find(name, revision=pinned)
         is_merged = has_adapter and not own
-        shape = Architecture.from_hugging_face(folder.json("config.json", required=True))
+        shape = read_architecture(folder.config())
         if shape.tied_embeddings and text_version > 1 and has_own_head(folder.weight_files()):
             logger.warning(
                 "%s sets tie_word_embeddings, but stores an lm_head.weight that differs from its "

@@ -12,12 +12,21 @@ import jax
 import jax.numpy as jnp
 
 from adaroll_jax.model import lora
+from adaroll_jax.model.architecture import Architecture
 from adaroll_jax.model.attention import KeyValues, attend_cache
+from adaroll_jax.model.delta_net import Recurring
+from adaroll_jax.model.layer import Attending, probed
+from adaroll_jax.model.memory import Kept
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.rope import Rotation
 from adaroll_jax.model.sharding import constrain, weight_shardings
+from adaroll_jax.model.transformer import Transformer
 
-JOINED = (("query", "key", "value"), ("gate", "up"))  # maps of one input, as one product
+JOINED = (  # maps of one input, as one product
+    ("query", "key", "value"),
+    ("gate", "up"),
+    ("delta_input", "delta_gate", "delta_rate", "delta_decay"),
+)
 
 
 class DecodingWeights(NamedTuple):
@@ -27,9 +36,9 @@ class DecodingWeights(NamedTuple):
     layers: list[Params]
 
     @classmethod
-    def of(cls, params: Params, layers: int) -> Self:
+    def of(cls, params: Params, shape: Architecture) -> Self:
         ends = {name: x for name, x in params.items() if name != "layers"}
-        return cls(ends, [lora.layer_of(params["layers"], number) for number in range(layers)])
+        return cls(ends, [lora.layer_of(params["layers"], shape, n) for n in range(shape.layers)])
 
     def joined(self, others: Self) -> Self:
         layers = list(map(lora.join, others.layers, self.layers))
@@ -44,7 +53,7 @@ def decoding_weights(network: Network, params: Params) -> DecodingWeights:
             return x
         return (x.T if path[-1].key == "kernel" and network.on_cpu else x).astype(network.dtype)
 
-    ends, layers = DecodingWeights.of(params, network.shape.layers)
+    ends, layers = DecodingWeights.of(params, network.shape)
     if network.decoding_mesh.shape["tensor"] == 1:  # or else each device holds a part of each
         layers = list(map(_with_kernels_joined, layers))
     weights = jax.tree.map_with_path(prepare, DecodingWeights(ends, layers))
@@ -66,34 +75,42 @@ def next_logits(
     network: Network,
     weights: DecodingWeights,
     tokens: jax.Array,
-    cache: list[KeyValues],
+    cache: list[Kept],
     at: jax.Array,
-) -> tuple[jax.Array, list[KeyValues]]:
-    """Logits [R, vocab] after `tokens` [R] at positions `at` [R], and the cache with them in it."""
+) -> tuple[jax.Array, list[Kept], jax.Array | None]:
+    """Logits [R, vocab] after `tokens` [R], the cache with them in it, and their routes [R].
+
+    A row whose position `at` is past the cache's end is idle, and its cache stays as it is.
+    """
+    shape, mesh, width = network.shape, network.decoding_mesh, cache[0][0].shape[-2]
+
+    def bound(own: Params) -> Transformer:  # the modules that are left abstract are never read
+        return network.bind(weights.ends | {"layers": network.param_shapes["layers"] | own})
 
     @partial(jax.jit, static_argnums=0)  # traced once for all the layers of a kind
     def layer(
-        window: int | None,
-        own: Params,
-        x: jax.Array,
-        rotate: Rotation,
-        stored: KeyValues,
-        at: jax.Array,
-    ) -> tuple[jax.Array, KeyValues]:
-        attention = partial(
-            attend_cache, cache=stored, at=at, kernel=network.kernels.cache, window=window
-        )
-        model = network.bind(weights.ends | {"layers": own})
-        x, stored = model.layers(x, rotate, attention, transposed=network.on_cpu)
-        return constrain(network.decoding_mesh, x, ["rows"]), stored
+        window: int | None, own: Params, x: jax.Array, rotate: Rotation, stored: Kept, at: jax.Array
+    ) -> tuple[jax.Array, Kept, jax.Array | None]:
+        past: Attending | Recurring
+        if isinstance(stored, KeyValues):
+            attend = partial(attend_cache, cache=stored, kernel=network.kernels.cache)
+            past = Attending(rotate, partial(attend, at=at, window=window))
+        else:
+            past = Recurring(stored, (at < width).astype(jnp.int32))
+        x, stored, route = bound(own).layers(x, past, mesh, transposed=network.on_cpu)
+        return constrain(mesh, x, ["rows"]), stored, route
 
-    model = network.bind(weights.ends | {"layers": weights.layers[0]})
-    tokens, at = constrain(network.decoding_mesh, (tokens, at), ["rows"])
-    x, written = model.embedded(tokens[:, None]), []
-    rotations = [model.rotation(at[:, None], sliding) for sliding in (False, True)]
-    for number, (own, stored) in enumerate(zip(weights.layers, cache, strict=True)):
-        window = network.shape.window_of(number)
-        x, stored = layer(window, own, x, rotations[bool(window)], stored, at)
-        written.append(stored)
+    tokens, at = constrain(mesh, (tokens[:, None], at), ["rows"])
+    model, cache = bound({}), list(cache)
+    x, routes, rotations = (
+        model.embedded(tokens),
+        model.no_routes(tokens),
+        model.rotations(at[:, None]),
+    )
+    order = shape.layers_of_kind(False) + shape.layers_of_kind(True)  # of the cache
+    for number, own in enumerate(weights.layers):
+        place, rotate = order.index(number), rotations[shape.rope_of(number)]
+        x, cache[place], route = layer(shape.window_of(number), own, x, rotate, cache[place], at)
+        routes = probed(routes, route, at[:, None] % shape.layers == number)
     logits = model.logits(model.final_norm(x)[:, 0], few_rows=network.on_cpu)
-    return constrain(network.decoding_mesh, logits, ["rows"]), written
+    return constrain(mesh, logits, ["rows"]), cache, jax.tree.map(jnp.ravel, routes)

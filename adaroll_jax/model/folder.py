@@ -10,6 +10,7 @@ import huggingface_hub
 
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.base.paths import user_path
+from adaroll_jax.model.families import text_config
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # Beside config.json and the weights: the tokenizer, the stop tokens and the terms of use.
@@ -74,6 +75,10 @@ class ModelFolder:
         if not isinstance(contents, dict):
             raise InputError(f"its {name} is not a JSON object")
         return contents
+
+    def config(self) -> dict[str, Any]:
+        """That of the language model."""
+        return text_config(self.json("config.json", required=True))
 
     def weight_files(self) -> list[Path]:
         if (self.path / "model.safetensors").exists():

@@ -1,133 +1,121 @@
-"""One block of the transformer, in the forms of Llama, Qwen and Gemma."""
+"""One block of the transformer: attention or a recurrence, and then an MLP or experts.
 
-import itertools
-from collections.abc import Callable, Sequence
-from functools import partial
+The parts are base classes, since a checkpoint names each module directly under "layers".
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 
 from adaroll_jax.model.architecture import Architecture
 from adaroll_jax.model.attention import KeyValues
-from adaroll_jax.model.lora import ADAPTER_NAMES, Lora
-from adaroll_jax.model.products import matmul, times, times_transposed
+from adaroll_jax.model.delta_net import DeltaNet, Recurring, States
+from adaroll_jax.model.experts import Experts
+from adaroll_jax.model.modules import Maker, together
 from adaroll_jax.model.rope import Rotation
 
-# (queries, the new keys and values) → what was attended to, and the keys and values to keep
-Attention = Callable[[jax.Array, KeyValues], tuple[jax.Array, KeyValues]]
+
+class Attending(NamedTuple):
+    """How an attention layer meets the earlier tokens."""
+
+    rotate: Rotation
+    # (queries, the new keys and values) → what was attended to, and the keys and values to keep
+    attention: Callable[[jax.Array, KeyValues], tuple[jax.Array, KeyValues]]
 
 
-class Linear(nnx.Module):
-    """A linear layer. LoRA adapters are kept unmerged, so a frozen kernel needs no gradient."""
+class SelfAttention(nnx.Module):
+    """Grouped-query attention."""
 
-    def __init__(
-        self, inputs: int, outputs: int, bias: bool = False, *, lora: Lora | None, rngs: nnx.Rngs
-    ) -> None:
-        self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), (inputs, outputs)))
-        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
-        self.lora, self.outputs = lora, outputs
-        if lora:
-            adapters = lora.initial(rngs.params(), (inputs, outputs))
-            self.lora_a, self.lora_b = (nnx.Param(adapters[name]) for name in ADAPTER_NAMES)
+    shape: Architecture
 
-    def __call__(self, x: jax.Array, transposed: bool) -> jax.Array:
-        """In x's precision. `transposed` says that the kernel is held as [out, in]."""
-        return self.finished(x, self.product(x, transposed))
-
-    def product(self, x: jax.Array, transposed: bool) -> jax.Array:
-        kernel = self.kernel[...].astype(x.dtype)
-        return (times_transposed if transposed else times)(x, kernel).astype(x.dtype)
-
-    def finished(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        """`y`, the product of x and the kernel, with the bias and the adapter added."""
-        if self.bias is not None:
-            y += self.bias[...].astype(x.dtype)
-        if self.lora:
-            a, b = (adapter[...].astype(x.dtype) for adapter in (self.lora_a, self.lora_b))
-            y += self.lora.scale * matmul(matmul(x, a), b)
-        return y
-
-
-def together(maps: Sequence[Linear], x: jax.Array, transposed: bool) -> list[jax.Array]:
-    """Each map of x. In decoding, the first may hold all their kernels, and the others none."""
-    if maps[-1].kernel[...].size:
-        return [linear(x, transposed) for linear in maps]
-    ends = list(itertools.accumulate(linear.outputs for linear in maps))
-    products = jnp.split(maps[0].product(x, transposed), ends[:-1], axis=-1)
-    return [linear.finished(x, y) for linear, y in zip(maps, products, strict=True)]
-
-
-class GemmaNorm(nnx.Module):
-    """An RMS norm that multiplies by 1 + `scale`, in float32."""
-
-    def __init__(self, size: int, epsilon: float) -> None:
-        self.scale, self.epsilon = nnx.Param(jnp.zeros(size)), epsilon
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        normed = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
-        return (normed * (1 + self.scale[...])).astype(x.dtype)
-
-
-def make_norm(
-    size: int, shape: Architecture, dtype: DTypeLike, rngs: nnx.Rngs
-) -> GemmaNorm | nnx.RMSNorm:
-    if shape.gemma_layers:
-        return GemmaNorm(size, shape.norm_epsilon)
-    return nnx.RMSNorm(size, epsilon=shape.norm_epsilon, dtype=dtype, rngs=rngs)
-
-
-class Layer(nnx.Module):
-    """Attention and then a gated MLP, each after an RMS norm. Gemma has one after each as well."""
-
-    def __init__(
-        self, shape: Architecture, lora: Lora | None, dtype: DTypeLike, rngs: nnx.Rngs
-    ) -> None:
-        def linear(name: str, inputs: int, outputs: int, bias: bool = False) -> Linear:
-            own = lora if lora and name in lora.targets else None
-            return Linear(inputs, outputs, bias, lora=own, rngs=rngs)
-
-        norm = partial(make_norm, shape=shape, dtype=dtype, rngs=rngs)
-        self.shape = shape
-        self.attention_norm = norm(shape.hidden_size)
-        self.query = linear(
-            "query", shape.hidden_size, shape.heads * shape.head_size, shape.qkv_bias
-        )
-        self.key = linear(
-            "key", shape.hidden_size, shape.kv_heads * shape.head_size, shape.qkv_bias
-        )
-        self.value = linear(
-            "value", shape.hidden_size, shape.kv_heads * shape.head_size, shape.qkv_bias
-        )
+    def add_attention(self, make: Maker) -> None:
+        shape = make.shape
+        hidden, inner, bias = shape.hidden_size, shape.heads * shape.head_size, shape.qkv_bias
+        self.query = make.linear("query", hidden, inner * (1 + shape.gated_attention), bias)
+        self.key = make.linear("key", hidden, shape.kv_heads * shape.head_size, bias)
+        self.value = make.linear("value", hidden, shape.kv_heads * shape.head_size, bias)
         if shape.qk_norm:
-            self.query_norm, self.key_norm = norm(shape.head_size), norm(shape.head_size)
-        self.output = linear("output", shape.heads * shape.head_size, shape.hidden_size)
-        self.mlp_norm = norm(shape.hidden_size)
-        self.gate = linear("gate", shape.hidden_size, shape.mlp_size)
-        self.up = linear("up", shape.hidden_size, shape.mlp_size)
-        self.down = linear("down", shape.mlp_size, shape.hidden_size)
+            self.query_norm, self.key_norm = make.norm(shape.head_size), make.norm(shape.head_size)
+        self.output = make.linear("output", inner, hidden)
+
+    def attend(
+        self, x: jax.Array, past: Attending, transposed: bool
+    ) -> tuple[jax.Array, KeyValues]:
+        shape, tokens = self.shape, x.shape[:2]
+        queries, keys, values = (
+            y.reshape(*tokens, -1, shape.head_size).swapaxes(1, 2)
+            for y in together((self.query, self.key, self.value), x, transposed)
+        )
+        if shape.gated_attention:
+            queries, gates = queries[:, 0::2], queries[:, 1::2]
+        if shape.qk_norm:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        queries = past.rotate(queries) * shape.query_scale
+        attended, kept = past.attention(queries, KeyValues(past.rotate(keys), values))
+        if shape.gated_attention:
+            attended *= jax.nn.sigmoid(gates)
+        return self.output(attended.swapaxes(1, 2).reshape(*tokens, -1), transposed), kept
+
+
+class GatedMlp(nnx.Module):
+    """SwiGLU, or Gemma's GeGLU."""
+
+    shape: Architecture
+
+    def add_mlp(self, make: Maker) -> None:
+        hidden, inner = make.shape.hidden_size, make.shape.mlp_size
+        self.gate, self.up = make.linear("gate", hidden, inner), make.linear("up", hidden, inner)
+        self.down = make.linear("down", inner, hidden)
+
+    def mlp(self, x: jax.Array, transposed: bool) -> jax.Array:
+        activation = jax.nn.gelu if self.shape.gemma_layers else jax.nn.silu
+        gate, up = together((self.gate, self.up), x, transposed)
+        return self.down(activation(gate) * up, transposed)
+
+
+class Layer(SelfAttention, DeltaNet, GatedMlp, Experts):
+    """It has the modules of every kind of layer in its model, and reads only those of one."""
+
+    def __init__(self, make: Maker) -> None:
+        self.shape = shape = make.shape
+        self.attention_norm = make.norm(shape.hidden_size)
+        self.add_attention(make)
+        if shape.delta:
+            self.add_delta_net(make, shape.delta)
+        self.mlp_norm = make.norm(shape.hidden_size)
+        if shape.routing:
+            self.add_experts(make, shape.routing)
+        else:
+            self.add_mlp(make)
         if shape.gemma_layers:
-            self.attended_norm = norm(shape.hidden_size)
-            self.mlp_output_norm = norm(shape.hidden_size)
+            self.attended_norm = make.norm(shape.hidden_size)
+            self.mlp_output_norm = make.norm(shape.hidden_size)
 
     def __call__(
-        self, x: jax.Array, rotate: Rotation, attention: Attention, transposed: bool = False
-    ) -> tuple[jax.Array, KeyValues]:
-        normed, tokens, is_gemma = self.attention_norm(x), x.shape[:2], self.shape.gemma_layers
-        queries, keys, values = (
-            y.reshape(*tokens, -1, self.shape.head_size).swapaxes(1, 2)
-            for y in together((self.query, self.key, self.value), normed, transposed)
+        self,
+        x: jax.Array,
+        past: Attending | Recurring,
+        mesh: jax.sharding.Mesh,
+        transposed: bool = False,
+    ) -> tuple[jax.Array, KeyValues | States, jax.Array | None]:
+        """The next x [R, T, hidden], what later tokens need, and each token's route [R, T]."""
+        normed, is_gemma, route = self.attention_norm(x), self.shape.gemma_layers, None
+        update, kept = (
+            self.attend(normed, past, transposed)
+            if isinstance(past, Attending)
+            else self.recur(normed, past, transposed)
         )
-        if self.shape.qk_norm:
-            queries, keys = self.query_norm(queries), self.key_norm(keys)
-        queries = rotate(queries) * self.shape.query_scale
-        attended, kept = attention(queries, KeyValues(rotate(keys), values))
-        update = self.output(attended.swapaxes(1, 2).reshape(*tokens, -1), transposed)
         x = x + (self.attended_norm(update) if is_gemma else update)
+        if self.shape.routing:
+            update, route = self.mix(self.mlp_norm(x), mesh, transposed)
+        else:
+            update = self.mlp(self.mlp_norm(x), transposed)
+        return x + (self.mlp_output_norm(update) if is_gemma else update), kept, route
 
-        normed, activation = self.mlp_norm(x), jax.nn.gelu if is_gemma else jax.nn.silu
-        gate, up = together((self.gate, self.up), normed, transposed)
-        update = self.down(activation(gate) * up, transposed)
-        return x + (self.mlp_output_norm(update) if is_gemma else update), kept
+
+def probed(routes: jax.Array | None, own: jax.Array | None, is_turn: jax.Array) -> jax.Array | None:
+    """A token keeps the route of one layer: its position modulo the number of layers."""
+    return jax.tree.map(lambda x, y: jnp.where(is_turn, y, x), routes, own)

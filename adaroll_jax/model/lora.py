@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
+from adaroll_jax.model.architecture import Architecture
+
 Params = dict[str, Any]  # nested dictionaries of arrays
 ADAPTER_NAMES = ("lora_a", "lora_b")
-LARGE_NAMES = ("kernel", "embedding")
+LARGE_NAMES = ("kernel", "kernels", "embedding")
 
 
 @jax.tree_util.register_dataclass
@@ -31,8 +34,13 @@ def is_unstacked(x: object) -> bool:
     return isinstance(x, Unstacked)
 
 
-def layer_of(layers: Params, number: int) -> Params:
-    return jax.tree.map(lambda x: x[number], layers, is_leaf=is_unstacked)
+def layer_of(layers: Params, shape: Architecture, number: int) -> Params:
+    """One layer's weights, from the stacks of the modules that it has."""
+    return {
+        module: jax.tree.map(itemgetter(own.index(number)), weights, is_leaf=is_unstacked)
+        for module, weights in layers.items()
+        if number in (own := shape.layers_with(module))
+    }
 
 
 def restacked(tree: Any) -> Any:

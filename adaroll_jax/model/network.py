@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from adaroll_jax.base.errors import InputError
 from adaroll_jax.model.architecture import Architecture
 from adaroll_jax.model.kernels import choose_kernels
 from adaroll_jax.model.lora import LARGE_NAMES, Lora, Unstacked, split
 from adaroll_jax.model.lora import Params as Params
 from adaroll_jax.model.mesh import decoding_mesh, device_memory, fewest_that_hold
+from adaroll_jax.model.modules import Maker
 from adaroll_jax.model.settings import LORA_TARGETS, Model
 from adaroll_jax.model.sharding import weight_shardings
 from adaroll_jax.model.transformer import Transformer
@@ -47,6 +49,9 @@ class Network:
         self._graph, state = nnx.split(nnx.eval_shape(lambda: self._build(jax.random.key(0))))
         self.param_shapes: Params = jax.eval_shape(self._narrowed, nnx.to_pure_dict(state))
         self.param_shardings: Params = weight_shardings(mesh, self.param_shapes)
+        for name in settings.lora_targets:
+            if LORA_TARGETS[name] not in self.param_shapes["layers"]:
+                raise InputError(f"it has no {name} that takes an adapter")
 
     def bind(self, params: Params) -> Transformer:
         return nnx.merge(self._graph, params)
@@ -73,9 +78,8 @@ class Network:
         return jax.tree.map_with_path(held, params)
 
     def _build(self, key: jax.Array) -> Transformer:
-        return Transformer(
-            self.shape, self.lora, self.dtype, self.remat, self.kernels.rows, nnx.Rngs(key)
-        )
+        make = Maker(self.shape, self.lora, self.dtype, nnx.Rngs(key))
+        return Transformer(make, self.remat, self.kernels.rows, self.mesh)
 
 
 def _gpu_options(settings: Model) -> dict[str, bool | int]:
@@ -83,9 +87,6 @@ def _gpu_options(settings: Model) -> dict[str, bool | int]:
     options: dict[str, bool | int] = {"xla_gpu_dot_merger_threshold_mb": 0}
     if settings.deterministic:  # or a GPU adds some things up in the order that its threads finish
         options["xla_gpu_exclude_nondeterministic_ops"] = True
-        if jax.__version_info__ < (
-            0,
-            11,
-        ):  # which then tunes nothing, and takes Triton's least tile
+        if jax.__version_info__ < (0, 11):  # which then takes Triton's least tile, untuned
             options["xla_gpu_enable_triton_gemm"] = False
     return options

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adaroll_jax.base.errors import InputError, check_name
+from adaroll_jax.base.errors import check_name
 
 
 class Rotation(NamedTuple):
@@ -18,10 +18,11 @@ class Rotation(NamedTuple):
     sin: jax.Array
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """x [R, heads, T, D]."""
-        first, second = jnp.split(x, 2, axis=-1)
+        """x [R, heads, T, D]. Dimensions beyond twice the waves' number stay as they are."""
+        waves = self.cos.shape[-1]
+        first, second, rest = jnp.split(x, [waves, 2 * waves], axis=-1)
         rotated = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
-        return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
+        return jnp.concatenate([*rotated, rest], axis=-1).astype(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -104,8 +105,6 @@ class Rope:
         given = config.get("rope_scaling") or config.get("rope_parameters") or {}
         kind = given.get("rope_type", given.get("type", "default"))
         check_name("its RoPE type", kind, ["default", "linear", "llama3", "yarn"])
-        if (config | given).get("partial_rotary_factor") not in (None, 1):
-            raise InputError("its partial_rotary_factor is not 1")
         stretch: LinearStretch | Llama3Stretch | Yarn | None = None
         if kind == "linear":
             stretch = LinearStretch(float(given["factor"]))

@@ -19,6 +19,8 @@ TEXT_VERSION = 3
 LORA_TARGETS = {  # a layer's linear maps, by PEFT's names
     **{"q_proj": "query", "k_proj": "key", "v_proj": "value", "o_proj": "output"},
     **{"gate_proj": "gate", "up_proj": "up", "down_proj": "down"},
+    **{"in_proj_qkv": "delta_input", "in_proj_z": "delta_gate", "out_proj": "delta_output"},
+    **{"in_proj_b": "delta_rate", "in_proj_a": "delta_decay"},
 }
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from adaroll_jax.model.lora import LARGE_NAMES
+
 MESH_AXES = ("data", "fsdp", "tensor")
 
 RULES = {
@@ -15,10 +17,11 @@ RULES = {
     "heads": ("tensor",),  # heads, MLP units and logits are independent of one another
     "mlp": ("tensor",),
     "vocab": ("tensor",),
+    "experts": ("tensor",),
 }
 # A weight's trailing axes, by its module's name. The rest are small, and are replicated:
-# norms, biases, adapters and counters.
-WEIGHT_AXES = {
+# norms, biases, routers, adapters and counters.
+WEIGHT_AXES: dict[str, tuple[str | None, ...]] = {
     "embed": ("vocab", "hidden"),
     "unembed": ("vocab", "hidden"),
     "query": ("hidden", "heads"),
@@ -28,6 +31,12 @@ WEIGHT_AXES = {
     "gate": ("hidden", "mlp"),
     "up": ("hidden", "mlp"),
     "down": ("mlp", "hidden"),
+    "delta_input": ("hidden", "heads"),
+    "delta_gate": ("hidden", "heads"),
+    "delta_output": ("heads", "hidden"),
+    "expert_gate": ("experts", "hidden", None),
+    "expert_up": ("experts", "hidden", None),
+    "expert_down": ("experts", None, "hidden"),
 }
 KEY_VALUE_AXES = (None, "rows", "heads")
 
@@ -62,7 +71,7 @@ def weight_shardings(mesh: Mesh, tree: Any, transposed: bool = False) -> Any:
 
     def of(path: tuple[Any, ...], leaf: jax.Array) -> NamedSharding:
         *_, module, name = "", "", *(entry.key for entry in path if hasattr(entry, "key"))
-        axes = WEIGHT_AXES.get(module, ()) if name in ("kernel", "embedding") else ()
+        axes = WEIGHT_AXES.get(module, ()) if name in LARGE_NAMES else ()
         axes = axes[::-1] if transposed and name == "kernel" else axes
         if leaf.ndim < len(axes):  # a factored optimiser keeps a summary in a weight's place
             axes = ()

@@ -20,6 +20,7 @@ from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.base.paths import plainly_named
 from adaroll_jax.base.thinking import opens_thinking
 from adaroll_jax.model.chat import ChatTemplate, Turn
+from adaroll_jax.model.families import text_config
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.settings import TEXT_VERSION
 
@@ -55,7 +56,7 @@ class Tokenizer:
     ) -> Self:
         """If `folder` is an adapter's, its `base` lists the stop tokens."""
         (backend, template, special), base = _load(folder), base or folder
-        generation = base.json("generation_config.json") or base.json("config.json")
+        generation = base.json("generation_config.json") or text_config(base.json("config.json"))
         listed = generation.get("eos_token_id")
         stops = [backend.token_to_id(special.get("eos_token", ""))]
         stops += listed if isinstance(listed, list) else [listed]

@@ -7,44 +7,53 @@ far as the cotangent of the accumulator that comes out, and the one that went in
 The accumulator's own values are never read.
 """
 
+import itertools
 from functools import partial
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import DTypeLike
 
-from adaroll_jax.model.architecture import Architecture
-from adaroll_jax.model.attention import Context, Kernel, KeyValues, attend_rows
-from adaroll_jax.model.layer import Layer, make_norm
-from adaroll_jax.model.lora import Lora, Params, is_unstacked, join, layer_of, split
+from adaroll_jax.model.attention import Context, Kernel, attend_rows
+from adaroll_jax.model.delta_net import Recurring
+from adaroll_jax.model.layer import Attending, Layer, probed
+from adaroll_jax.model.lora import LARGE_NAMES, Params, is_unstacked, join, layer_of, split
+from adaroll_jax.model.memory import Kept, Memory
+from adaroll_jax.model.modules import Maker
 from adaroll_jax.model.products import product, times_transposed
-from adaroll_jax.model.rope import Rotation
+from adaroll_jax.model.rope import Rope, Rotation
 
 NO_WINDOW = 2**30
 
 
-class Transformer(nnx.Module):
-    """The language model, from tokens to logits. Its arithmetic is in `dtype`."""
+class Pass(NamedTuple):
+    """What the layers make of some rows of tokens."""
 
-    def __init__(
-        self,
-        shape: Architecture,
-        lora: Lora | None,
-        dtype: DTypeLike,
-        remat: bool,
-        kernel: Kernel,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.shape, self.dtype, self.remat, self.kernel = shape, dtype, remat, kernel
+    hidden: jax.Array  # [R, T, hidden]
+    memory: Memory
+    accumulator: Params | None
+    routes: jax.Array | None  # [R, T], in a mixture of experts
+
+
+class Transformer(nnx.Module):
+    """The language model, from tokens to logits. Its arithmetic is in `make.dtype`."""
+
+    def __init__(self, make: Maker, remat: bool, kernel: Kernel, mesh: jax.sharding.Mesh) -> None:
+        shape, _, self.dtype, rngs = make
+        self.shape, self.remat, self.kernel, self.mesh = shape, remat, kernel, mesh
         self.embed = nnx.Embed(shape.vocab_size, shape.hidden_size, rngs=rngs)
-        self.layers = nnx.vmap(lambda key: Layer(shape, lora, dtype, nnx.Rngs(key)))(
+        self.layers = nnx.vmap(lambda key: Layer(make._replace(rngs=nnx.Rngs(key))))(
             jax.random.split(rngs.params(), shape.layers)
         )
-        self.final_norm = make_norm(shape.hidden_size, shape, dtype, rngs)
+        for module, weights in nnx.to_pure_dict(nnx.state(self.layers)).items():
+            if len(own := shape.layers_with(module)) < shape.layers:
+                taken = jax.tree.map(itemgetter(np.array(own)), weights)
+                nnx.update(getattr(self.layers, module), taken)
+        self.final_norm = make.norm(shape.hidden_size)
         self.unembed = (
             None
             if shape.tied_embeddings
@@ -57,63 +66,117 @@ class Transformer(nnx.Module):
         prompt: Context | None = None,
         offsets: jax.Array | None = None,
         accumulator: Params | None = None,
-    ) -> tuple[jax.Array, KeyValues, Params | None]:
-        """Hidden states [R, T, hidden] and keys and values, for tokens [R, T] after `prompt`.
+        lengths: jax.Array | None = None,
+    ) -> Pass:
+        """For tokens [R, T] after `prompt`.
 
-        Rows are padded on the right, where causal attention keeps the padding out of sight. A row
-        may hold several sequences: `offsets` [R, T] then gives each token's index in its own.
-        An `accumulator` takes the layers' gradient, and is handed back.
+        Rows are padded on the right, out of sight of the tokens, and the memory is that of their
+        first `lengths` [R]. A row may hold several sequences: `offsets` [R, T] then gives each
+        token's index in its own. An `accumulator` takes the layers' gradient, and is handed back.
         """
         chex.assert_rank(tokens, 2)
-        if offsets is None:
-            offsets = jnp.arange(tokens.shape[1])[None]
-        positions = offsets + prompt.lengths[:, None] if prompt else offsets
-        rotations = [self.rotation(positions, sliding) for sliding in (False, True)]
-        windows = np.array([self.shape.window_of(n) or NO_WINDOW for n in range(self.shape.layers)])
+        shape, numbers = self.shape, range(self.shape.layers)
+        indices = jnp.arange(tokens.shape[1])[None] if offsets is None else offsets
+        positions = indices + prompt.lengths[:, None] if prompt else indices
+        rotations = self.rotations(positions)
+        ropes = jnp.array([list(rotations).index(shape.rope_of(n)) for n in numbers])
+        windows = jnp.array([shape.window_of(n) or NO_WINDOW for n in numbers])
         graph, state = nnx.split(self.layers)
-        stacked, apart = nnx.to_pure_dict(state), []
-        if is_unstacked(stacked["query"]["kernel"]):
-            kernels, others = split(stacked, ["kernel"])
-            stacked, apart = others or {}, [layer_of(kernels, n) for n in range(self.shape.layers)]
+        stacked = nnx.to_pure_dict(state)
+        stacked = stacked if accumulator is None else jax.lax.stop_gradient(stacked)
 
-        def layer(carry: Any, sliced: Any) -> tuple[Any, KeyValues]:
-            (x, accumulator), (number, weights, stored, window) = carry, sliced
-            if apart:
-                weights = join(jax.lax.switch(number, [lambda x=x: x for x in apart]), weights)
-            if accumulator is not None:
-                accumulator, weights = _divert(accumulator, weights, number)
-            before = prompt._replace(stored=stored) if prompt else None
+        def past_of(recurrent: bool, number: jax.Array, stored: Any) -> Attending | Recurring:
+            if recurrent:
+                if prompt:  # a row that starts again has a stale state, as it has stale keys
+                    has_past = prompt.lengths[:, None, None, None] > 0
+                    stored = jax.tree.map(lambda x: jnp.where(has_past, x[prompt.rows], 0), stored)
+                return Recurring(stored, lengths, offsets)
             attention = partial(
-                attend_rows, offsets=offsets, prompt=before, kernel=self.kernel, window=window
+                attend_rows,
+                offsets=indices,
+                prompt=prompt and prompt._replace(stored=stored),
+                kernel=self.kernel,
+                window=windows[number] if shape.window else None,
             )
-            rotate = rotations[0]
-            if window is not None:
-                rotate = jax.tree.map(partial(jnp.where, window == NO_WINDOW), *rotations)
-            x, own = nnx.merge(graph, weights)(x, rotate, attention)
-            return (x, accumulator), own
+            rotate = jax.tree.map(partial(jax.lax.select_n, ropes[number]), *rotations.values())
+            return Attending(rotate, attention)
 
+        def layer(recurrent: bool, carry: Any, sliced: Any) -> tuple[Any, Kept]:
+            (x, accumulator, routes), (number, place, stored) = carry, sliced
+            weights, places = self._weights_of(stacked, recurrent, number, place)
+            if accumulator is not None:
+                accumulator, weights = _divert(accumulator, weights, places)
+            past = past_of(recurrent, number, stored)
+            x, kept, route = nnx.merge(graph, stacked | weights)(x, past, self.mesh)
+            return (x, accumulator, probed(routes, route, positions % shape.layers == number)), kept
+
+        nothing = Memory.empty(shape, self.dtype, len(tokens), 0)
+        before = prompt.stored if prompt else (None, nothing.recurrent)
+        start = (self.embedded(tokens), accumulator, self.no_routes(tokens))
+        (x, accumulator, routes), memory = self._scan(layer, start, before)
+        return Pass(self.final_norm(x), memory, accumulator, routes)
+
+    def _scan(self, layer: Any, carry: Any, before: Any) -> tuple[Any, Memory]:
+        """Each run of like layers is a scan, and so are the repeats of their pattern."""
+        kinds = list(map(self.shape.is_recurrent, range(count := self.shape.layers)))
         # Even without `remat`, only the weights' products are kept: the rest is cheap to redo.
         keep = None if self.remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-        (x, accumulator), key_values = jax.lax.scan(
-            jax.checkpoint(layer, prevent_cse=False, policy=keep),
-            (self.embedded(tokens), accumulator),
-            (
-                jnp.arange(self.shape.layers),
-                stacked if accumulator is None else jax.lax.stop_gradient(stacked),
-                prompt.stored if prompt else None,
-                windows if self.shape.window else None,
-            ),
-        )
-        return self.final_norm(x), key_values, accumulator
+
+        def pattern(kinds: list[bool], carry: Any, sliced: Any) -> tuple[Any, list[Any]]:
+            kept: list[list[Kept]] = [[] for _ in sliced]
+            for recurrent, run in itertools.groupby(range(len(kinds)), kinds.__getitem__):
+                places = [kinds[:number].count(recurrent) for number in run]
+                part = jax.tree.map(itemgetter(slice(places[0], places[-1] + 1)), sliced[recurrent])
+                step = jax.checkpoint(partial(layer, recurrent), prevent_cse=False, policy=keep)
+                carry, own = jax.lax.scan(step, carry, part)
+                kept[recurrent].append(own)
+            return carry, [jax.tree.map(lambda *xs: jnp.concatenate(xs), *own) for own in kept]
+
+        groups = [np.array(self.shape.layers_of_kind(kind)) for kind in sorted(set(kinds))]
+        sliced = [(x, np.arange(len(x)), own) for x, own in zip(groups, before, strict=False)]
+        repeats = max(n for n in range(1, count + 1) if kinds[: count // n] * n == kinds)
+        if repeats in (1, count):
+            carry, kept = pattern(kinds, carry, sliced)
+            return carry, Memory(*kept)
+        sliced = jax.tree.map(lambda x: x.reshape(repeats, -1, *x.shape[1:]), sliced)
+        carry, kept = jax.lax.scan(partial(pattern, kinds[: count // repeats]), carry, sliced)
+        return carry, Memory(*jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), kept))
+
+    def _weights_of(
+        self, stacked: Params, recurrent: bool, number: jax.Array, place: jax.Array
+    ) -> tuple[Params, dict[str, jax.Array]]:
+        """One layer's, and where each module has them. `place` counts the layers of its kind."""
+        shape, alike, apart = self.shape, self.shape.layers_of_kind(recurrent), {}
+        places = {
+            module: place if shape.layers_with(module) == alike else number
+            for module in stacked
+            if alike[0] in shape.layers_with(module)
+        }
+        if is_unstacked(stacked["query"]["kernel"]):
+            large, small = split(stacked, LARGE_NAMES)
+            branches = [partial(layer_of, large, shape, n) for n in alike]
+            stacked, apart = small or {}, jax.lax.switch(place, branches)
+        own = {
+            module: jax.tree.map(partial(_taken, index=at), stacked[module])
+            for module, at in places.items()
+            if module in stacked
+        }
+        return join(apart, own), places
 
     def embedded(self, tokens: jax.Array) -> jax.Array:
         x = self.embed.embedding[...][tokens].astype(self.dtype)
         return x * self.shape.hidden_size**0.5 if self.shape.gemma_layers else x
 
-    def rotation(self, positions: jax.Array, sliding: bool) -> Rotation:
-        """That of the layers with a sliding window, or of the others."""
-        rope = self.shape.window.rope if sliding and self.shape.window else self.shape.rope
-        return rope.rotation(positions, self.shape.head_size)
+    def no_routes(self, tokens: jax.Array) -> jax.Array | None:
+        return jnp.zeros(tokens.shape, jnp.int32) if self.shape.routing else None
+
+    def rotations(self, positions: jax.Array) -> dict[Rope | None, Rotation]:
+        """One for each RoPE that some layer has. That of None turns nothing."""
+        size = int(self.shape.head_size * self.shape.rotated_share)
+        return {
+            rope: (rope or Rope()).rotation(positions * bool(rope), size)
+            for rope in dict.fromkeys(map(self.shape.rope_of, range(self.shape.layers)))
+        }
 
     def logits(self, hidden: jax.Array, few_rows: bool = False) -> jax.Array:
         """Float32 [..., vocab] from hidden states [..., hidden]."""
@@ -123,8 +186,11 @@ class Transformer(nnx.Module):
         return product("...h,vh->...v", hidden, table.astype(self.dtype))
 
 
+_taken = partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+
+
 @jax.custom_vjp
-def _divert(accumulator: Params, weights: Params, layer: jax.Array) -> tuple[Params, Params]:
+def _divert(accumulator: Params, weights: Params, places: Params) -> tuple[Params, Params]:
     """Returns its inputs; the backward pass adds this layer's gradient to the accumulator.
 
     `weights` are one layer's. `accumulator` has an entry only for the weights that are trained.
@@ -132,16 +198,18 @@ def _divert(accumulator: Params, weights: Params, layer: jax.Array) -> tuple[Par
     return accumulator, weights
 
 
-def _backward(layer: jax.Array, cotangents: tuple[Params, Params]) -> tuple[Params, None, None]:
+def _backward(places: Params, cotangents: tuple[Params, Params]) -> tuple[Params, None, None]:
     total, gradient = cotangents
 
     def added(path: tuple[Any, ...], stacked: jax.Array) -> jax.Array:
         module, name = (entry.key for entry in path)
-        at = {"index": layer, "axis": 0, "allow_negative_indices": False}
+        if module not in places:
+            return stacked
+        at = {"index": places[module], "axis": 0, "allow_negative_indices": False}
         so_far = jax.lax.dynamic_index_in_dim(stacked, **at)
         return jax.lax.dynamic_update_index_in_dim(stacked, so_far + gradient[module][name], **at)
 
     return jax.tree.map_with_path(added, total), None, None
 
 
-_divert.defvjp(lambda accumulator, weights, layer: ((accumulator, weights), layer), _backward)
+_divert.defvjp(lambda accumulator, weights, places: ((accumulator, weights), places), _backward)

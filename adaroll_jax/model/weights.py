@@ -1,6 +1,7 @@
 """The stacked weights: from Hugging Face's safetensors, back to them, and a checksum."""
 
 import hashlib
+import itertools
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from jax.tree_util import KeyPath
 
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.model import lora
-from adaroll_jax.model.adapter import PREFIX, StoredAdapter, factor_names
+from adaroll_jax.model.adapter import PREFIX, StoredAdapter, factor_names, in_text_model
 from adaroll_jax.model.network import Network, Params
 
 _NAMES = {
@@ -32,7 +33,20 @@ _NAMES = {
     "gate": "model.layers.{}.mlp.gate_proj",
     "up": "model.layers.{}.mlp.up_proj",
     "down": "model.layers.{}.mlp.down_proj",
+    "router": "model.layers.{}.mlp.gate",
+    "expert_gate": "model.layers.{}.mlp.experts.{}.gate_proj",
+    "expert_up": "model.layers.{}.mlp.experts.{}.up_proj",
+    "expert_down": "model.layers.{}.mlp.experts.{}.down_proj",
+    "delta_input": "model.layers.{}.linear_attn.in_proj_qkv",
+    "delta_gate": "model.layers.{}.linear_attn.in_proj_z",
+    "delta_rate": "model.layers.{}.linear_attn.in_proj_b",
+    "delta_decay": "model.layers.{}.linear_attn.in_proj_a",
+    "delta_convolution": "model.layers.{}.linear_attn.conv1d",
+    "delta_forgetting": "model.layers.{}.linear_attn",
+    "delta_norm": "model.layers.{}.linear_attn.norm",
+    "delta_output": "model.layers.{}.linear_attn.out_proj",
 }
+_NOT_OF_TEXT = ("model.visual.", "mtp.")  # Qwen3.5's model of images, and its head for drafts
 _GEMMA_NAMES = _NAMES | {
     "attended_norm": "model.layers.{}.post_attention_layernorm",
     "mlp_norm": "model.layers.{}.pre_feedforward_layernorm",
@@ -57,16 +71,15 @@ class StoredWeights:
 
         unused = set(self._readers)
         for path, leaf in jax.tree.leaves_with_path(_stacked_shapes(network)):
-            shape = leaf.shape[1:] if _is_stacked(path) else leaf.shape
-            for name in _names(path, network):
+            shape = leaf.shape[(names := _names(path, network)).ndim :]
+            for name in names.flat:
                 self._check(name, shape[::-1] if _is_transposed(path) else shape)
                 unused.remove(name)
         # A tied model may store its head all the same, and old files hold RoPE's frequencies.
         if extra := sorted(n for n in unused if not n.endswith(("lm_head.weight", ".inv_freq"))):
             raise InputError(f"its weights hold {extra[0]}, which its config.json has no place for")
         if adapter:
-            shapes = {x: tuple(file.get_slice(x).get_shape()) for x, file in self._readers.items()}
-            adapter.check({name: x for name, x in shapes.items() if name.endswith("_proj.weight")})
+            adapter.check({name: tuple(x.get_shape()) for name, x in self._readers.items()})
 
     def load(self, seed: int = 0) -> Params:
         """The weights, on the network's mesh. `seed` draws the adapters, if it has any."""
@@ -99,21 +112,20 @@ class StoredWeights:
     def _read_piece(
         self, path: KeyPath, dtype: Any, index: tuple[slice, ...], layer: int | None = None
     ) -> np.ndarray:
-        is_stacked = _is_stacked(path) and layer is None
-        within = index[1:] if is_stacked else index  # layers are never divided
-        within = within[::-1] if _is_transposed(path) else within
         names = _names(path, self._network)
-        names = names if layer is None else [names[layer]]
-        parts = [self._readers[x].get_slice(x)[within] for x in names]
+        names = names if layer is None else names[layer, ...]
+        names, within = names[(*index[: names.ndim], ...)], index[names.ndim :]
+        within = within[::-1] if _is_transposed(path) else within
+        parts = [self._readers[x][within] for x in names.flat]
         if self._adapter and self._merging:
-            parts = [self._adapter.merged(*x, within) for x in zip(names, parts, strict=True)]
+            parts = [self._adapter.merged(*x, within) for x in zip(names.flat, parts, strict=True)]
         parts = [part.T if _is_transposed(path) else part for part in parts]
-        return (np.stack(parts) if is_stacked else parts[0]).astype(dtype, order="C")
+        return np.array(parts, dtype, order="C").reshape(names.shape + parts[0].shape)
 
     def _check(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self._readers:
             raise InputError(f"its weights lack {name}")
-        stored = self._readers[name].get_slice(name)
+        stored = self._readers[name]
         if stored.get_dtype() not in ("F32", "BF16", "F16", "F64"):
             raise InputError(f"its {name} is quantised ({stored.get_dtype()})")
         if (found := tuple(stored.get_shape())) != shape:
@@ -121,7 +133,8 @@ class StoredWeights:
 
 
 def is_in_bfloat16(files: list[Path]) -> bool:
-    return all(x.get_slice(name).get_dtype() == "BF16" for name, x in _open(files).items())
+    """Whether all the matrices are."""
+    return all(x.get_dtype() == "BF16" for x in _open(files).values() if len(x.get_shape()) == 2)
 
 
 def has_own_head(files: list[Path]) -> bool:
@@ -129,7 +142,7 @@ def has_own_head(files: list[Path]) -> bool:
     readers, names = _open(files), [f"{_NAMES[x]}.weight" for x in ("embed", "unembed")]
     if not all(name in readers for name in names):
         return False
-    embedding, head = (readers[name].get_slice(name) for name in names)
+    embedding, head = (readers[name] for name in names)
     rows = head.get_shape()[0]
     parts = (slice(start, min(start + 4096, rows)) for start in range(0, rows, 4096))
     same_shape = embedding.get_shape() == head.get_shape()
@@ -137,26 +150,27 @@ def has_own_head(files: list[Path]) -> bool:
 
 
 def _open(files: list[Path]) -> dict[str, Any]:
-    """Each tensor's reader, by its name."""
+    """Each tensor's reader, by its name in a model of text alone."""
     readers: dict[str, Any] = {}
     for file in files:
         try:
             reader = safetensors.safe_open(file, framework="numpy")
         except (OSError, safetensors.SafetensorError) as error:
             raise InputError(f"{file.name} cannot be read: {first_line(error)}") from None
-        readers |= dict.fromkeys(reader.keys(), reader)
+        names = (name for name in reader.keys() if not name.startswith(_NOT_OF_TEXT))  # noqa: SIM118
+        readers |= {in_text_model(name): reader.get_slice(name) for name in names}
     return readers
 
 
 def hugging_face_tensors(network: Network, params: Params) -> Iterator[tuple[str, np.ndarray]]:
     """Each weight under its stored name and in its stored layout, with adapters merged in."""
     for path, leaf in jax.tree.leaves_with_path(_base(params), lora.is_unstacked):
-        parts = np.asarray(lora.restacked(leaf), np.float32)[... if _is_stacked(path) else None]
+        parts = np.asarray(lora.restacked(leaf), np.float32)
         if network.lora and _is_transposed(path) and path[-2].key in network.lora.targets:
             a, b = (np.asarray(params["layers"][path[-2].key][x]) for x in lora.ADAPTER_NAMES)
             parts = parts + network.lora.scale * (a @ b)
-        for name, part in zip(_names(path, network), parts, strict=True):
-            yield name, part.T if _is_transposed(path) else part
+        for index, name in np.ndenumerate(_names(path, network)):
+            yield name, parts[index].T if _is_transposed(path) else parts[index]
 
 
 def peft_tensors(network: Network, params: Params) -> dict[str, np.ndarray]:
@@ -201,16 +215,17 @@ def _base(tree: Params) -> Params:
     return lora.split(tree)[1] or tree
 
 
-def _names(path: KeyPath, network: Network) -> list[str]:
-    kind = "bias" if path[-1].key == "bias" else "weight"
-    copies = network.shape.layers if _is_stacked(path) else 1
-    names = _GEMMA_NAMES if network.shape.gemma_layers else _NAMES
-    return [f"{names[path[-2].key].format(layer)}.{kind}" for layer in range(copies)]
-
-
-def _is_stacked(path: KeyPath) -> bool:
-    return path[0].key == "layers"
+def _names(path: KeyPath, network: Network) -> np.ndarray:
+    """Of the stored tensors that make up an array, with its axes of layers and of experts."""
+    shape, (module, own) = network.shape, (entry.key for entry in path[-2:])
+    kind = "weight" if own in (*lora.LARGE_NAMES, *lora.ADAPTER_NAMES, "scale") else own
+    pattern = f"{(_GEMMA_NAMES if shape.gemma_layers else _NAMES)[module]}.{kind}"
+    axes = [shape.layers_with(module)] if path[0].key == "layers" else []
+    if shape.routing and own == "kernels":
+        axes.append(list(range(shape.routing.experts)))
+    names = [pattern.format(*index) for index in itertools.product(*axes)]
+    return np.array(names, object).reshape(list(map(len, axes)))
 
 
 def _is_transposed(path: KeyPath) -> bool:
-    return path[-1].key == "kernel"  # torch stores [out, in]
+    return path[-1].key in ("kernel", "kernels")  # torch stores [out, in]

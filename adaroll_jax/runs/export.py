@@ -15,9 +15,9 @@ import safetensors.numpy
 from adaroll_jax.base.errors import InputError, check_name, first_line
 from adaroll_jax.base.paths import naming, plainly_named, user_path
 from adaroll_jax.model.adapter import CONFIG, PREFIX, WEIGHTS, peft_config
-from adaroll_jax.model.architecture import TINY_CONFIG
 from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.folder import COMPANION_FILES
+from adaroll_jax.model.known_shapes import TINY_CONFIG
 from adaroll_jax.model.network import Params
 from adaroll_jax.model.weights import hugging_face_tensors, peft_tensors
 from adaroll_jax.runs.stored_model import StepChoice, find_run, open_stored, stored_config
@@ -129,7 +129,7 @@ def _write_file(path: Path, tensors: dict[str, np.ndarray]) -> None:
 
 def _write_description(folder: Path, model: BaseModel, dtype: str) -> None:
     if model.folder:
-        config = model.folder.json("config.json")
+        config = model.folder.config()
         _copy_companions(folder, model)
         config["tie_word_embeddings"] = model.network.shape.tied_embeddings
         # transformers stops only at these, and the model was trained to end its turn at any stop.

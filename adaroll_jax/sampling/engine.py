@@ -63,6 +63,7 @@ class Finished(NamedTuple):
     length: int
     stopped: bool  # False if the limit on new tokens cut it off
     history: History | None = None
+    routes: np.ndarray | None = None  # [T], the experts that were chosen, as `Pass.routes`
 
 
 class Extension(NamedTuple):

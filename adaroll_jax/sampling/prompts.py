@@ -8,7 +8,8 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 import numpy as np
 
-from adaroll_jax.model.attention import Context, KeyValues
+from adaroll_jax.model.attention import Context
+from adaroll_jax.model.memory import Memory
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.sharding import KEY_VALUE_AXES, constrain
 
@@ -51,7 +52,7 @@ def pad_rows(rows: Sequence[Sequence[int]], height: int, width: int) -> tuple[np
 class Prompts(NamedTuple):
     """A prompt's last token is kept apart, to be each of its rollouts' first input.
 
-    So every logit comes from a rollout's own row, and keys and values are all that is shared.
+    So every logit comes from a rollout's own row, and the layers' memory is all that is shared.
     """
 
     prefix: np.ndarray  # [B, P], the tokens between the shared ones and the last
@@ -109,22 +110,20 @@ class PromptSet:
 
 def prefill_shared(
     network: Network, params: Params, shared: np.ndarray, accumulator: Params | None = None
-) -> tuple[KeyValues, Params | None]:
-    """The keys and values of the shared tokens [H], as one row; and the accumulator."""
-    _, key_values, accumulator = network.bind(params)(
-        jnp.asarray(shared)[None], accumulator=accumulator
-    )
-    return constrain(network.mesh, key_values, KEY_VALUE_AXES), accumulator
+) -> tuple[Memory, Params | None]:
+    """The memory of the shared tokens [H], as one row; and the accumulator."""
+    done = network.bind(params)(jnp.asarray(shared)[None], accumulator=accumulator)
+    return constrain(network.mesh, done.memory, KEY_VALUE_AXES), done.accumulator
 
 
 def prefill(
     network: Network,
     params: Params,
     prompts: Prompts,
-    shared: KeyValues | None = None,
+    shared: Memory | None = None,
     accumulator: Params | None = None,
-) -> tuple[KeyValues, Params | None]:
-    """The keys and values of all but the last token, a row for each prompt; and the accumulator.
+) -> tuple[Memory, Params | None]:
+    """The memory of all but the last token, a row for each prompt; and the accumulator.
 
     `shared` comes from `prefill_shared`, and is None if the prompts share nothing.
     """
@@ -134,8 +133,8 @@ def prefill(
         jnp.zeros_like(prompts.last_token),
     )
     before = shared and Context(shared, first + len(prompts.shared), first)
-    _, own, accumulator = network.bind(params)(prefix, before, accumulator=accumulator)
-    if shared:
-        repeated = (jnp.repeat(x, len(prefix), axis=1) for x in shared)
-        own = KeyValues(*(jnp.concatenate(x, axis=-2) for x in zip(repeated, own, strict=True)))
-    return constrain(network.mesh, own, KEY_VALUE_AXES), accumulator
+    done = network.bind(params)(
+        prefix, before, None, accumulator, jnp.asarray(prompts.prefix_length)
+    )
+    memory = done.memory.after(shared) if shared else done.memory
+    return constrain(network.mesh, memory, KEY_VALUE_AXES), done.accumulator

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
 from adaroll_jax.base.timing import Stopwatch
@@ -29,6 +30,7 @@ class Rollouts:
     slot_steps: int  # slots × decode steps, of which `length.sum()` gave a token
     seconds: dict[str, float]  # spent on prefill, decode, grading and allocation
     histories: Sequence[History] = ()  # one for each rollout, if they are episodes
+    routes: np.ndarray | None = None  # [N, T], if the engine gave them
 
     @property
     def mask(self) -> np.ndarray:
@@ -71,9 +73,10 @@ def schedule(
     order = sorted(range(len(finished)), key=lambda index: finished[index][:2])
     with timed("grading"):
         scores = grading.finish(order)
-    *columns, histories = zip(*(finished[index] for index in order), strict=True)
+    *columns, histories, routes = zip(*(finished[index] for index in order), strict=True)
     group_id, number, tokens, logprobs, length, stopped = map(np.array, columns)
     if histories := tuple(filter(None, histories)):
         length -= [history.given.sum() for history in histories]
     sampled = (group_id, number, tokens, logprobs, length, stopped)
-    return Rollouts(*sampled, scores, tally, decoding.slot_steps, dict(timed.seconds), histories)
+    stacked, seconds = jax.tree.map(lambda *xs: np.array(xs), *routes), dict(timed.seconds)
+    return Rollouts(*sampled, scores, tally, decoding.slot_steps, seconds, histories, stacked)

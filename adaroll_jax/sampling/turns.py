@@ -74,7 +74,14 @@ class _Progress:
         def padded(values: list, dtype: type) -> np.ndarray:
             return np.pad(np.array(values, dtype), (0, width - len(values)))
 
+        def spread(*routes: np.ndarray) -> np.ndarray:
+            whole, pairs = np.zeros(width, np.int32), zip(routes, self.replies, strict=True)
+            own = np.concatenate([x[: reply.length] for x, reply in pairs])
+            whole[np.flatnonzero(np.logical_not(self.given))] = own
+            return whole
+
         return self.replies[-1]._replace(
+            routes=jax.tree.map(spread, *(reply.routes for reply in self.replies)),
             tokens=padded(self.tokens, np.int32),
             logprobs=padded(self.logprobs, np.float32),
             length=len(self.tokens),

@@ -137,6 +137,7 @@ class Collector:
             advantages=advantage,
             weights=weight,
             sampled_at=max(tally.step - 1 - self._run.lag, 0),
+            routes=jax.tree.map(pad, rollouts.routes),
         )
 
     def _with_penalty(self, rollouts: Rollouts) -> np.ndarray:

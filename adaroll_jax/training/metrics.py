@@ -16,7 +16,7 @@ from adaroll_solver import Outcomes
 from adaroll_solver.allocation.recent import free_entropies
 
 _LOGGED_LATER = {
-    *("loss", "kl", "logprob_gap", "trained_tokens", "clipped_tokens", "grad_norm"),
+    *("loss", "kl", "logprob_gap", "routing_gap", "trained_tokens", "clipped_tokens", "grad_norm"),
     *("learning_rate", "seconds", "update_seconds", "compile_seconds", "tools_seconds"),
 }
 

@@ -8,8 +8,8 @@ import pytest
 from adaroll_jax.config.gin_loader import load_config
 from adaroll_jax.devices.largest_step import LargestStep
 from adaroll_jax.devices.targets import find_target
-from adaroll_jax.model.architecture import TINY_CONFIG
 from adaroll_jax.model.base_model import shapes_of
+from adaroll_jax.model.known_shapes import TINY_CONFIG
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
 from adaroll_jax.sampling.slots.engine import Slots

@@ -27,11 +27,12 @@ from adaroll_jax.sampling.stop_strings import StopStrings
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 ENDS = {"qwen2_5": "<|im_end|>", "llama3_1": "<|eot_id|>", "gemma3": "<end_of_turn>"}
-ENDS["qwen3"] = ENDS["qwen3_thinking_2507"] = ENDS["qwen2_5"]
+ENDS["qwen3"] = ENDS["qwen3_5_nothink"] = ENDS["qwen3_thinking_2507"] = ENDS["qwen2_5"]
 ENDS["llama3_2"] = ENDS["llama3_1"]
 ENDS["deepseek_r1_distill"] = "<｜end▁of▁sentence｜>"  # noqa: RUF001
 SPECIAL = [*ENDS.values(), "<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<bos>"]
 TAGS = ["<tool_call>", "</tool_response>"]  # Qwen's are added tokens, and yet not special
+TAGGED = "<tool_call>\n<function={}>\n{}</function>\n</tool_call>"
 
 
 def convert(amounts: list[float], unit: Literal["m", "ft"], exact: bool = False):
@@ -67,6 +68,7 @@ def test_a_tools_schema_is_the_one_that_transformers_makes():
     [
         ("qwen2_5", '<tool_call>\n{"name": "convert", "arguments": {"unit": "m"}}\n</tool_call>'),
         ("qwen3", '<tool_call>\n{"name": "convert", "arguments": {"unit": "m"}}\n</tool_call>'),
+        ("qwen3_5_nothink", TAGGED.format("convert", "<parameter=unit>\nm\n</parameter>\n")),
         ("llama3_1", '{"name": "convert", "parameters": {"unit": "m"}}'),
     ],
 )
@@ -88,6 +90,25 @@ def test_an_episodes_tokens_are_those_of_the_template_for_the_whole_chat(family,
     ]
     options = {"tools": rules.schemas, "add_generation_prompt": True}
     assert tokens == theirs.apply_chat_template(chat, **options)["input_ids"]
+
+
+def test_calls_in_tags_are_read_back_as_the_template_wrote_them():
+    def note(text: str, lines: list[int], urgent: bool, count: int, by: str | None):
+        """Keeps a note."""
+
+    (ours, theirs), schemas = tokenizers_for("qwen3_5_nothink"), [Tool(note).schema]
+    read = Dialogue(ours, Data(), schemas).call_format.calls
+    given = {"text": "007", "lines": [1, 2], "urgent": False, "count": 7, "by": None}
+    calls = [Call("note", given), Call("note", given | {"text": "true", "by": " a\n\n<b> "})]
+    made = [{"function": {"name": x.name, "arguments": x.arguments}} for x in calls]
+    chat = [
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "content": "", "tool_calls": made},
+    ]
+    assert (
+        read(theirs.apply_chat_template(chat, tokenize=False).rpartition("assistant")[2]) == calls
+    )
+    assert "must have the form" in read(TAGGED.format("note", "<parameter=text>\ncut"))[0].fault
 
 
 def test_a_template_without_tools_gets_the_plain_format_and_closes_a_reply_that_was_cut_off():

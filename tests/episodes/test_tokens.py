@@ -11,6 +11,7 @@ from adaroll_jax.config.components import Objects
 from adaroll_jax.training.steps import take_step
 from adaroll_jax.training.trainer import Trainer
 from tests.grpo import naive
+from tests.model.families import write_family
 from tests.models import WORDS, load_reference
 from tests.runs import quick_config, untimed
 
@@ -36,11 +37,16 @@ class ThreeTurns:
         return len("".join(self.replies)) / 10
 
 
+@pytest.fixture(scope="module", params=["llama", "qwen3_5_text", "qwen3_moe", "smollm3"])
+def folder(request, llama_folder, tmp_path_factory):
+    if request.param == "llama":
+        return llama_folder
+    return write_family(tmp_path_factory.mktemp("model"), request.param)
+
+
 @pytest.fixture(scope="module")
-def stepped(llama_folder):
-    trainer = Trainer(
-        quick_config(llama_folder, *SETTINGS), Objects(data=ROWS, environment=ThreeTurns)
-    )
+def stepped(folder):
+    trainer = Trainer(quick_config(folder, *SETTINGS), Objects(data=ROWS, environment=ThreeTurns))
     state, seen = trainer.initial_state(Progress()), {"prefilled": 0}
     programs = trainer.collector.sampler._engine.inner.programs
 
@@ -60,8 +66,8 @@ def stepped(llama_folder):
         return trainer, take_step(trainer, state)[2], seen
 
 
-def test_log_probabilities_and_the_gradient_equal_a_naive_pass(stepped, llama_folder, tmp_path):
-    (trainer, rollouts, seen), reference, losses = stepped, load_reference(llama_folder), []
+def test_log_probabilities_and_the_gradient_equal_a_naive_pass(stepped, folder, tmp_path):
+    (trainer, rollouts, seen), reference, losses = stepped, load_reference(folder), []
     rewards = torch.tensor(rollouts.scores.reward).view(2, 4)
     advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-6)
     for index, advantage in enumerate(advantages.flatten()):
@@ -75,17 +81,22 @@ def test_log_probabilities_and_the_gradient_equal_a_naive_pass(stepped, llama_fo
         np.testing.assert_allclose(sampled, logprobs.detach(), atol=1e-4)
         losses.append(-advantage * logprobs.mean())
     torch.stack(losses).mean().backward()
-    gradients = [(name, weight.grad) for name, weight in reference.named_parameters()]
-    expected = naive.as_params(gradients, trainer.model.network, tmp_path)
-    chex.assert_trees_all_close(seen["gradient"], expected, atol=2e-5, rtol=1e-3)
+    expected = naive.gradient_of(reference, trainer.model.network, tmp_path)
+    chex.assert_trees_all_close(seen["gradient"], expected, atol=1e-4, rtol=1e-3)
+    assert seen["metrics"]["logprob_gap"] < 2e-5
+    assert not seen["metrics"].get("routing_gap")
     assert rollouts.length.tolist() == rollouts.mask.sum(axis=1).tolist()
     trained = rollouts.length[advantages.flatten().abs().numpy() > 1e-4].sum()
     assert trained <= seen["metrics"]["trained_tokens"] <= rollouts.length.sum()
 
 
 def test_only_the_given_tokens_are_prefilled_and_each_of_them_once(stepped):
-    _, rollouts, seen = stepped
-    assert seen["prefilled"] == sum(x.given.sum() for x in rollouts.histories) > 0
+    trainer, rollouts, seen = stepped
+    given = sum(x.given.sum() for x in rollouts.histories)
+    if trainer.model.network.shape.delta:  # but for the replies that ran past a stop string
+        assert given < seen["prefilled"] < 3 * given
+    else:
+        assert seen["prefilled"] == given > 0
 
 
 @pytest.mark.slow

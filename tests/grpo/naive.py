@@ -88,3 +88,11 @@ def as_params(named_tensors, network, folder):
     file = folder / "tensors.safetensors"
     safetensors.torch.save_file({name: x.detach().clone() for name, x in named_tensors}, file)
     return StoredWeights([file], network).load()
+
+
+def gradient_of(model, network, folder):
+    """In our layout, by way of the names under which transformers stores weights."""
+    for weight in model.parameters():
+        weight.data = weight.grad
+    model.save_pretrained(folder / "gradient")
+    return StoredWeights([folder / "gradient/model.safetensors"], network).load()

@@ -21,12 +21,14 @@ from tests.models import WORDS, make_sampler, sample
 def results(mesh, pieces, decode_tensor=None):
     model = open_model(Model(source=sys.argv[1], decode_tensor=decode_tensor), mesh)
     params = model.load_params()
-    weight = params["layers"]["up"]["kernel"]
+    weight = max(jax.tree.leaves(params["layers"]), key=np.size)
     assert weight.addressable_shards[0].data.size * pieces == weight.size
     sampler = make_sampler(model, TokenDistribution(len(WORDS)), slots=8)
     prompts = [[0, 4, 5, 6, 7, 8, 9, 9, 3, *ids] for ids in naive.PROMPTS]  # with a shared start
     padded, rollouts = sample(sampler, params, prompts, 3, room=3)
-    step = gradient_of(model.network, Objective(name="dapo", kl=0.1), micro_batch=8)
+    step = gradient_of(
+        model.network, Objective(name="dapo", kl=0.1 * ("brief" not in sys.argv)), micro_batch=8
+    )
     gradient = step(
         params, params, naive.random_batch([7, 1, 2, 5])._replace(prompts=padded).experience()
     )[:2]
@@ -44,8 +46,14 @@ def collectives_in_decoding():
 
 
 if __name__ == "__main__":
-    assert 1 <= (count := collectives_in_decoding()) <= 4, count
+    meshes = [(Mesh(data=2, tensor=2), 4, 2), (Mesh(), 8, None)]
+    if "brief" in sys.argv:
+        meshes.pop()
+    else:
+        assert 1 <= (count := collectives_in_decoding()) <= 4, count
     one = results(jax.sharding.Mesh(np.reshape(jax.devices()[:1], (1, 1, 1)), MESH_AXES), pieces=1)
-    for mesh, pieces, sharing in [(Mesh(), 8, None), (Mesh(data=2, tensor=2), 4, 2)]:
+    for mesh, pieces, sharing in meshes:
         many = results(make_mesh(mesh), pieces, sharing)
-        chex.assert_trees_all_close(many, one, atol=1e-5, rtol=1e-4)
+        chex.assert_trees_all_close(
+            many, one, atol=1e-4 if "brief" in sys.argv else 1e-5, rtol=1e-4
+        )

@@ -13,9 +13,9 @@ from jax.experimental import pallas
 from adaroll_jax import Mesh, Objective, Sampling
 from adaroll_jax.devices.targets import SLICES
 from adaroll_jax.grpo.gradient import Gradient
-from adaroll_jax.model.architecture import LLAMA_3_2_3B
 from adaroll_jax.model.attention import KeyValues
 from adaroll_jax.model.kernels import cudnn_cache_attention, paged_attention
+from adaroll_jax.model.known_shapes import LLAMA_3_2_3B
 from adaroll_jax.model.lora import split
 from adaroll_jax.model.mesh import fewest_that_hold, make_mesh
 from adaroll_jax.sampling.distribution import TokenDistribution

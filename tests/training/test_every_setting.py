@@ -21,7 +21,7 @@ import pytest
 
 from adaroll_jax import Config, InputError, Mesh, train
 from adaroll_jax.base.progress import Progress
-from adaroll_jax.model.architecture import TINY_ARCHITECTURE
+from adaroll_jax.model.known_shapes import TINY_ARCHITECTURE
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
 from adaroll_jax.training.steps import take_step

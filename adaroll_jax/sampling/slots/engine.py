@@ -4,7 +4,7 @@ The pool halves as it drains. Unless a kernel reads only the live cache, that is
 rollouts so far have needed. Both sizes come from short ladders, since each pair is compiled.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
@@ -32,6 +32,8 @@ class Occupant:
     length: int = 0  # of that reply so far
     is_paused: bool = False  # the reply has ended
     opened: bool = False  # the reply began inside thinking
+    overran: bool = False  # decoding went on past the reply's stop string
+    history: list[int] = field(default_factory=list)  # an episode's tokens after its prompt
 
     @property
     def rollout(self) -> tuple[int, int]:
@@ -87,9 +89,8 @@ class Slots:
         """Also frees the slots of the rollouts that finish, unless they are episodes."""
         self._pool = state = self._programs.decode(self._pool, self._weights, self._patience)
         # Copies: on a CPU a view would pin buffers that the next call is to reuse.
-        running, length, tokens, logprobs = map(
-            np.array, jax.device_get((state.running, state.length, state.tokens, state.logprobs))
-        )
+        read = (state.running, state.length, state.tokens, state.logprobs, state.routes)
+        running, length, tokens, logprobs, routes = jax.tree.map(np.array, jax.device_get(read))
         replying = [(slot, x) for slot, x in sorted(self._held.items()) if not x.is_paused]
         self.slot_steps += max(int(length[slot]) - x.length for slot, x in replying) * len(length)
         finished, halted = [], np.zeros(len(length), bool)
@@ -102,8 +103,11 @@ class Slots:
                 kept = np.arange(tokens.shape[1]) < occupant.length
                 own = (np.where(kept, tokens[slot], 0), np.where(kept, logprobs[slot], 0))
                 stopped = bool(end or ids[-1] in self._programs.stop_ids)
-                finished.append(Finished(*occupant.rollout, *own, occupant.length, stopped))
-                occupant.is_paused = True
+                reply = Finished(*occupant.rollout, *own, occupant.length, stopped)
+                finished.append(
+                    reply._replace(routes=jax.tree.map(lambda x, at=slot: x[at].copy(), routes))
+                )
+                occupant.is_paused, occupant.overran = True, occupant.length < len(ids)
         if (halted & running).any():
             self._pool = self._programs.halt(state, halted)
         if not self._request.episode_tokens:
@@ -129,12 +133,15 @@ class Slots:
                 reply, given, limit, _ = by_rollout[occupant.rollout]
                 # The reply's last token has not been an input yet, and the last given one is next.
                 *cached, first_input = int(reply.tokens[reply.length - 1]), *given
+                occupant.history += [*reply.tokens[: reply.length].tolist(), *given]
+                if occupant.overran and not self._programs.can_rewind:
+                    cached = [*self._cache.ids(occupant.group), *occupant.history[:-1]]
                 pieces.append(Piece(slot, occupant.start - len(cached), cached))
                 rows[slot] = min(limit, len(reply.tokens)), occupant.start, first_input
         programs = self._programs
         for slots, tokens, at, count in in_passes(pieces, programs):
             earlier = programs.read_slots(self._pool, slots)
-            computed = programs.prefill_after(self._request.params, tokens, earlier, at)
+            computed = programs.prefill_after(self._request.params, tokens, earlier, at, count)
             self._pool = programs.write_slots(self._pool, computed, slots, at, count)
         self._pool = jax.block_until_ready(programs.resume(self._pool, *rows.T))
 

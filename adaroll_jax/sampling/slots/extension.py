@@ -1,9 +1,13 @@
 """The programs that add an episode's other turns to the cache that its slot already holds."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
-from adaroll_jax.model.attention import Context, KeyValues
+from adaroll_jax.model.attention import Context
+from adaroll_jax.model.memory import Memory
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.sharding import KEY_VALUE_AXES, constrain
 from adaroll_jax.sampling.slots.pool import Pool, laid_out
@@ -11,35 +15,35 @@ from adaroll_jax.sampling.slots.pool import Pool, laid_out
 NEXT_TURN = 2**31 - 1  # folded into a rollout's key; no token has this position
 
 
-def read_slots(network: Network, pool: Pool, slots: jax.Array) -> KeyValues:
+def read_slots(network: Network, pool: Pool, slots: jax.Array) -> Memory:
     """The cache of `slots` [R], with its layers stacked."""
-    stacked = jax.tree.map(lambda *layers: jnp.stack([x[slots] for x in layers]), *pool.cache)
+    stacked = Memory.of_layers(jax.tree.map(lambda x: x[slots], pool.cache))
     return constrain(network.decoding_mesh, stacked, KEY_VALUE_AXES)
 
 
 def prefill_after(
-    network: Network, params: Params, tokens: jax.Array, earlier: KeyValues, at: jax.Array
-) -> KeyValues:
-    """The keys and values of `tokens` [R, T], after the first `at` [R] positions of `earlier`."""
-    tokens = constrain(network.mesh, tokens, ["rows"])
-    _, own, _ = network.bind(params)(tokens, Context(earlier, at, jnp.arange(len(at))))
+    network: Network,
+    params: Params,
+    tokens: jax.Array,
+    earlier: Memory,
+    at: jax.Array,
+    count: jax.Array,
+) -> Memory:
+    """The memory of `count` [R] of `tokens` [R, T], after `at` [R] positions of `earlier`."""
+    tokens, before = (
+        constrain(network.mesh, tokens, ["rows"]),
+        Context(earlier, at, jnp.arange(len(at))),
+    )
+    own = network.bind(params)(tokens, before, lengths=count).memory
     return constrain(network.mesh, own, KEY_VALUE_AXES)
 
 
 def write_slots(
-    network: Network, pool: Pool, new: KeyValues, slots: jax.Array, at: jax.Array, count: jax.Array
+    network: Network, pool: Pool, new: Memory, slots: jax.Array, at: jax.Array, count: jax.Array
 ) -> Pool:
     """Writes the first `count` [R] positions of each row of `new` to its slot, from `at` [R]."""
-    offset, width = jnp.arange(new.width), pool.cache[0].width
-    positions = jnp.where(offset < count[:, None], at[:, None] + offset, width)  # [R, T]
-
-    def written(stored: jax.Array, own: jax.Array) -> jax.Array:
-        return stored.at[slots[:, None], :, positions].set(own.swapaxes(1, 2), mode="drop")
-
-    cache = [
-        KeyValues(*(written(x, own[layer]) for x, own in zip(stored, new, strict=True)))
-        for layer, stored in enumerate(pool.cache)
-    ]
+    layers: Iterable[Any] = zip(pool.cache, new.by_layer(), strict=True)
+    cache = [stored.written(own, slots, at, count) for stored, own in layers]
     return laid_out(network, pool._replace(cache=cache))
 
 

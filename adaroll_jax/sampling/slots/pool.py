@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from adaroll_jax.model.attention import KeyValues
 from adaroll_jax.model.decoder import DecodingWeights, next_logits
+from adaroll_jax.model.memory import Kept, Memory
 from adaroll_jax.model.network import Network
 from adaroll_jax.model.sharding import KEY_VALUE_AXES, constrain
 from adaroll_jax.sampling.distribution import TokenDistribution
@@ -22,7 +22,7 @@ DISTINCT: dict[str, Any] = {"mode": "drop", "unique_indices": True}
 class Pool(NamedTuple):
     """The state of every slot."""
 
-    cache: list[KeyValues]  # for each layer: a slot's prompt, and then its own tokens
+    cache: list[Kept]  # for each layer: a slot's prompt, and then its own tokens
     tokens: jax.Array  # [S, T]; stale beyond `length`, as `cache` and `logprobs` are
     logprobs: jax.Array  # [S, T]
     start: jax.Array  # [S], the positions that its prompt takes
@@ -31,6 +31,11 @@ class Pool(NamedTuple):
     running: jax.Array  # [S]
     next_input: jax.Array  # [S]
     key: jax.Array  # [S], the rollout's random key
+    routes: jax.Array | None  # [S, T], in a mixture of experts
+
+    @property
+    def width(self) -> int:
+        return self.cache[0][0].shape[-2]
 
 
 class Admissions(NamedTuple):
@@ -41,18 +46,16 @@ class Admissions(NamedTuple):
     group: jax.Array  # numbered in order of opening
     rollout: jax.Array  # its index in its group
     limit: jax.Array
-    source: jax.Array  # its prompt's row of keys and values
+    source: jax.Array  # its prompt's row in the pages
     start: jax.Array
     first_input: jax.Array
 
 
 def empty_pool(network: Network, max_new_tokens: int, slots: int, width: int) -> Pool:
-    shape = network.shape
-    cache = jnp.zeros((slots, shape.kv_heads, width, shape.head_size), network.dtype)
-    zeros = jnp.zeros(slots, jnp.int32)
+    zeros, tokens = (jnp.zeros(size, jnp.int32) for size in (slots, (slots, max_new_tokens)))
     pool = Pool(
-        cache=[KeyValues(cache, cache)] * shape.layers,
-        tokens=jnp.zeros((slots, max_new_tokens), jnp.int32),
+        cache=Memory.empty(network.shape, network.dtype, slots, width).by_layer(),
+        tokens=tokens,
         logprobs=jnp.zeros((slots, max_new_tokens), jnp.float32),
         start=zeros,
         length=zeros,
@@ -60,13 +63,14 @@ def empty_pool(network: Network, max_new_tokens: int, slots: int, width: int) ->
         running=zeros.astype(bool),
         next_input=zeros,
         key=jax.vmap(jax.random.key)(zeros),
+        routes=tokens if network.shape.routing else None,
     )
     return laid_out(network, pool)
 
 
-def resized_layer(network: Network, stored: KeyValues, kept: jax.Array, width: int) -> KeyValues:
+def resized_layer(network: Network, stored: Kept, kept: jax.Array, width: int) -> Kept:
     """One layer's cache for the slots `kept`. A layer at a time, so there are never two pools."""
-    stored = widened(KeyValues(*(x[kept] for x in stored)), width)
+    stored = stored._make(x[kept] for x in stored).widened(width)
     return constrain(network.decoding_mesh, stored, KEY_VALUE_AXES[1:])
 
 
@@ -76,34 +80,25 @@ def resized_slots(network: Network, pool: Pool, kept: jax.Array) -> Pool:
     return laid_out(network, pool._replace(running=pool.running & (kept >= 0)))
 
 
-def widened(stored: KeyValues, width: int) -> KeyValues:
-    more = [(0, 0)] * (stored.keys.ndim - 2) + [(0, width - stored.width), (0, 0)]
-    return KeyValues(*(jnp.pad(x, more) for x in stored))
-
-
-def admit(
-    network: Network, pool: Pool, prefixes: KeyValues, key: jax.Array, new: Admissions
-) -> Pool:
+def admit(network: Network, pool: Pool, prefixes: Memory, key: jax.Array, new: Admissions) -> Pool:
     """Copies each new rollout's prompt into its slot, so that decoding reads one local cache."""
     slots = len(pool.length)
     slot = jnp.where(
         jnp.arange(slots) < new.used, new.slot, slots + jnp.arange(slots)
     )  # past the end: dropped
-    width = min(prefixes.width, pool.cache[0].width)
     at_once = math.ceil(slots / 8)  # a refill is usually of a few slots, and pays for those alone
 
-    def copy(turn: jax.Array, cache: list[KeyValues]) -> list[KeyValues]:
+    def copy(turn: jax.Array, cache: list[Kept]) -> list[Kept]:
         to, source = (
             jax.lax.dynamic_slice_in_dim(x, turn * at_once, at_once) for x in (slot, new.source)
         )
-        keys, values = (x[..., :width, :] for x in prefixes)
-        return [
-            KeyValues(
-                stored.keys.at[to, :, :width].set(keys[layer][source], **DISTINCT),
-                stored.values.at[to, :, :width].set(values[layer][source], **DISTINCT),
-            )
-            for layer, stored in enumerate(cache)
-        ]
+
+        def copied(stored: jax.Array, own: jax.Array) -> jax.Array:
+            width = min(stored.shape[-2], own.shape[-2])
+            return stored.at[to, :, :width].set(own[:, :, :width], **DISTINCT)
+
+        taken = jax.tree.map(lambda x: x[:, source], prefixes)
+        return jax.tree.map(copied, cache, taken.by_layer())
 
     keys = jax.vmap(lambda q, r: jax.random.fold_in(jax.random.fold_in(key, q), r))
     pool = pool._replace(
@@ -140,14 +135,15 @@ def decode(
     def advance(carry: tuple[int, jax.Array, Pool]) -> tuple[int, jax.Array, Pool]:
         done, idled, pool = carry
         keys = jax.vmap(jax.random.fold_in)(pool.key, pool.length)
-        positions = jnp.where(pool.running, pool.start + pool.length, pool.cache[0].width)
+        positions = jnp.where(pool.running, pool.start + pool.length, pool.width)
         # Pinned as replicated, or their division by rows would spread back into the whole pool.
         inputs, positions, keys = constrain(
             network.decoding_mesh, (pool.next_input, positions, keys), ()
         )
-        logits, cache = next_logits(network, weights, inputs, pool.cache, positions)
+        logits, cache, route = next_logits(network, weights, inputs, pool.cache, positions)
         drawn = constrain(network.decoding_mesh, distribution.sample(logits, keys), ["rows"])
-        token, logprob = constrain(network.decoding_mesh, drawn, ())  # all that replicas exchange
+        # These are all that replicas exchange.
+        token, logprob, route = constrain(network.decoding_mesh, (*drawn, route), ())
 
         at = jnp.where(pool.running, pool.length, max_new_tokens)  # an idle slot's write is dropped
         length = pool.length + pool.running
@@ -155,6 +151,7 @@ def decode(
             cache=cache,
             tokens=pool.tokens.at[slot, at].set(token, **DISTINCT),
             logprobs=pool.logprobs.at[slot, at].set(logprob, **DISTINCT),
+            routes=jax.tree.map(lambda x, y: x.at[slot, at].set(y, **DISTINCT), pool.routes, route),
             length=length,
             running=pool.running & ~jnp.isin(token, jnp.array(stop_ids)) & (length < pool.limit),
             next_input=token,

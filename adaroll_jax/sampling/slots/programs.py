@@ -10,6 +10,7 @@ import jax
 from adaroll_jax.model import lora
 from adaroll_jax.model.decoder import DecodingWeights, decoding_weights
 from adaroll_jax.model.kernels import TILE
+from adaroll_jax.model.memory import Memory
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.sharding import row_devices
 from adaroll_jax.sampling.distribution import TokenDistribution
@@ -47,14 +48,15 @@ class Programs:
         self.reads_live_cache = network.kernels.reads_live_cache
         self.convert_weights = jit(partial(decoding_weights, network))
         self._shares_base = network.has_narrow_base and network.mesh.size == 1 and self.is_coarse
-        self._layers = network.shape.layers
+        self._shape = network.shape
+        self.can_rewind = not network.shape.delta  # a recurrent state cannot drop its last tokens
         self._keeps_base = network.on_cpu and network.lora is not None
         self._bases: dict[tuple[int, ...], DecodingWeights] = {}
         self.prefill = jit(partial(prefill, network))
         self.prefill_shared = jit(partial(prefill_shared, network))
         self.no_pages = jit(partial(pages.no_pages, network), static_argnums=(0, 1))
         self.write_page = jit(partial(pages.write_page, network), donate_argnums=0)
-        self.widen_pages = jit(pool.widened, static_argnums=1)
+        self.widen_pages = jit(Memory.widened, static_argnums=1)
         self.empty = jit(empty, static_argnums=(0, 1))
         self.resize_layer = jit(partial(pool.resized_layer, network), static_argnums=2)
         self.resize_slots = jit(partial(pool.resized_slots, network))
@@ -70,7 +72,7 @@ class Programs:
         """A CPU takes long to convert a frozen base, so that is kept while the base itself is."""
         if self._shares_base:
             large, small = lora.split(params, lora.LARGE_NAMES)
-            return DecodingWeights.of(large, self._layers).joined(self.convert_weights(small))
+            return DecodingWeights.of(large, self._shape).joined(self.convert_weights(small))
         if not self._keeps_base:
             return self.convert_weights(params)
         adapters, base = lora.split(params)

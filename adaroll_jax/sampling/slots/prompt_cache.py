@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import jax
 import numpy as np
 
-from adaroll_jax.model.attention import KeyValues
+from adaroll_jax.model.memory import Memory
 from adaroll_jax.sampling.engine import Request
 from adaroll_jax.sampling.slots.programs import Programs
 
@@ -25,7 +25,7 @@ class PromptCache:
         if self.prompts.shared:
             shared = np.array(self.prompts.ids[0][: self.prompts.shared], np.int32)
             self._shared = programs.prefill_shared(request.params, shared)[0]
-        self.pages: KeyValues | None = None
+        self.pages: Memory | None = None
         self.rows: dict[int, int] = {}  # group → its row in `pages`
         self._computed: set[int] = set()
         self._last_used = np.zeros((0, 0), int)  # [rows of a page, pages]

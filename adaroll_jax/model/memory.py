@@ -1,0 +1,56 @@
+"""What the layers keep of the tokens so far: keys and values, or a recurrent state."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from adaroll_jax.model.architecture import Architecture
+from adaroll_jax.model.attention import KeyValues
+from adaroll_jax.model.delta_net import States
+
+Kept = KeyValues | States  # by one layer
+
+
+class Memory(NamedTuple):
+    """Each part is stacked over the layers of its kind, and then has a row for each sequence."""
+
+    attention: KeyValues
+    recurrent: States | None = None
+
+    @classmethod
+    def empty(cls, shape: Architecture, dtype: DTypeLike, rows: int, width: int) -> Self:
+        layers, states = len(shape.layers_of_kind(False)), None
+        keys = jnp.zeros((layers, rows, shape.kv_heads, width, shape.head_size), dtype)
+        if delta := shape.delta:
+            states = States(
+                jnp.zeros((len(delta.layers), rows, delta.heads, delta.key_size, delta.value_size)),
+                jnp.zeros((len(delta.layers), rows, 1, delta.taps - 1, delta.channels), dtype),
+            )
+        return cls(KeyValues(keys, keys), states)
+
+    @classmethod
+    def of_layers(cls, layers: Sequence[Kept]) -> Self:
+        kinds = ([x for x in layers if isinstance(x, kind)] for kind in (KeyValues, States))
+        return cls(*(jax.tree.map(lambda *xs: jnp.stack(xs), *own) for own in kinds if own))
+
+    def by_layer(self) -> list[Kept]:
+        """The attention layers come first, so the first entry has the width."""
+        return [part._make(own) for part in self if part for own in zip(*part, strict=True)]
+
+    @property
+    def width(self) -> int:
+        return self.attention.width
+
+    def widened(self, width: int) -> Self:
+        return self._replace(attention=self.attention.widened(width))
+
+    def after(self, start: Self) -> Self:
+        """With the one row of `start`, which these rows were computed after, before each."""
+
+        def joined(first: jax.Array, own: jax.Array) -> jax.Array:
+            return jnp.concatenate([jnp.repeat(first, own.shape[1], axis=1), own], axis=-2)
+
+        return self._replace(attention=jax.tree.map(joined, start.attention, self.attention))
