@@ -39,8 +39,8 @@ def in_chunks(
 ) -> tuple[jax.Array, jax.Array]:
     """Outputs [R, H, T, V] and the last state. Where `restarts` [R, T], the state is `first` again.
 
-    With D[i, j] the decay from token j to token i, and γ[i] that from the state S before them,
-    a chunk's u solve (I + β·D∘kkᵀ below the diagonal)·u = β·(v − γ·kS). So only S is sequential.
+    With D[i, j] the decay from token j to token i, and g[i] that from the state S before them,
+    a chunk's u solve (I + β·D∘kkᵀ below the diagonal)·u = β·(v − g·kS). So only S is sequential.
     """
     length, dtype = inputs.rate.shape[2], inputs.values.dtype
     size = -(-length // -(-length // CHUNK))  # chunks of even size leave the least padding
@@ -56,7 +56,7 @@ def in_chunks(
     starts = jnp.zeros((1, length), bool) if restarts is None else restarts
     sequence = chunked(starts[:, None, :, None]).cumsum(axis=3)  # 0 goes on from the last chunk
     reaches = (sequence == sequence.mT) & jnp.tri(size, dtype=bool)
-    own_decay = jnp.where(reaches, log_decay.mT, 0).sum(axis=-1, keepdims=True)  # log γ
+    own_decay = jnp.where(reaches, log_decay.mT, 0).sum(axis=-1, keepdims=True)  # log g
     between = jnp.exp(jnp.where(reaches, own_decay - own_decay.mT, -jnp.inf))
     key_keys, query_keys = (between * times("nrhik,nrhjk->nrhij", x, keys) for x in (keys, queries))
     identity = jnp.broadcast_to(jnp.eye(size), key_keys.shape)

@@ -55,6 +55,8 @@ def loss(objective, batch, new, reference=None):
         a, length = advantage[row], len(ratio)
         if objective.name == "tic_grpo":
             losses = -ratio.prod().clamp(max=1.28) * a * torch.ones(length)
+        elif objective.name == "cispo":  # the paper's log π, less a constant
+            losses = -ratio.detach().clamp(max=5) * a * ratio.log()
         elif objective.name == "gspo":
             ratio = ratio.prod() ** (1 / length)
             losses = -torch.minimum(ratio * a, ratio.clamp(0.9997, 1.0004) * a) * torch.ones(length)
@@ -66,7 +68,9 @@ def loss(objective, batch, new, reference=None):
             losses = losses + objective.kl * (gap.exp() - gap - 1)
         size = (rows & (batch.group_id == batch.group_id[row])).sum()
         weight = 1 / size if objective.weighting == "question" else 1
-        own_divisor = {"dapo": 1, "dr_grpo": batch.mask.shape[1]}.get(objective.name, length)
+        own_divisor = {"dapo": 1, "cispo": 1, "dr_grpo": batch.mask.shape[1]}.get(
+            objective.name, length
+        )
         total = total + weight * losses.sum() / own_divisor
-        divisor += weight * (length if objective.name == "dapo" else 1)
+        divisor += weight * (length if objective.name in ("dapo", "cispo") else 1)
     return total / divisor

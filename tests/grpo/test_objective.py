@@ -26,8 +26,9 @@ def loss_and_gradient(name, logprobs, mask, *, sampled=None, reference=None, adv
 @pytest.mark.parametrize("junk", [np.nan, -np.inf])
 def test_masked_positions_do_not_reach_the_loss_or_the_gradient(name, junk):
     share = 0.5 if name == "dr_grpo" else 1  # it divides by the limit on length
-    assert loss_and_gradient(name, [-1], [1]) == (-1, [-1])
-    assert loss_and_gradient(name, [-1, junk], [1, 0]) == (-share, [-share, 0])
+    loss = 0 if name == "cispo" else -1  # it has log ρ where the others have ρ
+    assert loss_and_gradient(name, [-1], [1]) == (loss, [-1])
+    assert loss_and_gradient(name, [-1, junk], [1, 0]) == (loss * share, [-share, 0])
     assert loss_and_gradient(name, [-1, junk], [0, 0]) == (0, [0, 0])
 
 
