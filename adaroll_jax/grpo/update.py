@@ -55,7 +55,7 @@ class Update:
         self._transformation = clipped(optimizer, transformation)
         self._rates = None if transformation else jax.jit(learning_rates(optimizer))
         # A user's function may have changed since an earlier run, so its programs are not shared.
-        if reuse is None or ":" in objective.name:
+        if reuse is None or (":" in objective.name and not objective.name.startswith(__package__)):
             reuse = Reuse()
         self.gradient = reuse.made(
             Gradient, network, distribution, objective, optimizer.micro_batch, jit, is_stale

@@ -118,11 +118,8 @@ def _overview(arms: ArmLogs) -> list[list[str]]:
             scores = [f"held-out {figure}", *means]
             if figure == "pass@1":
                 names = [x.removeprefix("rewards/") for x in runs[0].reward_names] or ["the reward"]
-                success = (
-                    evaluated[0].evaluations[-1].get("success")
-                    or settings["Data.success"]
-                    or names[0]
-                )
+                named = evaluated[0].evaluations[-1].get("success") or settings["Data.success"]
+                success = f"the reward “{named or names[0]}” reaches 1"
         rate = str(settings["Optimizer.learning_rate"])
         rows.append([name, settings["Model.source"], strategy, rate, success, *scores])
     return rows

@@ -83,7 +83,7 @@ class WarmStarter:
             learning_rate=rate, warmup_steps=ramp, beta2=0.98, micro_batch=self._micro_batch
         )
         distribution = TokenDistribution(model.network.shape.vocab_size)  # its padding too
-        return self._reuse.made(Update, model.network, distribution, SUPERVISED, optimizer)
+        return Update(model.network, distribution, SUPERVISED, optimizer, reuse=self._reuse)
 
     def experience(self, rows: Sequence[Demonstration]) -> Experience:
         """Padded with rollouts of weight 0, so that every batch has one shape."""

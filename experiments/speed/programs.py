@@ -59,7 +59,8 @@ class Player:
             if name == "weigh":
                 return result
             play = getattr(self, f"_{name}", None)
-            return outputs[key]._replace(**play(*arguments)) if play else outputs[key]
+            result = jax.tree.map(lambda x: x, outputs[key])  # the engine edits its lists
+            return result._replace(**play(*arguments)) if play else result
 
         return call
 

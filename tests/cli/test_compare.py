@@ -109,7 +109,10 @@ def test_the_report_averages_only_finished_seeds_of_one_config(compared, tmp_pat
     record.write_text(record.read_text().replace('"Run.steps": 2', '"Run.steps": 3'))
     assert adaroll("report", runs, "--out", tmp_path / "page.html")[0] == 0
     text = Page(tmp_path / "page.html").text
-    assert [text[text.index(arm) + 1] for arm in ("uniform", "adaroll")] == ["2", "1"]
+    assert [text[text.index(arm, text.index("seeds")) + 1] for arm in ("uniform", "adaroll")] == [
+        "2",
+        "1",
+    ]
     assert "adaroll (seed 1, at step 2)" in "".join(text)
 
     record.write_text(record.read_text().replace('"Objective.kl": 0.0', '"Objective.kl": 0.1'))

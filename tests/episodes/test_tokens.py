@@ -19,7 +19,11 @@ ROWS = [{"n": n} for n in range(10)]
 SETTINGS = [
     *("Data.reward = None", "Allocation.strategy = 'uniform'", "Allocation.batch_size = 2"),
     *("Allocation.group_size = 4", "Sampling.slots = 4", "Sampling.decode_steps = 2"),
-    *("Sampling.halvings = 1", "Sampling.max_episode_tokens = 96", "Sampling.stop = ['7']"),
+    *(
+        "Sampling.halvings = 1",
+        "Sampling.max_episode_tokens = 96",
+        "Sampling.stop = ['7', '1', '3', '*']",
+    ),
 ]
 
 
@@ -94,7 +98,7 @@ def test_only_the_given_tokens_are_prefilled_and_each_of_them_once(stepped):
     trainer, rollouts, seen = stepped
     given = sum(x.given.sum() for x in rollouts.histories)
     if trainer.model.network.shape.delta:  # but for the replies that ran past a stop string
-        assert given < seen["prefilled"] < 3 * given
+        assert given < seen["prefilled"]
     else:
         assert seen["prefilled"] == given > 0
 

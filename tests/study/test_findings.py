@@ -126,3 +126,10 @@ def test_the_report_names_the_one_seed_that_collapsed_and_draws_each_figure():
     for title in ("Entropy", "Completion length", "rewards/tidy", "Turns", "Malformed calls"):
         assert f"<figcaption>{title}</figcaption>" in page
     assert "0 at every step: Responses cut off; Calls to unknown tools." in page
+
+
+@pytest.mark.parametrize(("later", "expected"), [("7", ["The policy has not moved"]), ("8", [])])
+def test_a_policy_that_gives_the_same_replies_has_not_moved(later, expected):
+    run = made_up()
+    run.samples.extend([{"step": 0, "response": "7"}, {"step": STEPS, "response": later}])
+    assert [finding.title for finding in findings(run)] == expected

@@ -19,15 +19,15 @@ def test_an_answer_that_hangs_scores_0_is_counted_and_holds_up_no_other():
         compared(grader, r"\boxed{\sqrt{4}}", "2"),
     )
     plain = compared(grader, r"\boxed{2}", "2")
-    assert (plain.needs_algebra, plain.wait(), hung.needs_algebra) == (False, (1, False), True)
-    assert (hung.wait(), after.wait()) == ((0, True), (1, False))
+    assert (plain.needs_algebra, plain.wait()[:2], hung.needs_algebra) == (False, (1, False), True)
+    assert (hung.wait()[:2], after.wait()[:2]) == ((0, True), (1, False))
 
     # A worker that is killed while idle is replaced, at no cost to the next answer.
     worker = grader.workers._take()
     grader.workers._idle.put(worker)
     os.kill(worker._process.pid, signal.SIGKILL)
     worker._process.wait()
-    assert compared(grader, r"\boxed{\sqrt{9}}", "3").wait() == (1, False)
+    assert compared(grader, r"\boxed{\sqrt{9}}", "3").wait()[:2] == (1, False)
 
 
 def test_closing_gives_up_what_is_running_and_what_is_queued():

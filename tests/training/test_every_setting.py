@@ -58,12 +58,12 @@ def algebra(config, _):
     with rewards, mock.patch("subprocess.Popen", wraps=subprocess.Popen) as started:
         compare = functools.partial(compared, rewards.by_name["maths"])
         pending = [compare(rf"\boxed{{(x+{n})^2}}", f"x^2+{2 * n}x+{n * n}") for n in (1, 2)]
-        return [x.wait() for x in pending], started.call_count
+        return [x.wait()[:2] for x in pending], started.call_count
 
 
 def unmarked_answer(config, _):
     with Trainer(config).rewards as rewards:
-        return compared(rewards.by_name["maths"], "So 7.", "7").wait()
+        return compared(rewards.by_name["maths"], "So 7.", "7").wait()[:2]
 
 
 def in_main_thread(response):
@@ -314,7 +314,7 @@ CHANGES = [
     (folder, "Run.tensorboard = True"),
     (folder, "Run.wandb_project = 'p'"),
     (refusal, "Mesh.sampling = 1"),
-    (refusal, "Run.epochs = 0.1", "Optimizer.schedule = 'cosine'", "Optimizer.warmup_steps = 3"),
+    (folder, "Run.epochs = 0.1"),
     (refusal, "WarmStart.source = 'rows.jsonl'"),
     (branching, "Run.start_from = 'there'", "Run.start_from = 'nowhere'"),
     (branching, "Run.start_step = 1", "Run.start_from = 'parent'"),

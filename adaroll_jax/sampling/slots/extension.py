@@ -15,10 +15,9 @@ from adaroll_jax.sampling.slots.pool import Pool, laid_out
 NEXT_TURN = 2**31 - 1  # folded into a rollout's key; no token has this position
 
 
-def read_slots(network: Network, pool: Pool, slots: jax.Array) -> Memory:
+def read_slots(pool: Pool, slots: jax.Array) -> Memory:
     """The cache of `slots` [R], with its layers stacked."""
-    stacked = Memory.of_layers(jax.tree.map(lambda x: x[slots], pool.cache))
-    return constrain(network.decoding_mesh, stacked, KEY_VALUE_AXES)
+    return Memory.of_layers(jax.tree.map(lambda x: x[slots], pool.cache))
 
 
 def prefill_after(

@@ -12,7 +12,7 @@ from adaroll_jax.model.decoder import DecodingWeights, decoding_weights
 from adaroll_jax.model.kernels import TILE
 from adaroll_jax.model.memory import Memory
 from adaroll_jax.model.network import Network, Params
-from adaroll_jax.model.sharding import row_devices
+from adaroll_jax.model.sharding import KEY_VALUE_AXES, row_devices, sharding, weight_shardings
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import prefill, prefill_shared, prompts_at_once
 from adaroll_jax.sampling.settings import Sampling
@@ -62,11 +62,12 @@ class Programs:
         self.resize_slots = jit(partial(pool.resized_slots, network))
         self.admit = jit(partial(pool.admit, network), donate_argnums=0)
         self.halt = jit(partial(pool.halt, network), donate_argnums=0)
-        self.read_slots = jit(partial(extension.read_slots, network))
+        into_decode, from_slots = _layouts(network, empty)
+        self.read_slots = jit(extension.read_slots, **from_slots)
         self.prefill_after = jit(partial(extension.prefill_after, network))
         self.write_slots = jit(partial(extension.write_slots, network), donate_argnums=0)
         self.resume = jit(partial(extension.resume, network), donate_argnums=0)
-        self.decode = jit(decode, donate_argnums=0)
+        self.decode = jit(decode, donate_argnums=0, **into_decode)
 
     def weights(self, params: Params) -> DecodingWeights:
         """A CPU takes long to convert a frozen base, so that is kept while the base itself is."""
@@ -101,3 +102,23 @@ class Programs:
     def prefill_rows(self, prompts: int, width: int) -> int:
         tokens = max(PREFILL_TOKENS, prompts * width // PREFILL_PARTS)
         return prompts_at_once(prompts, width, tokens, self.devices)
+
+
+def _layouts(network: Network, empty: Callable[..., pool.Pool]) -> tuple[dict[str, Any], ...]:
+    """Options for `jit`: the layout of decoding's inputs, and of what is read from the slots.
+
+    A program that calls cuDNN must name one mesh alone, and JAX may label an output with either.
+    """
+    if (mesh := network.decoding_mesh) == network.mesh:
+        return {}, {}
+    slots, everywhere = jax.eval_shape(partial(empty, mesh.size, 1)), sharding(mesh, (), ())
+    cache = jax.tree.map(lambda x: sharding(mesh, x.shape, KEY_VALUE_AXES[1:]), slots.cache)
+    weights = jax.eval_shape(partial(decoding_weights, network), network.param_shapes)
+    inputs = (
+        jax.tree.map(lambda _: everywhere, slots)._replace(cache=cache),
+        weight_shardings(mesh, weights, transposed=network.on_cpu),
+        everywhere,
+    )
+    stacked = jax.eval_shape(Memory.of_layers, slots.cache)
+    read = jax.tree.map(lambda x: sharding(network.mesh, x.shape, KEY_VALUE_AXES), stacked)
+    return {"in_shardings": inputs}, {"out_shardings": read}
