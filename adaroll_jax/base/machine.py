@@ -45,7 +45,11 @@ def prepare_jax() -> None:
 
     use_most_of_a_gpu()
     is_alone = not jax.distributed.is_initialized()  # several hosts need a folder that they share
-    if is_alone and jax.config.jax_compilation_cache_dir is None and (folder := cache_folder()):
+    if (
+        is_alone
+        and jax.config.values["jax_compilation_cache_dir"] is None
+        and (folder := cache_folder())
+    ):
         jax.config.update("jax_compilation_cache_dir", folder)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", CACHED_FROM_SECONDS)
         compilation_cache.reset_cache()  # which may have found that there is none

@@ -30,7 +30,7 @@ class Objects:
     demonstrations: Source | None = None
     rewards: RewardFunctions | None = None
     tools: Sequence[Callable[..., Any]] | None = None
-    environment: Callable[[Any], Any] | None = None
+    environment: Callable[..., Any] | None = None
     allocator: Allocator | type[Allocator] | None = None
     advantage: Advantage | None = None
     optimizer: Any = None

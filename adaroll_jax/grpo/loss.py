@@ -150,7 +150,7 @@ def add_bundle(
         gap = jnp.where(mask, jnp.abs(logprobs - rollouts.sampled), 0)
         metrics = {"loss": (rollouts.weight * losses).sum(), "logprob_gap": gap.sum()}
         metrics["clipped_tokens"] = clipped.sum()
-        if rollouts.routes is not None:
+        if routes is not None and rollouts.routes is not None:
             metrics["routing_gap"] = (
                 mask & (rollouts.routes != jnp.reshape(routes, mask.shape))
             ).sum()

@@ -17,17 +17,11 @@ _LACKED = (
     *("modules_to_save", "trainable_token_indices", "layer_replication", "target_parameters"),
     *("lora_bias", "use_qalora", "arrow_config", "use_bdlora"),
 )
-_PLAIN = {
+_PLAIN: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
     "bias": [None, "none"],
-    "init_lora_weights": [
-        None,
-        True,
-        False,
-        "gaussian",
-        "eva",
-        "orthogonal",
-    ],  # others edit the base
+    # The other ways to initialise also edit the base.
+    "init_lora_weights": [None, True, False, "gaussian", "eva", "orthogonal"],
 }
 
 

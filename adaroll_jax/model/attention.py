@@ -24,16 +24,14 @@ class KeyValues(NamedTuple):
 
     def widened(self, width: int) -> Self:
         more = [(0, 0)] * (self.keys.ndim - 2) + [(0, width - self.width), (0, 0)]
-        return self._make(jnp.pad(x, more) for x in self)
+        return jax.tree.map(lambda x: jnp.pad(x, more), self)
 
     def written(self, new: Self, rows: jax.Array, at: jax.Array, count: jax.Array) -> Self:
         """One layer's, with the first `count` [R] positions of `new` in `rows`, from `at`."""
         offset = jnp.arange(new.width)
         positions = jnp.where(offset < count[:, None], at[:, None] + offset, self.width)
-        return self._make(
-            stored.at[rows[:, None], :, positions].set(own.swapaxes(1, 2), mode="drop")
-            for stored, own in zip(self, new, strict=True)
-        )
+        index = (rows[:, None], slice(None), positions)
+        return jax.tree.map(lambda x, y: x.at[index].set(y.swapaxes(1, 2), mode="drop"), self, new)
 
 
 class Context(NamedTuple):

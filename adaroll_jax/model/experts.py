@@ -89,7 +89,7 @@ def _apply_own(
         return rows.at[order].get(unique_indices=True, mode="promise_in_bounds")
 
     repeated = jnp.repeat(x.reshape(-1, x.shape[-1]), chosen.shape[-1], axis=0)
-    rows = (repeated, shares.reshape(-1, 1).astype(x.dtype))
+    rows: Arrays = (repeated, shares.reshape(-1, 1).astype(x.dtype))
     rows = tuple(jnp.pad(permuted(y, order), [(0, tile), (0, 0)]) for y in rows)
     outputs = permuted(_by_expert(tile, rows, kernels, counts), jnp.argsort(order))
     return outputs.reshape(1, *chosen.shape, -1).sum(axis=-2)
@@ -136,7 +136,7 @@ def _by_expert(tile: int, rows: Arrays, kernels: Arrays, counts: jax.Array) -> j
     return _over_tiles(tile, rows, kernels, counts, step, jnp.zeros_like(rows[0]))
 
 
-def _backward(tile: int, saved: Any, cotangent: jax.Array) -> tuple[Arrays, Arrays, None]:
+def _backward(tile: int, saved: Any, cotangent: jax.Array) -> tuple[Arrays | None, ...]:
     rows, kernels, counts = saved
 
     def step(totals: Any, expert: jax.Array, start: jax.Array, own: Any, kernels: Arrays) -> Any:

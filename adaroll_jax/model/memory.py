@@ -38,7 +38,7 @@ class Memory(NamedTuple):
 
     def by_layer(self) -> list[Kept]:
         """The attention layers come first, so the first entry has the width."""
-        return [part._make(own) for part in self if part for own in zip(*part, strict=True)]
+        return [type(part)(*own) for part in self if part for own in zip(*part, strict=True)]
 
     @property
     def width(self) -> int:

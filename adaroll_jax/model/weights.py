@@ -114,7 +114,8 @@ class StoredWeights:
     ) -> np.ndarray:
         names = _names(path, self._network)
         names = names if layer is None else names[layer, ...]
-        names, within = names[(*index[: names.ndim], ...)], index[names.ndim :]
+        leading: Any = (*index[: names.ndim], ...)
+        names, within = names[leading], index[names.ndim :]
         within = within[::-1] if _is_transposed(path) else within
         parts = [self._readers[x][within] for x in names.flat]
         if self._adapter and self._merging:
@@ -175,7 +176,7 @@ def hugging_face_tensors(network: Network, params: Params) -> Iterator[tuple[str
 
 def peft_tensors(network: Network, params: Params) -> dict[str, np.ndarray]:
     """The adapters under PEFT's names and in its layout, without the layers that have none."""
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for module, factors in lora.split(params)[0]["layers"].items():
         path = tuple(map(jax.tree_util.DictKey, ("layers", module, "kernel")))
         stacks = (np.asarray(factors[name]) for name in lora.ADAPTER_NAMES)

@@ -98,11 +98,10 @@ class WarmStarter:
         update, settings, training = self.update(), self._settings, self._shown.training
         with contextlib.ExitStack() as stack:
             saved = folder and stack.enter_context(Checkpoints(folder.warm_start, 1, self._model))
-            state = (
-                saved.restore(RunState(0, update.learner_shapes, _NO_ALLOCATOR)) if saved else None
-            )
-            notes = saved.notes(state.step) if saved and state else {}
-            state = state or RunState(0, update.init(self._model.load_params()), _NO_ALLOCATOR)
+            shapes = RunState(0, update.learner_shapes, _NO_ALLOCATOR)
+            found = saved.restore(shapes) if saved else None
+            notes = saved.notes(found.step) if saved and found else {}
+            state = found or RunState(0, update.init(self._model.load_params()), _NO_ALLOCATOR)
             recent = deque[float](notes.get("recent", ()), ACCURACY_WINDOW)
             if folder:
                 stack.enter_context(self._signals.deferred())

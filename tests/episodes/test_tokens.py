@@ -86,7 +86,8 @@ def test_log_probabilities_and_the_gradient_equal_a_naive_pass(stepped, folder, 
         losses.append(-advantage * logprobs.mean())
     torch.stack(losses).mean().backward()
     expected = naive.gradient_of(reference, trainer.model.network, tmp_path)
-    chex.assert_trees_all_close(seen["gradient"], expected, atol=1e-4, rtol=1e-3)
+    largest = np.abs(expected["embed"]["embedding"]).max()
+    chex.assert_trees_all_close(seen["gradient"], expected, atol=5e-5 * largest, rtol=1e-3)
     assert seen["metrics"]["logprob_gap"] < 2e-5
     assert not seen["metrics"].get("routing_gap")
     assert rollouts.length.tolist() == rollouts.mask.sum(axis=1).tolist()

@@ -314,7 +314,7 @@ CHANGES = [
     (folder, "Run.tensorboard = True"),
     (folder, "Run.wandb_project = 'p'"),
     (refusal, "Mesh.sampling = 1"),
-    (folder, "Run.epochs = 0.1"),
+    (folder, "Run.epochs = 0.05"),
     (refusal, "WarmStart.source = 'rows.jsonl'"),
     (branching, "Run.start_from = 'there'", "Run.start_from = 'nowhere'"),
     (branching, "Run.start_step = 1", "Run.start_from = 'parent'"),

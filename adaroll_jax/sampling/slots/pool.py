@@ -70,7 +70,7 @@ def empty_pool(network: Network, max_new_tokens: int, slots: int, width: int) ->
 
 def resized_layer(network: Network, stored: Kept, kept: jax.Array, width: int) -> Kept:
     """One layer's cache for the slots `kept`. A layer at a time, so there are never two pools."""
-    stored = stored._make(x[kept] for x in stored).widened(width)
+    stored = jax.tree.map(lambda x: x[kept], stored).widened(width)
     return constrain(network.decoding_mesh, stored, KEY_VALUE_AXES[1:])
 
 
