@@ -41,7 +41,7 @@ def devices() -> Verdict:
 
 def kernels() -> Verdict:
     """Each kernel that a run would get by default, against plain attention in float32."""
-    mesh, errors = make_mesh(Mesh()), {}
+    mesh, errors = make_mesh(Mesh()), dict[str, float]()
     for head_size in (64, 128, 256):
         chosen = choose_kernels("auto", jnp.dtype("bfloat16"), head_size, mesh, mesh)
         if chosen != Kernels():

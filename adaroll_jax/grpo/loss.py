@@ -1,4 +1,4 @@
-"""The loss of one bundle of prompts and their rollouts, and its gradient."""
+"""The loss of one bundle (a few prompts with all their rollouts), and its gradient."""
 
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -129,7 +129,7 @@ def add_bundle(
         reference_prefixes, _ = prefill(network, reference, bundle.prompts, shared.reference)
         score_reference = partial(score, reference, reference_prefixes)
 
-    def part(at: jax.Array, params: Params, prefixes: Memory) -> tuple[Any, Any]:
+    def micro_batch_loss(at: jax.Array, params: Params, prefixes: Memory) -> tuple[Any, Any]:
         members, prompt = jnp.asarray(bundle.members)[at], jnp.asarray(bundle.prompt)[at]
         rollouts = jax.tree.map(lambda x: x[members.ravel()], batch)
         mask = rollouts.mask & (members.reshape(-1, 1) >= 0)
@@ -163,7 +163,7 @@ def add_bundle(
     def accumulate(at: jax.Array, carry: tuple[Totals, Memory]) -> tuple[Totals, Memory]:
         totals, prefix_gradient = carry
         _, backward, (metrics, logprobs) = jax.vjp(
-            partial(part, at), params, prefixes, has_aux=True
+            partial(micro_batch_loss, at), params, prefixes, has_aux=True
         )
         gradient, for_prefixes = backward((1.0, totals.gradient["layers"]))
         members = jnp.asarray(bundle.members)[at].ravel()

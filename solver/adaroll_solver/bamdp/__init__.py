@@ -6,5 +6,5 @@ Start at solve.py, which states a `Problem` and picks one of these to solve it:
     lagrangian.py     the same for one question at a price, which serves a sum of any size
     lowest_first.py   a rule that serves a minimum of any size
 
-stopping.py holds the recursion behind the default allocator, "until_solved".
+stopping.py holds the recursion behind "until_solved", which the default strategy uses.
 """

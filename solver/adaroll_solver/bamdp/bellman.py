@@ -35,7 +35,11 @@ class Solution(NamedTuple):
 def bellman_backup(
     states: JointStates, chance: jax.Array, after: jax.Array, chunk: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The values and best actions of `chunk` [states, B], from the next layer's values `after`."""
+    """The values and best actions of `chunk` [states, B], from the next layer's values `after`.
+
+    A cell numbers a pair (successes, failures), and has a `chance` of success. A state is the B
+    questions' cells in descending order.
+    """
     place = jnp.arange(chunk.shape[1])
 
     def one_state(cells: jax.Array) -> tuple[jax.Array, jax.Array]:
