@@ -7,8 +7,9 @@ import re
 
 _NAMES = "(?:think|thinking|thought|reasoning|scratchpad)"
 _CLOSING = re.compile(rf"<(/){_NAMES}>", re.IGNORECASE)
-# Outside thinking, a tag inside a JSON string is only text, as in a tool's argument.
-_TAG_OR_STRING = re.compile(rf'<(/?){_NAMES}>|(?<=[:\[,]) ?"(?:[^"\\\n]|\\.)*+"', re.IGNORECASE)
+# Outside thinking, a tag inside a tool's argument is only text. That is a JSON string, or in tags.
+_ARGUMENT = r'(?<=[:\[,]) ?"(?:[^"\\\n]|\\.)*+"|<parameter=(?s:(?!</?parameter).)*+</parameter>'
+_TAG_OR_STRING = re.compile(rf"<(/?){_NAMES}>|{_ARGUMENT}", re.IGNORECASE)
 _OPENS_AT_THE_END = re.compile(rf"<{_NAMES}>\s*\Z", re.IGNORECASE)
 
 

@@ -1,16 +1,20 @@
 """Chats, and prompts with completions, as the tokens that fine-tuning learns."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from adaroll_jax.base.errors import InputError, some_of
-from adaroll_jax.data.cells import check_is_row, present, turns_of
+from adaroll_jax.base.thinking import is_thinking
+from adaroll_jax.data.cells import as_text, check_is_row, present, turns_of
 from adaroll_jax.data.files.json_rows import with_numbers
-from adaroll_jax.data.identity import as_given
+from adaroll_jax.data.identity import row_key
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.settings import Data, placeholders
 from adaroll_jax.data.sources import Source, open_splits
@@ -23,6 +27,7 @@ from adaroll_jax.model.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 CHAT_NAMES = ["messages", "conversations"]
+_IS_A_CHAT = re.compile(r"""\[\s*\{\s*['"](role|content)['"]""")
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 64
 
 
@@ -39,6 +44,7 @@ class Demonstrations(NamedTuple):
 
     training: list[Demonstration]
     held_out: list[Demonstration]
+    questions: Sequence[str] = ()  # the `row_key` of each, so that no branch holds one out
 
     def fingerprint(self) -> str:
         return hashlib.sha256(json.dumps(self).encode()).hexdigest()
@@ -64,8 +70,8 @@ def read_demonstrations(
     chats = (
         [_chat_of(row, origin) for origin, row in splits["train"].rows] if "train" in splits else []
     )
-    barred = {as_given(question, data.system_prompt) for question in reserved}
-    keys = [as_given(chat.opening, data.system_prompt) for chat in chats]
+    barred = {row_key(question) for question in reserved}
+    keys = [row_key(chat.opening) for chat in chats]
     if leaked := [x.opening.origin for x, key in zip(chats, keys, strict=True) if key in barred]:
         logger.warning(
             "Left out %d demonstrations of held-out questions: %s", len(leaked), some_of(leaked)
@@ -73,24 +79,30 @@ def read_demonstrations(
     if not (usable := sorted(set(keys) - barred)):
         raise InputError("there is no demonstration to train on")
     apart = set(usable[: min(int(HELD_OUT_SHARE * len(usable)), MOST_HELD_OUT)])
-    if set(placeholders(data.prompt)) != {"question"}:  # it names columns that these do not have
+    if len(names := set(placeholders(data.prompt))) == 1:
+        data = dataclasses.replace(
+            data, prompt=data.prompt.replace(f"{{{names.pop()}}}", "{question}")
+        )
+    else:
+        logger.warning("Data.prompt names several columns, so the demonstrations do without it.")
         data = dataclasses.replace(data, prompt="{question}")
     sets: tuple[list[_Chat], list[_Chat]] = [], []
     for chat, key in zip(chats, keys, strict=True):
         if key not in barred:
             sets[key in apart].append(chat)
-    return Demonstrations(*(list(_encoded(x, tokenizer, data, rules, positions)) for x in sets))
+    training, held_out = (list(_encoded(x, tokenizer, data, rules, positions)) for x in sets)
+    return Demonstrations(training, held_out, usable)
 
 
 def _chat_of(row: Any, origin: str) -> _Chat:
     check_is_row(row, origin)
     chat, prompt, completion = (present(row, [x]) for x in (CHAT_NAMES, ["prompt"], ["completion"]))
     if chat and row[chat[0]] is not None:
-        turns = turns_of(row[chat[0]], chat[0], origin)
+        turns = _turns(row[chat[0]], chat[0], origin)
         at = next((n for n, turn in enumerate(turns) if turn.role == "assistant"), len(turns))
         opening, rest = turns[:at], turns[at:]
     elif prompt and completion:
-        opening, rest = (turns_of(row[x[0]], x[0], origin) for x in (prompt, completion))
+        opening, rest = (_turns(row[x[0]], x[0], origin) for x in (prompt, completion))
         if not isinstance(row[completion[0]], list | tuple):
             rest = [Turn("assistant", rest[0].content)]
     else:
@@ -98,12 +110,31 @@ def _chat_of(row: Any, origin: str) -> _Chat:
             f"{origin} must have 'messages', or a 'prompt' and a 'completion'; it has "
             f"{', '.join(map(str, row))[:200]}"
         )
-    has_reply = any(x.role == "assistant" and (x.content or x.more) for x in rest[:1])
+    if (system := present(row, [["system"]])) and all(x.role != "system" for x in opening):
+        text = as_text(row[system[0]], "system", origin)
+        opening = [Turn("system", text)] * bool(text) + opening
+    if any(x.role == "assistant" and not (x.content or x.more) for x in rest):
+        raise InputError(f"{origin} has an empty reply of the assistant's")
+    has_reply = any(x.role == "assistant" for x in rest[:1])
     if not has_reply or not any(turn.role == "user" and turn.content for turn in opening):
         raise InputError(f"{origin} must have a user's turn, and then a reply of the assistant's")
     tools = row.get("tools") or ""
     tools = tools if isinstance(tools, str) else json.dumps(with_numbers(tools))
     return _Chat(Question.of_chat(opening, "", origin), rest, tools)
+
+
+def _turns(value: Any, name: str, origin: str) -> list[Turn]:
+    """Thinking that is stored apart goes before its reply, which is where a model writes it."""
+    if not isinstance(value, list | tuple):  # under this name, a chat that became text is refused
+        return turns_of(value, "messages" if _IS_A_CHAT.match(str(value)) else name, origin)
+    turns = turns_of(value, name, origin)
+    for at, message in enumerate(value):
+        if message.get("weight") in (0, "0"):
+            raise InputError(f"{origin} has a message of weight 0, but every reply is learnt")
+        if thought := message.get("reasoning_content") or message.get("thinking"):
+            thinking = f"<think>\n{as_text(thought, name, origin)}\n</think>\n\n"
+            turns[at] = turns[at]._replace(content=thinking + turns[at].content)
+    return turns
 
 
 def _encoded(
@@ -115,11 +146,9 @@ def _encoded(
         replies = [(chat, at) for at, turn in enumerate(chat.rest) if turn.role == "assistant"]
         by_tools.setdefault(chat.tools, []).extend(replies)
     for tools, replies in by_tools.items():
-        own = dataclasses.replace(data, chat_template_kwargs=_variables(data, tools, replies[0][0]))
+        encode = partial(encode_chats, schemas=_schemas(tools, replies[0][0]))
         prompts, wholes = (
-            encode_chats(
-                [_up_to(x, at + n) for x, at in replies], tokenizer, own, rules, finished=n > 0
-            )
+            encode([_up_to(x, at + n) for x, at in replies], tokenizer, data, rules, finished=n > 0)
             for n in (0, 1)
         )
         made: list[Demonstration] = []
@@ -138,11 +167,12 @@ def _encoded(
         yield from made
 
 
-def _variables(data: Data, tools: str, chat: _Chat) -> dict[str, Any]:
-    try:
-        return data.chat_template_kwargs | ({"tools": json.loads(tools)} if tools else {})
-    except ValueError:
-        raise InputError(f"{chat.opening.origin}: 'tools' must be a list of JSON schemas") from None
+def _schemas(tools: str, chat: _Chat) -> list[dict[str, Any]]:
+    with contextlib.suppress(ValueError):
+        schemas = json.loads(tools or "[]")
+        if isinstance(schemas, list) and all(isinstance(x, dict) for x in schemas):
+            return schemas
+    raise InputError(f"{chat.opening.origin}: 'tools' must be a list of JSON schemas")
 
 
 def _up_to(chat: _Chat, end: int) -> Question:
@@ -152,10 +182,16 @@ def _up_to(chat: _Chat, end: int) -> Question:
 
 def _reply(turn: Turn, prompt: list[int], whole: list[int], tokenizer: Tokenizer) -> list[int]:
     """As the template writes it, up to its stop token. Failing that, it is its text and a stop."""
-    written = whole[len(prompt) :] if whole[: len(prompt)] == prompt else []
+    written, last = [], len(prompt) - 1
+    if whole[:last] == prompt[:last] and whole[last:]:
+        # The prompt's last token may have merged with the reply's start, as two line breaks do.
+        own, merged = (tokenizer.backend.decode([x[last]], False) for x in (prompt, whole))
+        if merged.startswith(own):
+            written = tokenizer.encode_piece(merged.removeprefix(own)) + whole[last + 1 :]
     if stops := [at for at, token in enumerate(written) if token in tokenizer.stop_ids]:
         return written[: stops[-1] + 1]
     text = in_plain_text(turn).content
     if tokenizer.opens_thinking(prompt):
-        text = text.removeprefix("<think>").lstrip("\n")
+        closing = "\n</think>\n\n" * is_thinking(text, opened=True)
+        text = closing + text.removeprefix("<think>").lstrip("\n")
     return tokenizer.encode_replies([text])[0]

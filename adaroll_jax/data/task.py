@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any, Self
@@ -104,9 +104,10 @@ def encode_chats(
     rules: Rules | None = None,
     *,
     finished: bool = False,
+    schemas: Sequence[dict[str, Any]] = (),
 ) -> list[list[int]]:
     """The settings may hold control tokens. In a row they stay text, unless the settings say so."""
-    escaped, dialogue = [], Dialogue(tokenizer, data, rules.schemas if rules else [])
+    escaped, dialogue = [], Dialogue(tokenizer, data, schemas or (rules.schemas if rules else []))
 
     def literal(text: Any, origin: str) -> Any:
         """Also each text inside a tool call."""

@@ -57,19 +57,14 @@ class CallFormat:
         offering = template.with_tools(schemas)
         if offering.prompt(hello) == template.prompt(hello):
             return cls()
-        try:
-            written = offering.reply_that_calls(_PROBE)
-        except InputError:
-            written = ""
+        written = _probe_reply(offering)
         if found := re.search(r'(<[^<>]*>|\[\w+\])?\s*\{\s*"name":\s*"probe_name"', written):
             learnt = cls((found[1] or "").removeprefix("</think>"), in_template=True)
             if learnt.calls(written) == [Call("probe_name", {"probe_key": "probe_value"})]:
                 return learnt
         if re.search(r"<tool_call>\s*<function=probe_name>\s*<parameter=probe_key>", written):
-            tools = (schema["function"] for schema in schemas)
-            return cls(
-                PLAIN_OPENING, True, {x["name"]: x["parameters"]["properties"] for x in tools}
-            )
+            tools = (schema.get("function", schema) for schema in schemas)
+            return cls(PLAIN_OPENING, True, {x["name"]: x.get("parameters", {}) for x in tools})
         logger.warning(
             "The chat template's calls are in an unknown form, so tools use the plain format."
         )
@@ -77,7 +72,7 @@ class CallFormat:
 
     def offer(self, schemas: Sequence[dict[str, Any]]) -> str:
         """What the system message gains. It is empty where the template offers the tools."""
-        lines = "\n".join(json.dumps(x["function"], ensure_ascii=False) for x in schemas)
+        lines = "\n".join(json.dumps(x.get("function", x), ensure_ascii=False) for x in schemas)
         return _PLAIN_OFFER.format(lines) if schemas and not self.in_template else ""
 
     def calls(self, reply: str, opened: bool = False) -> list[Call]:
@@ -114,6 +109,18 @@ class CallFormat:
         return [Turn("user", "\n".join(f"<tool_response>{x}</tool_response>" for x in texts))]
 
 
+def writes_calls(template: ChatTemplate) -> bool:
+    """Many a template leaves a message's tool calls out."""
+    return "probe_name" in _probe_reply(template)
+
+
+def _probe_reply(template: ChatTemplate) -> str:
+    try:
+        return template.reply_that_calls(_PROBE)
+    except InputError:
+        return ""
+
+
 def in_plain_text(turn: Turn) -> Turn:
     """A prompt's call or result, where no template writes those."""
     if turn.role == "tool":
@@ -141,17 +148,19 @@ def _read_tags(text: str, start: int, tools: dict[str, Any]) -> tuple[Call, int]
     if function := _FUNCTION.match(text, start):
         arguments, end = {}, function.end()
         while found := _PARAMETER.match(text, end):
-            schema, end = tools.get(function[1], {}).get(found[1], {}), found.end()
-            arguments[found[1]] = _tagged_value(found[2], schema)
+            arguments[found[1]] = _tagged_value(found[1], found[2], tools.get(function[1], {}))
+            end = found.end()
         if closing := _FUNCTION_END.match(text, end):
             return Call(function[1], arguments), closing.end()
     form = "<function=NAME><parameter=KEY>VALUE</parameter></function>"
     return Call("", {}, fault=f"it must have the form {form}"), start
 
 
-def _tagged_value(text: str, schema: dict[str, Any]) -> Any:
+def _tagged_value(name: str, text: str, parameters: dict[str, Any]) -> Any:
     """Nothing is quoted, so only the parameter's type tells 7 from "7"."""
-    types = [option.get("type") for option in schema.get("anyOf", [schema])]
+    schema, defined = parameters.get("properties", {}).get(name, {}), parameters.get("$defs", {})
+    options = schema.get("anyOf", [schema])
+    types = [defined.get(x.get("$ref", "").split("/")[-1], x).get("type") for x in options]
     try:
         value = json.loads(_PYTHON_WORDS.get(text, text))
     except (ValueError, RecursionError):

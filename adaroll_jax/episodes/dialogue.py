@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from adaroll_jax.data.settings import Data
-from adaroll_jax.episodes.call_format import CallFormat
+from adaroll_jax.episodes.call_format import CallFormat, writes_calls
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.model.tokenizer import Tokenizer
 
@@ -18,7 +18,7 @@ class Dialogue:
         self.call_format = CallFormat.of(self._template, schemas)
         self.offer = self.call_format.offer(schemas)
         # Whether the template is left to write a prompt's own calls and results.
-        self.shows_calls = self._template is not None and not self.offer
+        self.shows_calls = bool(self._template and not self.offer and writes_calls(self._template))
         self.template_kwargs = dict(data.chat_template_kwargs)
         if self._template and self.call_format.in_template:
             self._template = self._template.with_tools(schemas)

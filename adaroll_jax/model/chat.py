@@ -1,5 +1,6 @@
 """A conversation's turns, and the model's template that makes text of them."""
 
+import datetime
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class Turn(NamedTuple):
 
 
 _END_OF_CONTENT = "\ufdd1"  # Unicode keeps this for a program's own use
+_DATE = datetime.datetime(2025, 7, 1)
 _HELLO = Turn("user", "Hello")
 
 
@@ -32,8 +34,11 @@ class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         from transformers import PreTrainedTokenizerBase
 
-        # With no clock, Llama 3's writes a fixed date, and so a run repeats on another day.
-        timeless = source.replace("strftime_now", "no_clock")
+        # So that a run repeats on another day. Llama 3's asks for a clock first, and has a date of
+        # its own. SmolLM3's just reads it.
+        timeless = source.replace("strftime_now(", "fixed_date(").replace(
+            "strftime_now", "no_clock"
+        )
         self._renderer = PreTrainedTokenizerBase(chat_template=timeless)
         self._source, self._variables = source, {"add_generation_prompt": True, **variables}
 
@@ -73,7 +78,7 @@ class ChatTemplate:
     def _render(self, turns: Sequence[Turn | dict[str, Any]], **variables: Any) -> str:
         messages = [turn.as_message() if isinstance(turn, Turn) else turn for turn in turns]
         try:
-            options = self._variables | variables
+            options = {"fixed_date": _DATE.strftime} | self._variables | variables
             return self._renderer.apply_chat_template(messages, tokenize=False, **options)
         except Exception as error:  # a template can raise whatever its expressions can
             raise InputError(

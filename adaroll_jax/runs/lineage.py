@@ -16,6 +16,7 @@ class Lineage(NamedTuple):
 
     rows: list[str]  # in the allocator's order, each as "question:answer"
     inherited: list[str]  # the questions that earlier runs trained on
+    demonstrated: Sequence[str] = ()  # those that this run was fine-tuned on
 
     @classmethod
     def of(cls, training: Sequence[Question], inherited: set[str]) -> Self:
@@ -28,10 +29,10 @@ class Lineage(NamedTuple):
     @classmethod
     def read(cls, path: Path) -> Self | None:
         record = read_record(path, lambda x: "".join(x["rows"] + x["inherited"]))
-        return record and cls(record["rows"], record["inherited"])  # type: ignore[return-value]
+        return record and cls(record["rows"], record["inherited"], record.get("demonstrated", ()))  # type: ignore[return-value]
 
     def write(self, path: Path) -> None:
         write_record(path, self._asdict())
 
     def trained(self) -> set[str]:
-        return {row.partition(":")[0] for row in self.rows}.union(self.inherited)
+        return {row.partition(":")[0] for row in self.rows}.union(self.inherited, self.demonstrated)

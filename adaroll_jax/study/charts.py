@@ -130,4 +130,4 @@ def group_sizes(axes: Axes, arms: ArmLogs) -> None:
         )
     else:
         axes.set(xlabel="the group's share of successes", xticks=range(6), xticklabels=SHARES)
-    axes.set(ylabel="mean group size", ylim=(0, None))
+    axes.set(ylabel="mean group size", ylim=(0, 1.1 * axes.get_ylim()[1]))

@@ -101,7 +101,7 @@ def render_report(arms: ArmLogs, tunings: Sequence[dict[str, Any]] = ()) -> str:
 
 def _overview(arms: ArmLogs) -> list[list[str]]:
     """A row for each arm. Its scores are means over its seeds."""
-    rows = [["run", "model", "strategy", "learning rate", "success", "score", "before", "after"]]
+    rows = [["run", "score", "before", "after", "model", "strategy", "learning rate", "success"]]
     for name, runs in arms.items():
         settings, evaluated = runs[0].settings, [run for run in runs if run.evaluations]
         strategy = settings["Allocation.strategy"]
@@ -121,7 +121,7 @@ def _overview(arms: ArmLogs) -> list[list[str]]:
                 named = evaluated[0].evaluations[-1].get("success") or settings["Data.success"]
                 success = f"the reward “{named or names[0]}” reaches 1"
         rate = str(settings["Optimizer.learning_rate"])
-        rows.append([name, settings["Model.source"], strategy, rate, success, *scores])
+        rows.append([name, *scores, settings["Model.source"], strategy, rate, success])
     return rows
 
 
@@ -174,7 +174,7 @@ def _of_some_steps(rows: list[dict[str, Any]], count: int) -> list[dict[str, Any
 def _picture(draw: Callable[[Axes, Any], None], data: ArmLogs | RunLog) -> str | None:
     """An SVG file in base64; None if there is nothing to draw. The page itself has the legend."""
     figure = Figure(figsize=(4.8, 3.1))
-    axes = figure.subplots(gridspec_kw={"left": 0.16, "right": 0.96, "bottom": 0.16, "top": 0.94})
+    axes = figure.subplots(gridspec_kw={"left": 0.19, "right": 0.96, "bottom": 0.16, "top": 0.94})
     draw(axes, data)
     if not any(line.get_xydata().size for line in axes.lines):  # type: ignore[union-attr]
         return None

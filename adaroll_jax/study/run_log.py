@@ -121,7 +121,10 @@ class RunLog:
         return self.ends_as(Config.from_bindings(self.settings).run)
 
     def spent(self, cost: str) -> np.ndarray:
-        """The "rollouts", "tokens" or "seconds" of training up to each step, from step 0."""
+        """The "rollouts", "tokens" or "seconds" of training up to each step, from step 0.
+
+        A branch counts only its own steps.
+        """
         each = (
             list(self._seconds_without_compiling())
             if cost == "seconds"
@@ -129,7 +132,8 @@ class RunLog:
         )
         logged = {row["step"]: x for row, x in zip(self.metrics, each, strict=True)}
         usual = statistics.median_low(each or [0])
-        return np.cumsum([0, *(logged.get(x, usual) for x in range(1, self.last_step + 1))])
+        steps = range(self.last_step + 1)
+        return np.cumsum([logged.get(x, usual * (x > self.first_step)) for x in steps])
 
     def curve(self, cost: str, figure: str = "pass@1") -> tuple[np.ndarray, np.ndarray]:
         """What had been spent at each evaluation, and its figure."""

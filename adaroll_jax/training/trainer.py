@@ -94,7 +94,9 @@ class Trainer:
             config.warm_start.source if objects.demonstrations is None else objects.demonstrations
         )
         self.demonstrations = None
-        if source is not None and not config.run.start_from:
+        if source is not None and config.run.start_from:
+            logger.warning("A branch does not fine-tune, so its demonstrations are not read.")
+        elif source is not None:
             if not config.warm_start.steps:
                 raise InputError("there are demonstrations, but WarmStart.steps is 0: raise it")
             self.demonstrations = read_demonstrations(
@@ -105,6 +107,7 @@ class Trainer:
                 positions=model.network.shape.max_positions,
                 reserved=[question for x in sets.values() for question in x],
             )
+            self.lineage = self.lineage._replace(demonstrated=self.demonstrations.questions)
         engine = None if objects.engine is None else made_engine(objects.engine, sampled, sampling)
         tasks = [self.training, *held_out.values()]
         sampler = partial(

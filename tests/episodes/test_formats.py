@@ -18,7 +18,7 @@ from adaroll_jax.episodes.call_format import Call, CallFormat
 from adaroll_jax.episodes.dialogue import Dialogue
 from adaroll_jax.episodes.rules import Rules
 from adaroll_jax.episodes.tool import Tool
-from adaroll_jax.model.chat import Turn
+from adaroll_jax.model.chat import ChatTemplate, Turn
 from adaroll_jax.model.tokenizer import Tokenizer
 from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.rewards.maths import MathsGrader
@@ -28,6 +28,7 @@ from adaroll_jax.sampling.stop_strings import StopStrings
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 ENDS = {"qwen2_5": "<|im_end|>", "llama3_1": "<|eot_id|>", "gemma3": "<end_of_turn>"}
 ENDS["qwen3"] = ENDS["qwen3_5_nothink"] = ENDS["qwen3_thinking_2507"] = ENDS["qwen2_5"]
+ENDS["qwen3_5_think"] = ENDS["smollm2"] = ENDS["qwen2_5"]
 ENDS["llama3_2"] = ENDS["llama3_1"]
 ENDS["deepseek_r1_distill"] = "<｜end▁of▁sentence｜>"  # noqa: RUF001
 SPECIAL = [*ENDS.values(), "<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<bos>"]
@@ -99,7 +100,7 @@ def test_calls_in_tags_are_read_back_as_the_template_wrote_them():
     (ours, theirs), schemas = tokenizers_for("qwen3_5_nothink"), [Tool(note).schema]
     read = Dialogue(ours, Data(), schemas).call_format.calls
     given = {"text": "007", "lines": [1, 2], "urgent": False, "count": 7, "by": None}
-    calls = [Call("note", given), Call("note", given | {"text": "true", "by": " a\n\n<b> "})]
+    calls = [Call("note", given), Call("note", given | {"text": "true", "by": " a\n\n</think> "})]
     made = [{"function": {"name": x.name, "arguments": x.arguments}} for x in calls]
     chat = [
         {"role": "user", "content": "?"},
@@ -109,6 +110,11 @@ def test_calls_in_tags_are_read_back_as_the_template_wrote_them():
         read(theirs.apply_chat_template(chat, tokenize=False).rpartition("assistant")[2]) == calls
     )
     assert "must have the form" in read(TAGGED.format("note", "<parameter=text>\ncut"))[0].fault
+
+
+def test_a_template_that_reads_the_clock_gets_a_fixed_date():
+    template = ChatTemplate("{{ strftime_now('%d %B %Y') }}", {})
+    assert template.prompt([Turn("user", "?")]) == "01 July 2025"
 
 
 def test_a_template_without_tools_gets_the_plain_format_and_closes_a_reply_that_was_cut_off():
