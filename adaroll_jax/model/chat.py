@@ -1,6 +1,7 @@
 """A conversation's turns, and the model's template that makes text of them."""
 
 import datetime
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ class Turn(NamedTuple):
 
 
 _END_OF_CONTENT = "\ufdd1"  # Unicode keeps this for a program's own use
+_CLOCK = re.compile(r"""strftime_now(?:\((['"])(.*?)\1\))?""")
 _DATE = datetime.datetime(2025, 7, 1)
 _HELLO = Turn("user", "Hello")
 
@@ -36,9 +38,7 @@ class ChatTemplate:
 
         # So that a run repeats on another day. Llama 3's asks for a clock first, and has a date of
         # its own. SmolLM3's just reads it.
-        timeless = source.replace("strftime_now(", "fixed_date(").replace(
-            "strftime_now", "no_clock"
-        )
+        timeless = _CLOCK.sub(lambda x: repr(_DATE.strftime(x[2])) if x[1] else "no_clock", source)
         self._renderer = PreTrainedTokenizerBase(chat_template=timeless)
         self._source, self._variables = source, {"add_generation_prompt": True, **variables}
 
@@ -78,7 +78,7 @@ class ChatTemplate:
     def _render(self, turns: Sequence[Turn | dict[str, Any]], **variables: Any) -> str:
         messages = [turn.as_message() if isinstance(turn, Turn) else turn for turn in turns]
         try:
-            options = {"fixed_date": _DATE.strftime} | self._variables | variables
+            options = self._variables | variables
             return self._renderer.apply_chat_template(messages, tokenize=False, **options)
         except Exception as error:  # a template can raise whatever its expressions can
             raise InputError(
