@@ -65,6 +65,7 @@ def test_logits_and_greedy_text_equal_those_of_transformers(family):
         assert rollouts.completion(index) == whole[0, len(prompt) :].tolist()
 
 
+@pytest.mark.slow
 def test_the_sampler_the_update_and_transformers_agree_on_packed_unequal_groups(family, tmp_path):
     (folder, model, params), distribution = family, TokenDistribution(len(WORDS))
     lengths = [75, 1, 2, 40, 30, 3]  # so rows are packed, and a chunk's edge falls inside a rollout
