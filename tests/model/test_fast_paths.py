@@ -95,5 +95,5 @@ def test_a_token_at_a_time_equals_whole_rows(
     weights = jax.jit(partial(decoding_weights, network))(params)
     step, cache = jax.jit(partial(next_logits, network)), empty_pool(network, 1, 3, 8).cache
     for at, expected in enumerate(logits_of(network, params, tokens).swapaxes(0, 1)):
-        logits, cache = step(weights, tokens[:, at], cache, np.full(3, at))
+        logits, cache, _ = step(weights, tokens[:, at], cache, np.full(3, at))
         np.testing.assert_allclose(logits, expected, atol=within)

@@ -27,7 +27,7 @@ def bigram(monkeypatch):
 
     def use(table):
         def next_logits(network, weights, tokens, cache, at):
-            return jnp.asarray(table)[tokens], cache
+            return jnp.asarray(table)[tokens], cache, None
 
         monkeypatch.setattr("adaroll_jax.sampling.slots.pool.next_logits", next_logits)
 

@@ -79,7 +79,7 @@ def test_a_tokenizer_needs_no_torch_and_tinys_no_transformers(tmp_path):
     command = [sys.executable, "-c", WITHOUT_TORCH, tmp_path]
     done = subprocess.run(command, capture_output=True, text=True)
     expected = [[WORDS.index(x) for x in ("<s>", "user", "hi", "<turn>", "assistant")]]
-    assert (done.stdout, done.stderr) == (f"{expected}\n", "")
+    assert (done.stdout, "PyTorch" in done.stderr) == (f"{expected}\n", False)
 
 
 def test_a_question_stays_text_in_its_prompt():

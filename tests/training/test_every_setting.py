@@ -115,7 +115,7 @@ def arithmetic(config, _):
         def add_bundle(totals, *others):
             if not seen:
                 seen.append(str(update.gradient.add_bundle.trace(totals, *others).jaxpr))
-            seen.append([x.tolist() for x in others[4]])
+            seen.append([x.tolist() for x in jax.tree.leaves(others[4])])
             return totals
 
         gradient.add_bundle = add_bundle

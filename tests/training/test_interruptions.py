@@ -121,7 +121,7 @@ def test_a_failed_background_save_ends_the_run_before_the_next(llama_folder, tmp
     log.write_text("")  # so that the limit stops the checkpoint alone
     longer = quick_config(llama_folder, *changes, "Run.steps = 199")
     with files_limited_to(60_000), pytest.raises(OSError, match="cannot save a checkpoint"):
-        train(longer, tmp_path, callbacks=[lambda _: time.sleep(0.1)])  # or the steps outrun it
+        train(longer, tmp_path, callbacks=[lambda _: time.sleep(0.5)])  # or the steps outrun it
     assert len(RunFolder(tmp_path).metrics.rows()) < 100
     assert "99" in saved_steps(tmp_path)
 
