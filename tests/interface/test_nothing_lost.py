@@ -136,7 +136,7 @@ def test_a_late_message_to_a_closed_event_loop_is_silent_and_other_faults_are_no
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("\nRun.steps = " + "[" * 5000 + "]" * 5000, "line 2: maximum recursion depth"),
+        ("\nRun.steps = " + "[" * 5000 + "]" * 5000, "line 2: .*(recursion depth|too many nested)"),
         ("\nRun.steps = 6.bad", "line 2: the value is not one number.* 'Run.steps = 6.bad'"),
         ("".join(f"M{n} = %M{n + 1}\n" for n in range(5000)) + "Run.steps = %M0", "nested more"),
     ],

@@ -117,11 +117,12 @@ def test_a_full_disk_is_named_and_loses_nothing_saved(
 def test_a_failed_background_save_ends_the_run_before_the_next(llama_folder, tmp_path, scripted):
     changes = ["Run.keep_checkpoints = 1", "Run.eval_every = 0", "Run.checkpoint_every = 100"]
     train(quick_config(llama_folder, *changes, "Run.steps = 99"), tmp_path)
-    log = tmp_path / "metrics.jsonl"
-    log.write_text("")  # so that the limit stops the checkpoint alone
+    for log in tmp_path.glob("*.jsonl"):
+        log.write_text("")  # so that the limit stops the checkpoint alone
     longer = quick_config(llama_folder, *changes, "Run.steps = 199")
-    with files_limited_to(60_000), pytest.raises(OSError, match="cannot save a checkpoint"):
-        train(longer, tmp_path, callbacks=[lambda _: time.sleep(0.5)])  # or the steps outrun it
+    # The limit is below the largest array, however the arrays are grouped into files.
+    with files_limited_to(10_000), pytest.raises(OSError, match="cannot save a checkpoint"):
+        train(longer, tmp_path, callbacks=[lambda _: time.sleep(1.5)])  # or the steps outrun it
     assert len(RunFolder(tmp_path).metrics.rows()) < 100
     assert "99" in saved_steps(tmp_path)
 
