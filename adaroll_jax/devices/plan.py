@@ -4,6 +4,7 @@ That happens in a child process, since a compiler reads its environment once, as
 child is this module: it reads a request as JSON, and prints the plan as JSON.
 """
 
+import dataclasses
 import importlib.util
 import json
 import os
@@ -22,6 +23,7 @@ from adaroll_jax.devices.targets import GpuNode, Target, find_target
 from adaroll_jax.model.base_model import shapes_of
 from adaroll_jax.model.mesh import make_mesh, sampling_mesh
 from adaroll_jax.model.network import Network
+from adaroll_jax.model.settings import Model
 
 
 def plan(config: Config, target: Target) -> dict[str, Any]:
@@ -72,6 +74,14 @@ def _vouch_for_cudnn() -> None:
     vars(cudnn).update(check_cudnn_version=lambda: 90800, check_compute_capability=lambda _: True)
 
 
+def as_planned(model: Model, target: Target) -> Model:
+    """Later compilers build cuDNN's kernels only for a GPU that is present. Plain attention then
+    stands in for them, and needs more memory.
+    """
+    lacks_cudnn = isinstance(target, GpuNode) and jax.__version_info__ >= (0, 11)
+    return dataclasses.replace(model, attention="plain") if lacks_cudnn else model
+
+
 def absent_devices(target: Target) -> list[jax.Device]:
     if isinstance(target, GpuNode):
         _vouch_for_cudnn()
@@ -91,7 +101,9 @@ def _compile_for(config: Config, target: Target) -> dict[str, Any]:
     devices, shape = absent_devices(target), shapes_of(config.model.source)
     check_objective(config.objective)
     network, sampling = (
-        Network(shape, config.model, mesh, target.memory, stored_in_bfloat16=True)
+        Network(
+            shape, as_planned(config.model, target), mesh, target.memory, stored_in_bfloat16=True
+        )
         for mesh in (make_mesh(config.mesh, devices), sampling_mesh(config.mesh, devices))
     )
     step = LargestStep(config, network, sampling if config.mesh.sampling else None)

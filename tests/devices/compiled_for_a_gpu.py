@@ -6,7 +6,7 @@ from pathlib import Path
 
 from adaroll_jax import load_config
 from adaroll_jax.devices.largest_step import LargestStep
-from adaroll_jax.devices.plan import absent_devices
+from adaroll_jax.devices.plan import absent_devices, as_planned
 from adaroll_jax.devices.rehearsal import Rehearsal
 from adaroll_jax.devices.targets import find_target
 from adaroll_jax.model.base_model import shapes_of
@@ -26,7 +26,9 @@ def write(folder, *settings):
     config, target = load_config("qwen2.5-1.5b-math", settings), find_target("h100")
     shape = dataclasses.replace(shapes_of(config.model.source), layers=2)
     mesh = make_mesh(config.mesh, absent_devices(target))
-    network = Network(shape, config.model, mesh, target.memory, stored_in_bfloat16=True)
+    network = Network(
+        shape, as_planned(config.model, target), mesh, target.memory, stored_in_bfloat16=True
+    )
     list(LargestStep(config, network).phases())
 
 

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from tests.cli.commands import adaroll
@@ -33,7 +34,7 @@ def copies_in_the_loop(text):
     """The large arrays that a token makes, apart from activations and its write to the cache."""
     (name,) = re.findall(r" while\(.*body=(%[\w.]+)", text[text.index("\nENTRY") :])
     body = text.split(f"\n{name} ")[1].split("\n}")[0]
-    assert body.count('custom_call_target="__cudnn$fmha') == 2
+    assert body.count('custom_call_target="__cudnn$fmha') == 2 * (jax.__version_info__ < (0, 11))
     made = re.findall(r"%(\S+) = \(?\w+\[([\d,]+)\].*? ([\w-]+)\(%", body)
     made = [(name, list(map(int, x.split(",")))) for name, x, kind in made if kind not in VIEWS]
     assert sum(shape == CACHE and "scatter" in name for name, shape in made) == 2 * 2
