@@ -87,6 +87,6 @@ def _gpu_options(settings: Model) -> dict[str, bool | int]:
     options: dict[str, bool | int] = {"xla_gpu_dot_merger_threshold_mb": 0}
     if settings.deterministic:  # or a GPU adds some things up in the order that its threads finish
         options["xla_gpu_exclude_nondeterministic_ops"] = True
-        if jax.__version_info__ < (0, 11):  # which then takes Triton's least tile, untuned
-            options["xla_gpu_enable_triton_gemm"] = False
+        # XLA then tunes nothing, and cuBLAS is faster than Triton with an untuned tile.
+        options["xla_gpu_enable_triton_gemm"] = False
     return options
