@@ -1,9 +1,12 @@
 """A run that takes seconds: a random Llama, and a reward that it earns by chance."""
 
+import argparse
 import zlib
+from pathlib import Path
 from unittest import mock
 
 from adaroll_jax import Reuse
+from adaroll_jax.cli import cluster
 from adaroll_jax.config.gin_loader import load_config
 from adaroll_jax.data.arithmetic import arithmetic_rows
 from adaroll_jax.data.question import Question
@@ -55,3 +58,12 @@ def untimed(result):
 def compared(grader, response, answer):
     """The maths grader's pending verdict."""
     return grader.start([Reply(Question("?", answer, ""), response, [])], TrainerState())[0]
+
+
+def process_arguments():
+    """The command line of a program that each process of a test runs."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("model")
+    parser.add_argument("workdir", type=Path)
+    cluster.add_arguments(parser)
+    return parser.parse_args()

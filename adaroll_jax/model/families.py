@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.model.architecture import Architecture, DeltaShape, Routing, SlidingWindow
-from adaroll_jax.model.rope import Rope, Yarn
+from adaroll_jax.model.rope import Rope, Yarn, rope_settings
 
 Json = dict[str, Any]
 
@@ -51,7 +51,7 @@ def read_architecture(config: Json) -> Architecture:
     if config.get("quantization_config"):
         raise InputError("its weights are quantised; use the unquantised model")
     for key, required in (family.required | _REQUIRED).items():
-        if (given := (config | _rope_settings(config)).get(key)) not in (None, required):
+        if (given := (config | rope_settings(config)).get(key)) not in (None, required):
             raise InputError(f"its {key} is {given!r}; only {required!r} loads")
     try:
         fields = family.differences(config)
@@ -75,10 +75,6 @@ def read_architecture(config: Json) -> Architecture:
         return Architecture(**usual | fields)
     except KeyError as missing:
         raise InputError(f"its config.json lacks {missing}") from None
-
-
-def _rope_settings(config: Json) -> Json:
-    return config.get("rope_scaling") or config.get("rope_parameters") or {}
 
 
 def _layers_of(kind: str, config: Json, period: int) -> tuple[int, ...]:
@@ -131,7 +127,7 @@ def _qwen3_5(config: Json) -> Json:
     delta = DeltaShape(layers, *(config[f"linear_{name}"] for name in sizes))
     # Its RoPE has three axes of position, which are all the same for text.
     return dict.fromkeys(["qk_norm", "centred_norms", "gated_attention"], True) | {
-        "rotated_share": (config | _rope_settings(config))["partial_rotary_factor"],
+        "rotated_share": (config | rope_settings(config))["partial_rotary_factor"],
         "delta": delta if layers else None,
     }
 

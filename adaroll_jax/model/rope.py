@@ -11,6 +11,11 @@ import numpy as np
 from adaroll_jax.base.errors import check_name
 
 
+def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """In either spelling: `rope_parameters`, or `rope_scaling` beside `rope_theta`."""
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}
+
+
 class Rotation(NamedTuple):
     """The cosines and sines that rotate queries and keys according to their positions."""
 
@@ -101,8 +106,7 @@ class Rope:
 
     @classmethod
     def from_hugging_face(cls, config: dict[str, Any]) -> Self:
-        """Reads either spelling: `rope_parameters`, or `rope_theta` beside `rope_scaling`."""
-        given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        given = rope_settings(config)
         kind = given.get("rope_type", given.get("type", "default"))
         check_name("its RoPE type", kind, ["default", "linear", "llama3", "yarn"])
         stretch: LinearStretch | Llama3Stretch | Yarn | None = None

@@ -1,11 +1,8 @@
 """A program that each of two processes runs. A test makes the same runs in one."""
 
-import argparse
-from pathlib import Path
-
 from adaroll_jax import InputError, train
 from adaroll_jax.cli import cluster
-from tests.runs import quick_config
+from tests.runs import process_arguments, quick_config
 from tests.scripted import scripted_gradient, scripting
 
 # 3 slots do not divide between two devices, and a step's last rollouts leave one of them idle.
@@ -38,11 +35,7 @@ def episodes(model, folder):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("model")
-    parser.add_argument("workdir", type=Path)
-    cluster.add_arguments(parser)
-    given = parser.parse_args()
+    given = process_arguments()
     with cluster.joined(given):
         try:
             refitting(given.model, given.workdir / "differing", seed=given.process_id)

@@ -1,21 +1,14 @@
 """A program for each process of a test, which has several virtual devices."""
 
-import argparse
-from pathlib import Path
-
 from adaroll_jax import Reuse, train
 from adaroll_jax.cli import cluster
-from tests.runs import quick_config
+from tests.runs import process_arguments, quick_config
 
 SETTINGS = ["Run.lag = 1", "Run.eval_every = 4", "Sampling.slots = 8", "Allocation.group_size = 4"]
 SETTINGS += ["Optimizer.learning_rate = 0.01"]
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("model")
-    parser.add_argument("workdir", type=Path)
-    cluster.add_arguments(parser)
-    given = parser.parse_args()
+    given = process_arguments()
     with cluster.joined(given):
         reuse = Reuse()
         for name, steps in [("unbroken", 4), ("resumed", 2), ("resumed", 4)]:
