@@ -28,7 +28,6 @@ plugins:
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
 nav:
   - index.md
-  - tutorial.md
   - training.md
   - before_and_after.md
   - The task:
@@ -42,10 +41,7 @@ nav:
       - objectives.md
   - evaluation.md
   - devices.md
-  - Other trainers:
-      - porting.md
-      - trl.md
-      - solver.md
+  - trl.md
   - Reference:
       - settings.md
       - reference.md

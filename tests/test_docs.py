@@ -17,7 +17,7 @@ from tests.cli.commands import adaroll
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
-TUTORIAL = "docs/tutorial.md"
+TUTORIAL = "docs/index.md"
 
 
 def blocks(page, language):
