@@ -1,7 +1,6 @@
 """`adaroll simulate`."""
 
 import argparse
-import dataclasses
 import json
 import logging
 from typing import Any
@@ -84,8 +83,7 @@ def _simulate(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
         **how,
         "uniform": {"mixed": mixed, "solved": solved},
         "utilities": {
-            name: dataclasses.asdict(forecast.forecast(policy, rates, **how))
-            for name, policy in policies.items()
+            name: forecast.forecast(policy, rates, **how) for name, policy in policies.items()
         },
     }
     return report, f"{prior} ({'given' if arguments.prior else 'fitted'})"

@@ -38,9 +38,9 @@ def mixed(file: str) -> list[str]:
         forecast(solve_policy(B, N, prior=prior), rates, waves=4, batches=8000, seed=0)
         for prior in (fitted, *WRONG_PRIORS)
     )
-    shares = [uniform_shares(rates, B, N)[0], right.mixed, right.mixed_in_waves]
-    cells = [f"{share:.3f}" for share in (*shares, *(x.mixed for x in wrong))]
-    return [str(fitted), *cells, f"{right.matching_budget:,}"]
+    shares = [uniform_shares(rates, B, N)[0], right["mixed"], right["mixed_in_waves"]]
+    cells = [f"{share:.3f}" for share in (*shares, *(x["mixed"] for x in wrong))]
+    return [str(fitted), *cells, f"{right['matching_budget']:,}"]
 
 
 def curriculum(file: str) -> list[str]:

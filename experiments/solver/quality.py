@@ -6,8 +6,6 @@ python -m experiments.solver.quality
 from functools import partial
 
 from adaroll_solver import Beta, solve_policy
-from adaroll_solver.bamdp import lagrangian
-from adaroll_solver.bamdp.problem import make_problem
 from adaroll_solver.bamdp.utilities import UTILITIES
 from experiments.tables import print_table
 
@@ -17,14 +15,8 @@ solve = partial(solve_policy, prior=PRIOR)
 
 
 def against_the_bound(utility: str) -> list[str]:
-    cells = []
-    for size in (16, 128, 1024):
-        policy = solve(size, 8 * size, utility=utility)
-        problem = make_problem(
-            size, 8 * size, utility=utility, prior=PRIOR, min_group=2, max_group=32
-        )
-        plain = lagrangian.bound(problem, lagrangian.index(problem), opening=0)
-        cells.append(f"{policy.value / policy.upper_bound:.2%} ({policy.value / plain:.2%})")
+    policies = (solve(size, 8 * size, utility=utility) for size in (16, 128, 1024))
+    cells = [f"{policy.value / policy.upper_bound:.2%}" for policy in policies]
     blocks = solve(128, 1024, utility=utility, block_size=4)
     return cells + [f"{x / blocks.upper_bound:.1%}" for x in (blocks.value, blocks.uniform_value)]
 

@@ -36,22 +36,25 @@ def numbers(
     shape: tuple[int, ...] | None = None,
     at_most: float = 2**53,
     whole: bool = False,
+    or_nan: bool = False,
 ) -> np.ndarray:
     """Numbers from 0 to `at_most`, as int64 or float64. Without a `shape`, any non-empty list."""
-    wanted = f"{'whole numbers' if whole else 'numbers'} from 0 to {at_most:,}"
+    wanted = f"{'whole ' * whole}numbers from 0 to {at_most:,}{', or NaN' * or_nan}"
     try:
         array = np.asarray(from_torch(values))
     except ValueError:  # rows of unequal length
         raise InputError(f"{name} must be a regular array of {wanted}") from None
     if shape is not None and array.shape != shape:
-        raise InputError(f"{name} must have shape {shape}, not {array.shape}")
+        found = array.shape if array.ndim else f"be {values!r:.60}"
+        raise InputError(f"{name} must have shape {shape}, not {found}")
     if shape is None and (array.ndim != 1 or not array.size):
         raise InputError(f"{name} must be a list of one or more numbers, not shape {array.shape}")
-    if array.dtype.kind not in "biuf":
+    if not np.can_cast(array.dtype, float, "same_kind"):
         raise InputError(f"{name} must hold {wanted}, not {np.array2string(array, threshold=8)}")
     real = array.astype(np.float64)
     fits = (real >= 0) & (real <= at_most) & (real == np.floor(real) if whole else True)
+    fits |= or_nan & np.isnan(real)
     if not fits.all():
         place = np.argwhere(~fits)[0]
         raise InputError(f"{name} must hold {wanted}, not {array[*place]} at {place.tolist()}")
-    return real.astype(np.int64) if whole else real
+    return real.astype(np.int64) if whole and not or_nan else real

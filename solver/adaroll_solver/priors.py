@@ -129,17 +129,8 @@ SharedPrior = Prior | tuple[float, float]
 AnyPrior = SharedPrior | Sequence[SharedPrior] | np.ndarray
 
 
-@dataclass(frozen=True)
-class QuestionPriors:
+class QuestionPriors(tuple[Prior, ...]):
     """The priors of a batch whose questions do not all share one. Index it by question."""
-
-    priors: tuple[Prior, ...]
-
-    def __len__(self) -> int:
-        return len(self.priors)
-
-    def __getitem__(self, question: int) -> Prior:
-        return self.priors[question]
 
     def __str__(self) -> str:
         return f"one for each question ({len(self.questions_by_prior)} distinct)"
@@ -148,7 +139,7 @@ class QuestionPriors:
     def questions_by_prior(self) -> dict[Prior, list[int]]:
         """Each distinct prior's questions, in order of first appearance."""
         questions: dict[Prior, list[int]] = {}
-        for question, prior in enumerate(self.priors):
+        for question, prior in enumerate(self):
             questions.setdefault(prior, []).append(question)
         return questions
 
@@ -160,7 +151,7 @@ class QuestionPriors:
         return rates
 
 
-def read_prior(given: AnyPrior | QuestionPriors, batch_size: int) -> Prior | QuestionPriors:
+def read_prior(given: AnyPrior, batch_size: int) -> Prior | QuestionPriors:
     """Takes a `Beta`, a `Mixture` or (alpha, beta), or a list with one of these a question."""
     if shared := _single(given):
         return shared
@@ -173,7 +164,7 @@ def read_prior(given: AnyPrior | QuestionPriors, batch_size: int) -> Prior | Que
         )
     if len(priors) != batch_size:
         raise InputError(f"prior lists {len(priors)} priors, but batch_size is {batch_size}")
-    each = QuestionPriors(tuple(filter(None, priors)))
+    each = QuestionPriors(filter(None, priors))
     return each if len(each.questions_by_prior) > 1 else each[0]
 
 

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from adaroll_solver.allocation.curriculum import DEFAULT_FOCUS, CurriculumAllocator, beliefs_of
 from adaroll_solver.allocation.driver import AllocatorStep, initial_state, layout_of
 from adaroll_solver.allocation.protocol import Outcomes, TrainingSet
-from adaroll_solver.archive import Format, read_state
-from adaroll_solver.arguments import from_torch, numbers, whole_number
+from adaroll_solver.archive import Format
+from adaroll_solver.arguments import numbers, whole_number
 from adaroll_solver.errors import InputError
 
 FORMAT = Format("curriculum", 1, "Copy it again, or load an earlier one.")
@@ -112,7 +112,10 @@ class Curriculum:
         step = AllocatorStep(self._allocator, self._state, self._questions, self.steps + 1)
         group_id = step.choose(step.tally, self.budget)
         questions = step.tally.questions[group_id]
-        rewards = _checked_rewards(roll_out(questions.copy()), self.budget)
+        given = roll_out(questions.copy())
+        rewards = numbers(
+            "roll_out's result", given, shape=questions.shape, at_most=1, whole=True, or_nan=True
+        )
         lengths = np.full(self.budget, self._questions.rollout_tokens)
         self._state, feedback = step.finish(Outcomes(group_id, rewards, rewards, lengths))
         self.steps += 1
@@ -139,30 +142,10 @@ class Curriculum:
         Raises:
             ValueError: if the file is damaged, is not a curriculum, or is from a newer release.
         """
-
-        def unpack(header: dict[str, Any], array: Callable[[str], np.ndarray]) -> Any:
-            loaded = cls(**header["settings"], prompt_tokens=array("prompt_tokens"))
+        with FORMAT.reading(path) as (header, arrays):
+            loaded = cls(**header["settings"], prompt_tokens=arrays["prompt_tokens"])
             loaded.steps = whole_number("steps", header["steps"], 0)
-            blank, loaded._state = loaded._state, read_state(loaded._state, array)
+            blank, loaded._state = loaded._state, {name: arrays[name] for name in loaded._state}
             if layout_of(loaded._state) != layout_of(blank):
                 raise InputError("its arrays do not fit its settings")
-            return loaded
-
-        return FORMAT.read(path, unpack)
-
-
-def _checked_rewards(given: ArrayLike, count: int) -> np.ndarray:
-    wanted = f"roll_out must give a 0, a 1 or NaN for each of the {count} questions it is passed"
-    try:
-        rewards = np.asarray(from_torch(given))
-    except ValueError:  # rows of unequal length
-        raise InputError(f"{wanted}, not a ragged list") from None
-    if rewards.shape != (count,):
-        found = f"shape {rewards.shape}" if rewards.ndim else f"{given!r:.60}"
-        raise InputError(f"{wanted}, not {found}")
-    if not np.can_cast(rewards.dtype, float):
-        raise InputError(f"{wanted}, not {np.array2string(rewards, threshold=8)}")
-    rewards = rewards.astype(float)
-    if (stray := np.flatnonzero((rewards != 0) & (rewards != 1) & ~np.isnan(rewards))).size:
-        raise InputError(f"{wanted}, not {rewards[stray[0]]} at [{stray[0]}]")
-    return rewards
+        return loaded

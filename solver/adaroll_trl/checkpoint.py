@@ -1,16 +1,13 @@
 """A strategy's state, as one file in each of TRL's checkpoints."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from adaroll_solver.allocation.curriculum import LARGEST_FOCUS
 from adaroll_solver.allocation.driver import layout_of
 from adaroll_solver.allocation.protocol import State
-from adaroll_solver.archive import Format, read_state
+from adaroll_solver.archive import Format
 from adaroll_solver.arguments import numbers, whole_number
 from adaroll_solver.errors import InputError
 from adaroll_trl.strategies import CurriculumStrategy, Strategy
@@ -51,7 +48,13 @@ def read(folder: Path) -> Saved | None:
     if not path.exists():  # as in a checkpoint of GRPOTrainer's
         logger.warning("%s has no %s, so the allocator starts afresh.", folder, FILE_NAME)
         return None
-    return FORMAT.read(path, lambda header, array: _unpack(path, header, array))
+    with FORMAT.reading(path) as (header, arrays):
+        state = {name: arrays[name] for name in header["arrays"]}
+        steps, focus = whole_number("steps", header["steps"], 0), 0.0
+        if header["strategy"] == CurriculumStrategy.name:
+            focus = FOCUS_OF_VERSION_1 if header["format_version"] == 1 else header["focus"]
+            focus = float(numbers("focus", focus, shape=(), at_most=LARGEST_FOCUS))
+        return Saved(path, str(header["strategy"]), header["fingerprint"], steps, state, focus)
 
 
 def restore(strategy: Strategy, saved: Saved) -> None:
@@ -77,12 +80,3 @@ def _mismatch(strategy: Strategy, saved: Saved) -> str:
     if layout_of(saved.state) != layout_of(strategy.state):
         return "was saved with other strategy_kwargs, or another generation_batch_size"
     return ""
-
-
-def _unpack(path: Path, header: dict[str, Any], array: Callable[[str], np.ndarray]) -> Saved:
-    state = read_state(header["arrays"], array)
-    steps, focus = whole_number("steps", header["steps"], 0), 0.0
-    if header["strategy"] == CurriculumStrategy.name:
-        focus = FOCUS_OF_VERSION_1 if header["format_version"] == 1 else header["focus"]
-        focus = float(numbers("focus", focus, shape=(), at_most=LARGEST_FOCUS))
-    return Saved(path, str(header["strategy"]), header["fingerprint"], steps, state, focus)

@@ -5,7 +5,7 @@ import pytest
 
 from adaroll_solver import Outcomes
 from adaroll_solver.allocation.beliefs import Beliefs
-from adaroll_solver.allocation.sizing import GENERATED_TOKEN_COST, visit_sizes, worth
+from adaroll_solver.allocation.sizing import GENERATED_TOKEN_COST, visit_sizes
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -15,7 +15,7 @@ def test_sizes_give_the_most_worth_for_their_cost_as_brute_force_finds(seed):
 
     def ratio(sizes, which=slice(None)):
         cost = prompts + np.array(sizes) * GENERATED_TOKEN_COST * 10
-        return worth(spread, np.array(sizes), 0.25)[which].sum() / cost[which].sum()
+        return (1 - 0.25 / (0.25 + spread * sizes))[which].sum() / cost[which].sum()
 
     together = max(itertools.product(range(1, 8), repeat=4), key=ratio)
     alone = [max(range(1, 8), key=lambda n, q=q: ratio([n] * 4, q)) for q in range(4)]

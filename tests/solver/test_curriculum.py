@@ -175,14 +175,15 @@ def test_an_ungraded_rollout_has_no_advantage_and_teaches_nothing():
 @pytest.mark.parametrize(
     ("rewards", "cause"),
     [
-        ([1] * 9, r"each of the 10 questions .* shape \(9,\)"),
-        ([[1] * 10], r"shape \(1, 10\)"),
-        ([1] * 9 + [0.5], r"not 0.5 at \[9\]"),
-        ([-1] * 10, "not -1.0"),
+        ([1] * 9, r"roll_out's result must have shape \(10,\), not \(9,\)"),
+        ([[1] * 10], r"not \(1, 10\)"),
+        ([1, [0, 1]], "a regular array"),
+        ([1] * 9 + [0.5], r"whole numbers from 0 to 1, or NaN, not 0.5 at \[9\]"),
+        ([-1] * 10, "not -1 at"),
         ([np.inf] * 10, "not inf"),
         (["1"] * 10, "not .'1'"),
         ([1] * 9 + [None], "None"),
-        (None, "not None"),
+        (None, "not be None"),
     ],
 )
 def test_bad_rewards_are_named_and_change_nothing(rewards, cause):

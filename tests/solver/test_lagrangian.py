@@ -25,7 +25,7 @@ def test_index_is_the_highest_price_at_which_going_on_pays(utility, max_group, s
 
 
 @every_sum
-def test_plain_bound_is_the_least_priced_value_and_the_opening_tightens_it(utility):
+def test_plain_bound_is_the_least_priced_value_and_the_opening_tightens_it(utility, monkeypatch):
     prior = Beta(0.42, 0.6)
     problem = make_problem(6, 30, utility=utility, prior=prior, min_group=2, max_group=9)
 
@@ -35,8 +35,9 @@ def test_plain_bound_is_the_least_priced_value_and_the_opening_tightens_it(utili
 
     least = optimize.minimize_scalar(priced, bracket=(-1, 1), method="golden").fun
     indices = lagrangian.index(problem)
-    assert lagrangian.bound(problem, indices, opening=0) == pytest.approx(least, rel=1e-7)
     assert lagrangian.bound(problem, indices) < least
+    monkeypatch.setattr(lagrangian, "LARGEST_OPENED_BATCH", 0)
+    assert lagrangian.bound(problem, indices) == pytest.approx(least, rel=1e-7)
 
 
 @pytest.mark.parametrize("utility", ["mixed", "solved", "sum_variance", "sum_advantage"])

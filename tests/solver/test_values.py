@@ -106,7 +106,8 @@ def test_a_value_too_costly_to_compute_is_simulated_and_says_so(utility, monkeyp
 def test_a_tiny_chance_keeps_its_digits(budget):
     sizes = np.array([0, 0, 0.3, 0.1, 0, 0.2, 0.05, 0, 0.1])
     direct = functools.reduce(np.convolve, [sizes] * 150)[: budget + 1].sum()
-    assert expectation.chance_within(sizes, 150, budget) == pytest.approx(direct, rel=1e-9, abs=0)
+    found = expectation.chance_within(sizes[None], np.array([150]), budget)
+    assert found == pytest.approx(direct, rel=1e-9, abs=0)
 
 
 def test_all_solved_in_a_large_batch():

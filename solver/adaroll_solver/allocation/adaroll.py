@@ -1,6 +1,5 @@
 """The paper's allocator: a policy solved ahead of time names each rollout's question."""
 
-import functools
 import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -50,27 +49,31 @@ class AdaRoll(Uniform):
         # Solve exactly only on request: an exact table applies only while no rollout is in
         # flight, which is rare in training.
         method = "exact" if block_size else METHOD_AT_ANY_SIZE[find_utility(utility).combine]
-        self._solve_for = functools.partial(
-            solve_policy,
-            batch_size,
-            self.budget,
-            utility=utility,
-            min_group=min_group,
-            max_group=max_group,
-            block_size=block_size,
-            method=method,
-        )
+
+        def solve(prior: Prior) -> Policy:
+            policy = solve_policy(
+                batch_size,
+                self.budget,
+                utility=utility,
+                prior=prior,
+                min_group=min_group,
+                max_group=max_group,
+                block_size=block_size,
+                method=method,
+            )
+            if history_discount:
+                policy.solve_histories()
+            return policy
+
         self._history_discount = history_discount
-        self.policy = self._solve(prior)  # with refitting, later policies replace this one
+        self.policy = solve(prior)  # with refitting, later policies replace this one
         # Limit the rollouts in flight, so that later ones are chosen after outcomes are known.
         self.max_in_flight = math.ceil(self.budget / waves)
         self._following = None
         if refit_every:
             if len(as_rows(prior)) > MOST_COMPONENTS:
                 raise InputError(f"prior can mix at most {MOST_COMPONENTS} Betas if it is refitted")
-            self._following = FollowingPrior(
-                self.policy, self._solve, every=refit_every, window=refit_window
-            )
+            self._following = FollowingPrior(self.policy, solve, refit_every, refit_window)
 
     def init(self, questions: TrainingSet) -> State:
         state = self._following.init() if self._following else {}
@@ -95,18 +98,12 @@ class AdaRoll(Uniform):
         metrics = {"prior": state["prior"].tolist()} if self._following else {}
         return updated, Feedback(metrics=metrics)
 
-    def _solve(self, prior: Prior) -> Policy:
-        policy = self._solve_for(prior=prior)
-        if self._history_discount:
-            policy.solve_histories()
-        return policy
-
 
 class FollowingPrior:
     """Refits AdaRoll's prior to the last `window` groups every `every` steps, and solves again."""
 
     def __init__(
-        self, first: Policy, solve: Callable[[Prior], Policy], *, every: int, window: int
+        self, first: Policy, solve: Callable[[Prior], Policy], every: int, window: int
     ) -> None:
         self._first, self._solve, self._every, self._window = first, solve, every, window
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="adaroll-refit")

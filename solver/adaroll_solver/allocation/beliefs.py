@@ -6,7 +6,7 @@ the prior as the policy moves. m, k and the fade are fitted as the run goes, by 
 predict each new outcome: an extended Kalman filter over (logit m, log k, log fade).
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -127,10 +127,9 @@ class Beliefs:
             return self
         earlier, (new, own) = self._faded(questions, step), _new_counts(questions, outcomes)
         counts, visited = self.counts.copy(), self.visited.copy()
-        counts[:, questions] = np.array(earlier) * DISCOUNT**new.attempts + new
-        visited[questions[new.attempts > 0]] = step
-        unheard = questions[new.attempts == 0]
-        counts[:, unheard] = self.counts[:, unheard]
+        heard = new.attempts > 0
+        counts[:, questions[heard]] = (np.array(earlier) * DISCOUNT**new.attempts + new)[:, heard]
+        visited[questions[heard]] = step
 
         # Each outcome is predicted from those before it in its group, which makes the group's
         # likelihood exact. Predicted from all its siblings, it would say little about the prior.
@@ -144,16 +143,8 @@ class Beliefs:
             outcomes.success[graded],
         )
         won = outcomes.reward[outcomes.success == 1]
-        return replace(
-            self,
-            counts=counts,
-            visited=visited,
-            fit=fit,
-            covariance=covariance,
-            reward_gap=np.full_like(self.reward_gap, won.mean() - 1)
-            if len(won)
-            else self.reward_gap,
-        )
+        gap = np.array([won.mean() - 1], float) if len(won) else self.reward_gap
+        return type(self)(counts, visited, fit, covariance, self.slowest_fade, gap)
 
     def _faded(self, questions: np.ndarray, step: int) -> Counts:
         kept = np.exp(self.fade * (self.visited[questions] - step))

@@ -73,7 +73,6 @@ class Tally:
 
     Args:
         num_questions: the size of the training set.
-        step: the step's number, from 1.
 
     Attributes:
         step: the step's number, from 1.
@@ -188,6 +187,8 @@ class Allocator:
 
     The base class is plain GRPO. Subclass it and override what should differ. A run calls `init`
     once. Each step then calls `plan`, `choose` whenever slots are free, and finally `update`.
+    Those three are given the latest `state`, the training set as `questions`, and the step's
+    `tally`, which holds its groups and their outcomes so far.
 
     Keep everything that must outlast a step in the state, a dict of NumPy arrays whose shapes and
     types never change. Checkpoints hold it. Return a new state and never modify the old one.
@@ -234,38 +235,20 @@ class Allocator:
         return {}
 
     def plan(self, state: State, questions: TrainingSet, tally: Tally) -> State:
-        """Opens the step's first groups, each with its planned size, and returns the state.
-
-        Args:
-            state: the state after the previous step.
-            questions: the training set.
-            tally: the step's empty tally. Add groups to it with `tally.open`.
-        """
+        """Opens the step's first groups with `tally.open`, and returns the state."""
         tally.open(questions.shuffled(tally.step, self.batch_size), self.group_size)
         return state
 
     def choose(self, state: State, questions: TrainingSet, tally: Tally, count: int) -> np.ndarray:
-        """Returns the group of each rollout to start next. By default it fills the planned sizes.
+        """Returns the group of each rollout to start next, for at most `count` rollouts.
 
-        The step ends when this returns no group and no rollout is in flight.
-
-        Args:
-            state: the state that `plan` returned.
-            questions: the training set.
-            tally: the step's groups and their outcomes so far. More groups may be opened in it.
-            count: the most rollouts that can start now. Returning fewer is allowed.
+        By default it fills the planned sizes. It may also open more groups. The step ends when it
+        returns no group and no rollout is in flight.
         """
         return tally.fill(tally.planned, count)
 
     def update(
         self, state: State, questions: TrainingSet, tally: Tally, outcomes: Outcomes
     ) -> tuple[State, Feedback]:
-        """Returns the state for the next step, and this step's baselines, weights and metrics.
-
-        Args:
-            state: the state that `plan` returned.
-            questions: the training set.
-            tally: the step's groups and their final counts.
-            outcomes: the result of each of the step's rollouts.
-        """
+        """Returns the state for the next step, and this step's baselines, weights and metrics."""
         return state, Feedback()

@@ -15,17 +15,12 @@ LARGEST_VISIT = 32
 MOST_SWEEPS = 16
 
 
-def worth(spread: np.ndarray, sizes: np.ndarray, noise_ratio: float) -> np.ndarray:
-    """u(n), from `spread` = E[p(1 − p)]."""
-    return sizes * spread / (noise_ratio + sizes * spread)
-
-
 def visit_sizes(
     spread: np.ndarray,
     prompt_tokens: np.ndarray,
     rollout_tokens: float,
     noise_ratio: float,
-    largest: int = LARGEST_VISIT,
+    largest: int,
 ) -> np.ndarray:
     """The sizes, from 1 to `largest`, that give these questions the most worth for their cost.
 
@@ -37,7 +32,8 @@ def visit_sizes(
     ask it again in a later step, and how often to do that is for the choice of questions to say.
     """
     options = np.arange(1, largest + 1)
-    value = worth(spread[:, None], options, noise_ratio)  # [questions, options]
+    signal = options * spread[:, None]  # [questions, options], where `spread` is E[p(1 − p)]
+    value = signal / (noise_ratio + signal)
     cost = options * GENERATED_TOKEN_COST * rollout_tokens
     best = np.zeros(len(spread), np.int64)
     for _ in range(MOST_SWEEPS):

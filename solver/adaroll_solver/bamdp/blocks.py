@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adaroll_solver.bamdp.joint_states import JointStates
+from adaroll_solver.bamdp.joint_states import JointStates, check_size
 from adaroll_solver.bamdp.priorities import NEVER, Priorities, triangle
 from adaroll_solver.bamdp.problem import Problem
 from adaroll_solver.errors import InputError
@@ -28,7 +28,10 @@ class AlikeBlocks(NamedTuple):
 
 
 def cut(problem: Problem, block_size: int) -> list[AlikeBlocks]:
-    """A block's budget is what plain GRPO gives its questions. The last block may be smaller."""
+    """A block's budget is what plain GRPO gives its questions. The last block may be smaller.
+
+    Blocks that are too large to solve exactly are refused.
+    """
     starts = np.arange(0, problem.batch_size, block_size)
     ends = np.minimum(starts + block_size, problem.batch_size)
     shapes = np.column_stack([ends - starts, np.add.reduceat(problem.even_sizes(), starts)])
@@ -42,6 +45,7 @@ def cut(problem: Problem, block_size: int) -> list[AlikeBlocks]:
         block = dataclasses.replace(
             problem, batch_size=size, budget=budget, max_group=most, score=score
         )
+        check_size(block)
         runs.append(AlikeBlocks(block, slice(int(starts[first]), int(ends[first + repeats - 1]))))
     return runs
 

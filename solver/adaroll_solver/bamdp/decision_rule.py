@@ -3,16 +3,23 @@
 import numpy as np
 
 from adaroll_solver.bamdp.blocks import Blocks
-from adaroll_solver.bamdp.priorities import Priorities, PrioritiesByKind, as_queue, served
+from adaroll_solver.bamdp.priorities import Priorities, PrioritiesByQuestion, as_queue, served
 from adaroll_solver.bamdp.problem import Problem
 
 
 class DecisionRule:
     """Turns a policy's solved tables into choices of rollouts, for many batches at once."""
 
-    def __init__(self, problem: Problem, index: np.ndarray, blocks: Blocks | None) -> None:
+    def __init__(self, problem: Problem, index: np.ndarray, blocks: Blocks | None = None) -> None:
         self.problem, self.index, self.blocks = problem, index, blocks
-        self.priorities = (Priorities if problem.shares_prior else PrioritiesByKind)(problem, index)
+        self.priorities = (
+            Priorities(problem, index)
+            if problem.shares_prior
+            else PrioritiesByQuestion(
+                (Priorities(kind.problem, table), kind.questions)
+                for kind, table in zip(problem.kinds, index, strict=True)
+            )
+        )
 
     def queue(
         self, successes: np.ndarray, failures: np.ndarray, pending: np.ndarray, depth: int

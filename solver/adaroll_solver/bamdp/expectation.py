@@ -146,7 +146,7 @@ def likely_totals(sizes: np.ndarray, groups: int | np.ndarray) -> tuple[int, int
     return max(low, 0), min(high, int(np.sum(groups) * n[-1]))
 
 
-def chance_within(sizes: np.ndarray, groups: int | np.ndarray, budget: int) -> float:
+def chance_within(sizes: np.ndarray, groups: np.ndarray, budget: int) -> float:
     """P(all the draws exist and total at most `budget`).
 
     There are `groups` [kinds] draws from each of `sizes` [kinds, M + 1], which may sum to under 1.
@@ -154,7 +154,6 @@ def chance_within(sizes: np.ndarray, groups: int | np.ndarray, budget: int) -> f
     An FFT's error is absolute, and this chance can be 1e-100. So the distribution is first tilted
     by exp(θ·size) until its mean total is the budget, and the tilt is taken out afterwards.
     """
-    sizes, groups = np.atleast_2d(sizes), np.atleast_1d(groups)
     possible = sizes != 0
     if not possible.any(axis=1).all() or groups @ possible.argmax(axis=1) > budget:
         return 0.0

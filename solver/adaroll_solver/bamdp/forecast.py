@@ -1,7 +1,7 @@
 """What each utility would gain over plain GRPO, on a model's logged outcomes."""
 
 import bisect
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,21 +12,6 @@ from adaroll_solver.priors import Prior
 TRUSTED_ATTEMPTS = 32
 POSTERIOR_DRAWS = 200_000
 LARGEST_MATCH = 2**12  # rollouts a question
-
-
-@dataclass(frozen=True)
-class Forecast:
-    """A policy's simulated results. All but `mixed_in_waves` decide one rollout at a time."""
-
-    method: str
-    mixed: float  # the share of groups with a gradient
-    mixed_error: float
-    mixed_in_waves: float
-    solved: float  # the share of groups with a success
-    matching_budget: int | None  # for uniform to reach `mixed`; None if no budget is enough
-    value: float  # the utility's own
-    value_error: float
-    uniform_value: float
 
 
 def posterior_rates(
@@ -50,22 +35,25 @@ def uniform_shares(rates: np.ndarray, batch_size: int, budget: int) -> tuple[flo
 
 
 def matching_budget(rates: np.ndarray, batch_size: int, mixed: float) -> int | None:
-    """The least budget at which plain GRPO gives this share of groups a gradient."""
+    """The least budget at which plain GRPO gives this share of groups a gradient, if any does."""
     budgets = range(batch_size, batch_size * LARGEST_MATCH + 1)
     at = bisect.bisect_left(budgets, mixed, key=lambda n: uniform_shares(rates, batch_size, n)[0])
     return budgets[at] if at < len(budgets) else None
 
 
-def forecast(policy: Policy, rates: np.ndarray, *, waves: int, batches: int, seed: int) -> Forecast:
+def forecast(
+    policy: Policy, rates: np.ndarray, *, waves: int, batches: int, seed: int
+) -> dict[str, Any]:
+    """The figures of a `Simulation`. All but `mixed_in_waves` decide one rollout at a time."""
     result = policy.simulate(rates, batches, seed=seed)
-    return Forecast(
-        method=policy.method,
-        mixed=result.mixed,
-        mixed_error=result.mixed_error,
-        mixed_in_waves=policy.simulate(rates, batches, waves, seed).mixed,
-        solved=result.solved,
-        matching_budget=matching_budget(rates, policy.batch_size, result.mixed),
-        value=result.value,
-        value_error=result.value_error,
-        uniform_value=result.uniform.value,
-    )
+    return {
+        "method": policy.method,
+        "mixed": result.mixed,
+        "mixed_error": result.mixed_error,
+        "mixed_in_waves": policy.simulate(rates, batches, waves, seed).mixed,
+        "solved": result.solved,
+        "matching_budget": matching_budget(rates, policy.batch_size, result.mixed),
+        "value": result.value,
+        "value_error": result.value_error,
+        "uniform_value": result.uniform.value,
+    }

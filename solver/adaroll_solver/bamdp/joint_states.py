@@ -17,7 +17,6 @@ from adaroll_solver.errors import InputError
 # Work is states × B²: a state has 2·B successors, and numbering each takes B look-ups.
 MOST_WORK = 10**9
 LARGEST_BLOCK = 64
-QUICK_TO_COUNT = 10**8
 
 
 class JointStates(NamedTuple):
@@ -74,13 +73,10 @@ def work(problem: Problem) -> float:
 
 
 def check_size(problem: Problem) -> None:
-    if problem.leaves_no_choice or work(problem) <= MOST_WORK:
+    if problem.leaves_no_choice or (cost := work(problem)) <= MOST_WORK:
         return
-    size, fewest = problem.batch_size, _log10_fewest_states(problem)
-    countable = (
-        size <= LARGEST_BLOCK and size**2 * problem.spare * problem.max_group <= QUICK_TO_COUNT
-    )
-    states = f"{count_states(problem):.3g}" if countable else f"at least 1e{math.floor(fewest)}"
+    size, fewest = problem.batch_size, math.floor(_log10_fewest_states(problem))
+    states = f"{cost / size**2:.3g}" if math.isfinite(cost) else f"at least 1e{fewest}"
     raise InputError(
         f"an exact solution for {size} questions and {problem.budget} rollouts has {states} "
         f"states. The limit is {LARGEST_BLOCK} questions, and {MOST_WORK:.0e} / questions² = "

@@ -101,8 +101,8 @@ def index(problem: Problem) -> np.ndarray:
     return indices
 
 
-def bound(problem: Problem, indices: np.ndarray, opening: int = OPENING) -> float:
-    """E[min over λ of λ·(N − k·B) + Σ V], given each question's first k ≤ `opening` outcomes.
+def bound(problem: Problem, indices: np.ndarray) -> float:
+    """E[min over λ of λ·(N − k·B) + Σ V], given each question's first k ≤ `OPENING` outcomes.
 
     With k = 0 this is the plain λ·N + B·V(0, 0, M). But every policy draws the first min_group
     rollouts of every question, and loses nothing by drawing them first. So the price may be chosen
@@ -110,7 +110,7 @@ def bound(problem: Problem, indices: np.ndarray, opening: int = OPENING) -> floa
     """
     batch_size, kinds = problem.batch_size, problem.kinds
     opens = problem.shares_prior and batch_size <= LARGEST_OPENED_BATCH
-    k = min(opening, problem.min_group) if opens else 0
+    k = min(OPENING, problem.min_group) if opens else 0
     scores, chances = expectation.group_outcomes(kinds[0].problem, k)
     counts, weights = _tallies(batch_size, chances)
 

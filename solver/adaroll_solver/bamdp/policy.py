@@ -11,10 +11,8 @@ from numpy.typing import ArrayLike
 
 from adaroll_solver.arguments import numbers, whole_number
 from adaroll_solver.bamdp import expectation, lagrangian, lowest_first, simulation, storage
-from adaroll_solver.bamdp.blocks import Blocks
 from adaroll_solver.bamdp.decision_rule import DecisionRule, running_successes
-from adaroll_solver.bamdp.priorities import PrioritiesByHistory, in_order
-from adaroll_solver.bamdp.problem import Problem
+from adaroll_solver.bamdp.priorities import Priorities, PrioritiesByHistory, in_order
 from adaroll_solver.errors import InputError
 
 if TYPE_CHECKING:
@@ -50,21 +48,20 @@ class Policy:
 
     def __init__(
         self,
-        problem: Problem,
-        index: np.ndarray,
+        rule: DecisionRule,
         upper_bound: float,
         *,
-        method: str = "index",
+        method: str,
         exact: bool = False,
         value: float | None = None,
         value_error: float = 0.0,
-        blocks: Blocks | None = None,
     ) -> None:
         """Wraps a solver's tables. If `value` is not given, it is computed or simulated."""
-        self._problem, self._rule = problem, DecisionRule(problem, index, blocks)
+        self._rule = rule
+        self._problem = problem = rule.problem
         self.batch_size, self.budget = problem.batch_size, problem.budget
         self.min_group, self.max_group = problem.min_group, problem.max_group
-        self.block_size = blocks.block_size if blocks else None
+        self.block_size = rule.blocks.block_size if rule.blocks else None
         self.utility, self.prior = problem.utility, problem.prior
         self.method, self.exact, self.upper_bound = method, exact, upper_bound
         self.uniform_value = expectation.uniform_value(problem)
@@ -145,11 +142,10 @@ class Policy:
         count = min(count, budget - int(sizes.sum()))
         if not count:
             return np.zeros(0, np.int64)
-        depth = min(count, self.max_group)
-        if history is None:
-            return in_order(self._rule.queue(s, f, k, depth), count)
-        earlier = numbers("history", history, shape=(2, size))
-        return in_order(self._histories.queue(earlier, s, f, k, depth), count)
+        rule: DecisionRule | Priorities = self._rule
+        if history is not None:
+            rule = self._histories.after(numbers("history", history, shape=(2, size)))
+        return in_order(rule.queue(s, f, k, depth=min(count, self.max_group)), count)
 
     def solve_histories(self) -> None:
         """Solves the table for every possible `history` now, so that `choose` never has to."""
@@ -263,4 +259,5 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
     Raises:
         ValueError: if the file is damaged, is not a policy, or is from a newer release.
     """
-    return Policy(**storage.FORMAT.read(path, storage.unpack))
+    rule, figures = storage.read(path)
+    return Policy(rule, **figures)

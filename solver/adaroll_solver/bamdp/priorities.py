@@ -8,7 +8,7 @@ choices is one sort.
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -65,14 +65,11 @@ class Priorities:
         return as_queue(self.wait(successes[..., None], failures[..., None], ahead))
 
 
-class PrioritiesByKind(Priorities):
-    """As `Priorities`, with a table for each distinct prior. The tables' waits are comparable."""
+class PrioritiesByQuestion(Priorities):
+    """Several tables, each with the questions that it ranks. The tables' waits are comparable."""
 
-    def __init__(self, problem: Problem, indices: np.ndarray) -> None:
-        self._tables = [
-            (Priorities(kind.problem, index), kind.questions)
-            for kind, index in zip(problem.kinds, indices, strict=True)
-        ]
+    def __init__(self, tables: Iterable[tuple[Priorities, np.ndarray]]) -> None:
+        self._tables = list(tables)
 
     def wait(
         self, successes: np.ndarray, failures: np.ndarray, pending: np.ndarray | int = 0
@@ -137,22 +134,14 @@ class PrioritiesByHistory:
             if least[wins] + least[losses] <= GRID[-1]:
                 self._table(wins, losses)
 
-    def queue(
-        self,
-        history: np.ndarray,
-        successes: np.ndarray,
-        failures: np.ndarray,
-        pending: np.ndarray,
-        depth: int,
-    ) -> np.ndarray:
-        """As `Priorities.queue`, for one batch with earlier (successes, failures) [2, B]."""
+    def after(self, history: np.ndarray) -> Priorities:
+        """For one batch, whose questions have the earlier (successes, failures) [2, B]."""
         scaled = history * GRID[-1] / np.maximum(history.sum(axis=0), GRID[-1])
         points, which = np.unique(np.digitize(scaled, _EDGES).T, axis=0, return_inverse=True)
-        queue = np.empty((len(successes), depth), np.int64)
-        for number, point in enumerate(points.tolist()):
-            at = which.ravel() == number
-            queue[at] = self._table(*point).queue(successes[at], failures[at], pending[at], depth)
-        return queue
+        return PrioritiesByQuestion(
+            (self._table(*point), which.ravel() == number)
+            for number, point in enumerate(points.tolist())
+        )
 
     def _table(self, wins: int, losses: int) -> Priorities:
         if (wins, losses) not in self._tables:

@@ -96,7 +96,7 @@ def make_problem(
     budget: int,
     *,
     utility: str | Utility,
-    prior: AnyPrior | QuestionPriors,
+    prior: AnyPrior,
     min_group: int,
     max_group: int | None,
 ) -> Problem:

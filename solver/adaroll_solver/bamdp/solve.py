@@ -5,11 +5,12 @@ import numpy as np
 from adaroll_solver.arguments import whole_number
 from adaroll_solver.bamdp import bellman, expectation, joint_states, lagrangian, lowest_first
 from adaroll_solver.bamdp.blocks import Blocks, cut
+from adaroll_solver.bamdp.decision_rule import DecisionRule
 from adaroll_solver.bamdp.policy import INDEX_OF, Policy
 from adaroll_solver.bamdp.problem import Problem, make_problem
 from adaroll_solver.bamdp.utilities import Utility
 from adaroll_solver.errors import InputError, check_name
-from adaroll_solver.priors import AnyPrior, Beta, QuestionPriors
+from adaroll_solver.priors import AnyPrior, Beta
 
 DEFAULT_PRIOR = Beta(0.5, 0.5)
 QUICK_WORK = joint_states.MOST_WORK // 10  # "auto" solves exactly up to this: a few seconds
@@ -21,7 +22,7 @@ def solve_policy(
     budget: int,
     *,
     utility: str | Utility = "mixed",
-    prior: AnyPrior | QuestionPriors = DEFAULT_PRIOR,
+    prior: AnyPrior = DEFAULT_PRIOR,
     min_group: int = 2,
     max_group: int | None = None,
     block_size: int | None = None,
@@ -91,39 +92,36 @@ def _uniform(problem: Problem, upper_bound: float | None) -> Policy:
 
     `upper_bound` is None when the limits allow no other policy, which makes this one optimal.
     """
-    value, index = expectation.uniform_value(problem), np.zeros(problem.index_shape)
+    value = expectation.uniform_value(problem)
+    rule = DecisionRule(problem, np.zeros(problem.index_shape))
     bound = value if upper_bound is None else max(upper_bound, value)
-    return Policy(problem, index, bound, method="uniform", exact=upper_bound is None, value=value)
+    return Policy(rule, bound, method="uniform", exact=upper_bound is None, value=value)
 
 
 def _by_priority(problem: Problem) -> Policy:
     tables = [INDEX_OF[problem.combine](kind.problem) for kind in problem.kinds]
-    index = np.reshape(tables, problem.index_shape)
+    rule = DecisionRule(problem, np.reshape(tables, problem.index_shape))
     if problem.combine == "sum":
-        return Policy(problem, index, lagrangian.bound(problem, index), method="index")
+        return Policy(rule, lagrangian.bound(problem, rule.index), method="index")
     bound, optimal = lowest_first.bound(problem), lowest_first.never_falls(problem)
     value = bound.value if bound.reached else None
-    return Policy(problem, index, bound.value, method="lowest_first", exact=optimal, value=value)
+    return Policy(rule, bound.value, method="lowest_first", exact=optimal, value=value)
 
 
 def _in_blocks(problem: Problem, block_size: int) -> Policy:
     runs = cut(problem, block_size)
-    for run in runs:
-        joint_states.check_size(run.block)
     index = INDEX_OF[problem.combine](problem)
     if all(run.block.leaves_no_choice for run in runs):
         return _uniform(problem, _bound(problem, index))
     solutions = [bellman.solve(run.block) for run in runs]
-    blocks = Blocks(problem, block_size, [solution.best for solution in solutions])
+    rule = DecisionRule(problem, index, Blocks(problem, block_size, [x.best for x in solutions]))
     if block_size == problem.batch_size:
         best = solutions[0].value
-        return Policy(problem, index, best, method="exact", exact=True, value=best, blocks=blocks)
+        return Policy(rule, best, method="exact", exact=True, value=best)
     value = None  # the least of the blocks' minima has to be simulated
     if problem.combine == "sum":
         value = sum(run.repeats * x.value for run, x in zip(runs, solutions, strict=True))
-    return Policy(
-        problem, index, _bound(problem, index), method="blocks", value=value, blocks=blocks
-    )
+    return Policy(rule, _bound(problem, index), method="blocks", value=value)
 
 
 def _bound(problem: Problem, index: np.ndarray) -> float:

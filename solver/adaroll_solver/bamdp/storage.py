@@ -6,15 +6,13 @@ It holds the solved tables and not only the problem, so a later release takes th
 import dataclasses
 import math
 import os
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from adaroll_solver.archive import Format
+from adaroll_solver.archive import Format, Header
 from adaroll_solver.arguments import whole_number
-from adaroll_solver.bamdp import joint_states
-from adaroll_solver.bamdp.blocks import Blocks, cut
+from adaroll_solver.bamdp.blocks import Blocks
 from adaroll_solver.bamdp.decision_rule import DecisionRule
 from adaroll_solver.bamdp.problem import Problem, make_problem
 from adaroll_solver.bamdp.utilities import Utility
@@ -31,7 +29,7 @@ def write(path: str | os.PathLike[str], rule: DecisionRule, figures: dict[str, A
     if isinstance(prior, Prior):
         priors = {"prior": as_rows(prior).tolist()}
     else:  # under another name, so that a release which lacks them refuses the file
-        priors = {"question_priors": [as_rows(x).tolist() for x in prior.priors]}
+        priors = {"question_priors": [as_rows(x).tolist() for x in prior]}
     header = {
         **{name: getattr(problem, name) for name in (*_LIMITS, "utility", "combine")},
         **priors,
@@ -43,27 +41,23 @@ def write(path: str | os.PathLike[str], rule: DecisionRule, figures: dict[str, A
     FORMAT.write(path, header, arrays)
 
 
-def unpack(header: dict[str, Any], array: Callable[[str], np.ndarray]) -> dict[str, Any]:
-    """The arguments of the stored `Policy`."""
-    problem, indices = _problem(header, array("score")), array("index")
-    if indices.shape != problem.index_shape or not np.isfinite(indices).all():
-        raise InputError("its index does not fit its limits")
-    blocks = None
-    if header["block_size"] is not None:
-        block_size = whole_number("block_size", header["block_size"], 1)
-        runs = cut(problem, block_size)
-        for run in runs:
-            joint_states.check_size(run.block)
-        blocks = Blocks(problem, block_size, [array(f"best_{i}") for i in range(len(runs))])
-
-    for name, kind in FIGURES.items():
-        if type(header[name]) is not kind or (kind is float and not math.isfinite(header[name])):
-            raise InputError(f"its {name} is {header[name]!r}")
-    figures = {name: header[name] for name in FIGURES}
-    return {"problem": problem, "index": indices, "blocks": blocks, **figures}
+def read(path: str | os.PathLike[str]) -> tuple[DecisionRule, dict[str, Any]]:
+    """The rule and the figures that `write` was given."""
+    with FORMAT.reading(path) as (header, arrays):
+        problem, index, blocks = _problem(header, arrays["score"]), arrays["index"], None
+        if index.shape != problem.index_shape:
+            raise InputError("its index does not fit its limits")
+        if header["block_size"] is not None:
+            best = [table for name, table in arrays.items() if name.startswith("best_")]
+            blocks = Blocks(problem, whole_number("block_size", header["block_size"], 1), best)
+        figures = {name: header[name] for name in FIGURES}
+        for name, x in figures.items():
+            if type(x) is not FIGURES[name] or (isinstance(x, float) and not math.isfinite(x)):
+                raise InputError(f"its {name} is {x!r}")
+        return DecisionRule(problem, index, blocks), figures
 
 
-def _problem(header: dict[str, Any], score: np.ndarray) -> Problem:
+def _problem(header: Header, score: np.ndarray) -> Problem:
     """Rebuilds the stored problem, with the same checks as a caller's arguments get."""
     each = [from_rows(np.array(rows)) for rows in header.get("question_priors", [])]
     problem = make_problem(
