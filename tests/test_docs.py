@@ -60,11 +60,14 @@ def test_every_setting_that_a_page_names_exists():
 @pytest.mark.slow
 def test_a_short_tutorial_runs_in_a_notebook_and_its_run_opens_elsewhere(tmp_path, monkeypatch):
     task, training, looking = blocks(TUTORIAL, "python")
-    short = training.replace('"Run.steps = 150"', '"WarmStart.steps = 20", "Run.steps = 2"')
-    cells = [task, short, short.replace("Run.steps = 2", "Run.steps = 3"), looking]
+    sizes = '"WarmStart.steps = 10", "Data.eval_size = 16", "Run.steps = 2"'
+    short = training.replace('"Run.steps = 150"', sizes)
+    short = short.replace("**task", "**task, reuse=reuse")  # so the resume traces nothing again
+    longer = short.replace("Run.steps = 2", "Run.steps = 3")
+    cells = ["import adaroll_jax; reuse = adaroll_jax.Reuse()", task, short, longer, looking]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    _, trained, resumed, _ = (
+    *_, trained, resumed, _ = (
         json.dumps(x.outputs) for x in nbclient.execute(notebook, tmp_path).cells
     )
     assert "image/png" in trained

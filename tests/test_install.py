@@ -1,11 +1,11 @@
 """The package as users get it, run away from the checkout. Dependencies come from this one's."""
 
+import json
 import os
 import shutil
 import site
 import subprocess
 import sys
-import zipfile
 from importlib import metadata
 from pathlib import Path
 
@@ -15,8 +15,17 @@ from packaging.requirements import Requirement
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
-OFFLINE = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
-SOLVER_PACKAGES = {"adaroll_solver", "adaroll_trl"}
+# pip builds a wheel from a git URL, so that one install checks both.
+INSTALL = [
+    "-m",
+    "pip",
+    "install",
+    "--no-index",
+    "--no-deps",
+    "--no-build-isolation",
+    "--no-compile",
+]
+SOLVER_PACKAGES = ("solver/adaroll_solver", "solver/adaroll_trl")
 SOLVER_PROGRAM = """
 import importlib.util
 import adaroll_solver as solver
@@ -41,32 +50,19 @@ def run(*command, cwd):
     return done.stdout
 
 
-def wheel(project, subdirectory=""):
-    source = project / subdirectory
-    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "-w", "dist", source, cwd=project)
-    (built,) = (project / "dist").iterdir()
-    packages = {name.partition("/")[0] for name in zipfile.ZipFile(built).namelist()}
-    expected = SOLVER_PACKAGES if subdirectory else {"adaroll_jax", *SOLVER_PACKAGES}
-    assert {name for name in packages if "-" not in name} == expected
-    return built
-
-
-def git_url(project, subdirectory=""):
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """A repository that holds only what an install needs."""
     if not shutil.which("git"):
         pytest.skip("git is not installed")
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    for command in (["init"], ["add", "."], [*identity, "commit", "--no-gpg-sign", "-m", "Test"]):
-        run("git", *command, cwd=project)
-    return f"git+{project.as_uri()}" + (subdirectory and f"#subdirectory={subdirectory}")
-
-
-@pytest.fixture
-def project(tmp_path):
-    project = tmp_path / "project"
+    project = tmp_path_factory.mktemp("project")
     for name in ("adaroll_jax", "solver"):
         shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, project)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "--no-gpg-sign", "-m", "Test"]):
+        run("git", *command, cwd=project)
     return project
 
 
@@ -92,27 +88,21 @@ def link_requirements(distribution, packages):
         link_requirements(needed, packages)
 
 
-def install(source, target):
-    options = [*OFFLINE, "--no-compile", "--target", target]
-    run(sys.executable, "-m", "pip", "install", *options, source, cwd=target.parent)
+def assert_installed(packages, sources):
+    """The folder holds every file of these packages, and no other package."""
 
-
-@pytest.mark.parametrize("subdirectory", ["", "solver"])
-def test_a_git_url_installs_every_file_of_the_packages(tmp_path, project, subdirectory):
     def files(folder):
         return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
 
-    install(git_url(project, subdirectory), target := tmp_path / "installed")
-    expected = [project / "solver" / name for name in SOLVER_PACKAGES]
-    for package in expected + [project / "adaroll_jax"] * (not subdirectory):
-        assert files(target / package.name) == files(package)
-    assert (target / "bin/adaroll").exists() == (not subdirectory)
+    installed = {x.name: files(x) for x in packages.iterdir() if not x.suffix}
+    assert installed == {source.name: files(source) for source in sources}
 
 
 def test_the_solver_runs_with_its_own_requirements_alone(tmp_path, project, venv):
     venv, packages = venv
-    install(wheel(project, "solver"), packages)
-    shutil.rmtree(project)
+    url = f"git+{project.as_uri()}#subdirectory=solver"
+    run(sys.executable, *INSTALL, "--target", packages, url, cwd=tmp_path)
+    assert_installed(packages, [project / name for name in SOLVER_PACKAGES])
     link_requirements(*metadata.distributions(path=[str(packages)]), packages)
 
     plotting, training = run(venv / "bin/python", "-c", SOLVER_PROGRAM, cwd=tmp_path).splitlines()
@@ -123,14 +113,12 @@ def test_the_solver_runs_with_its_own_requirements_alone(tmp_path, project, venv
 def test_the_installed_command_trains_tiny(tmp_path, project, venv):
     venv, packages = venv
     (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
-
     python = venv / "bin" / "python"
-    options = [*OFFLINE, "--no-compile", "--ignore-installed"]
-    run(python, "-m", "pip", "install", *options, wheel(project), cwd=tmp_path)
-    shutil.rmtree(project)
+    run(python, *INSTALL, "--ignore-installed", f"git+{project.as_uri()}", cwd=tmp_path)
+    assert_installed(packages, [project / name for name in ("adaroll_jax", *SOLVER_PACKAGES)])
 
     where = run(python, "-c", "import adaroll_jax; print(adaroll_jax.__file__)", cwd=tmp_path)
     assert Path(where.strip()).is_relative_to(packages)
-    short = [f"--gin_param={x}" for x in ("WarmStart.steps=0", "Run.steps=1", "Data.eval_size=8")]
-    command = [venv / "bin" / "adaroll", "train", "tiny", "--workdir", "run", *short]
-    assert "after   pass@1" in run(*command, cwd=tmp_path)
+    short = [f"--gin_param={x}" for x in ("WarmStart.steps=0", "Run.steps=1", "Run.eval_every=0")]
+    run(venv / "bin" / "adaroll", "train", "tiny", "--workdir", "run", *short, cwd=tmp_path)
+    assert json.loads((tmp_path / "run/metrics.jsonl").read_text())["tokens"] > 0

@@ -60,7 +60,7 @@ def test_ungraded_rollouts_spend_the_budget_and_say_nothing():
         ({"block_size": 8}, "states. The limit is"),
         ({"block_size": 2, "history_discount": 0.5}, "cannot both be set"),
         ({"history_discount": 1.5}, "less than or equal to 1"),
-        ({"history_discount": 0.5, "group_size": 64}, "max_group of at most 128"),
+        ({"history_discount": 0.5, "group_size": 33}, "max_group of at most 128"),
         ({"strategy": "unifrom"}, "Did you mean 'uniform'"),
         ({"strategy": "math:pi"}, "must be a subclass of adaroll_solver.Allocator"),
         ({"strategy": "curriculum", "focus": -1}, "focus = -1: .* greater than or equal to 0"),

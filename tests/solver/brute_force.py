@@ -42,12 +42,18 @@ def likelihood(prior, s, f):
     return rising(prior.alpha, s) * rising(prior.beta, f) / rising(prior.alpha + prior.beta, s + f)
 
 
+@cache
 def chance(prior, s, f):
     return likelihood(prior, s + 1, f) / likelihood(prior, s, f)
 
 
 def expected_utility(batch_size, budget, utility, prior, allowed):
-    """Over every outcome, always taking the best of the questions `allowed(state)`."""
+    """Over every outcome, always taking the best of the questions `allowed(state)`.
+
+    `prior` may be a list, with one for each question.
+    """
+    priors = prior if isinstance(prior, list) else [prior] * batch_size
+    chance_at = cache(lambda j, s, f: chance(priors[j], s, f))
 
     @cache
     def value(state):
@@ -56,8 +62,8 @@ def expected_utility(batch_size, budget, utility, prior, allowed):
 
         def after(j):
             (s, f), before, rest = state[j], state[:j], state[j + 1 :]
-            p = chance(prior, s, f)
-            win, lose = ((*before, new, *rest) for new in ((s + 1, f), (s, f + 1)))
+            p = chance_at(j, s, f)
+            win, lose = (*before, (s + 1, f), *rest), (*before, (s, f + 1), *rest)
             return p * value(win) + (1 - p) * value(lose)
 
         return max(map(after, allowed(state)))

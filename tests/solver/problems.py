@@ -1,9 +1,14 @@
 """Small random problems, as keyword arguments of `solve_policy`."""
 
+from functools import cache
+
 import numpy as np
 
-from adaroll_jax import Beta, Mixture, Utility
+from adaroll_jax import Beta, Mixture, Utility, solve_policy
+from tests.solver import brute_force
 from tests.solver.brute_force import UTILITIES
+
+solved = cache(solve_policy)  # for the policies that several tests only read
 
 CASES = range(len(UTILITIES) + 2)
 
@@ -25,6 +30,11 @@ def random_problem(case):
         "min_group": min_group,
         "max_group": budget // batch_size + int(rng.integers(1, 5)),
     }
+
+
+@cache
+def optimum(case):
+    return brute_force.optimum(**random_problem(case))
 
 
 def priority_method(problem):

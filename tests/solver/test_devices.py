@@ -1,4 +1,4 @@
-"""The solver leaves the accelerator to the caller. A second CPU device stands in for one."""
+"""The solver leaves the process to the caller. A second CPU device stands in for an accelerator."""
 
 import subprocess
 import sys
@@ -10,7 +10,9 @@ import sys
 import jax
 import numpy as np
 from jax._src import xla_bridge
-from adaroll_solver import Curriculum, advantages, solve_policy
+settings = dict(jax.config.values)
+from adaroll_jax import Curriculum, solve_policy
+from adaroll_solver import advantages
 
 Curriculum(100, 32).step(lambda questions: questions % 2)
 assert not xla_bridge.backends_are_initialized()
@@ -28,17 +30,21 @@ def note_devices(frame, event, _):
 
 sys.setprofile(note_devices)
 for work in (
-    lambda: solve_policy(2, 8, method="index"),
+    lambda: solve_policy(2, 8, method="index").choose([0, 0], [0, 0]),
     lambda: solve_policy(2, 8),
     lambda: advantages(np.arange(4), ["a", "b", "a", "b"]),
 ):
     used.clear()
     work()
     assert used == {cpu}, used
+
+assert not {"flax", "datasets", "gin", "matplotlib"} & set(sys.modules)
+changed = {name for name in settings if jax.config.values[name] != settings[name]}
+assert changed == {"jax_num_cpu_devices", "jax_default_device"}, changed
 """
 
 
 @pytest.mark.slow
-def test_no_array_goes_to_the_default_device_and_the_curriculum_starts_none():
+def test_solving_keeps_off_the_default_device_imports_little_and_changes_no_setting():
     done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

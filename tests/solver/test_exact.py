@@ -9,7 +9,7 @@ from adaroll_jax import Beta, Utility, solve_policy
 from adaroll_solver.bamdp.joint_states import JointStates, count_states
 from adaroll_solver.bamdp.problem import make_problem
 from tests.solver import brute_force
-from tests.solver.problems import CASES, random_problem
+from tests.solver.problems import CASES, optimum, random_problem
 
 REFERENCE = list(
     csv.DictReader((Path(__file__).parent / "exact_values.csv").read_text().splitlines())
@@ -35,14 +35,14 @@ def test_reference_values(method):
         assert policy.value == policy.upper_bound == pytest.approx(float(row["value"]), rel=1e-7)
 
 
-@pytest.mark.parametrize(("budget", "optimum"), [(10, 6.021786), (30, 18.919868), (60, 38.562343)])
-def test_two_armed_bandit(budget, optimum):
+@pytest.mark.parametrize(("budget", "best"), [(10, 6.021786), (30, 18.919868), (60, 38.562343)])
+def test_two_armed_bandit(budget, best):
     bandit = {"utility": Utility(lambda s, f: s), "prior": Beta(1, 1), "min_group": 0}
     policy = solve_policy(2, budget, **bandit, max_group=budget)
     assert policy.method == "exact"
-    assert policy.value == pytest.approx(optimum, rel=1e-7)
+    assert policy.value == pytest.approx(best, rel=1e-7)
     by_index = solve_policy(2, budget, **bandit, max_group=budget, method="index")
-    assert 0.97 * optimum < by_index.value < optimum < by_index.upper_bound
+    assert 0.97 * best < by_index.value < best < by_index.upper_bound
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -51,7 +51,7 @@ def test_value_is_the_optimum_and_choose_earns_it(case):
     policy = solve_policy(**arguments, block_size=arguments["batch_size"])
     followed = brute_force.value_of_following(policy, arguments["utility"], arguments["prior"])
     assert (policy.method, policy.exact) == ("exact", True)
-    assert policy.value == pytest.approx(brute_force.optimum(**arguments), rel=1e-9)
+    assert policy.value == pytest.approx(optimum(case), rel=1e-9)
     assert policy.value == pytest.approx(followed, rel=1e-9)
 
 

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -12,23 +9,24 @@ from adaroll_solver.bamdp.priorities import Priorities
 from adaroll_solver.bamdp.problem import make_problem
 from tests.solver import brute_force
 from tests.solver.brute_force import UTILITIES
+from tests.solver.problems import solved
 
 
 @pytest.mark.parametrize("method", ["index", "exact"])
 def test_what_is_owed_comes_first(method):
-    policy = solve_policy(3, 24, min_group=3, method=method)
+    policy = solved(3, 24, min_group=3, method=method)
     chosen = policy.choose([1, 0, 0], [0, 5, 0], pending=[0, 0, 2], count=3)
     assert sorted(chosen) == [0, 0, 2]
 
 
 @pytest.mark.parametrize("method", ["index", "exact"])
 def test_rollouts_go_to_the_group_without_a_gradient(method):
-    policy = solve_policy(3, 24, min_group=3, method=method)
+    policy = solved(3, 24, min_group=3, method=method)
     assert policy.choose([1, 0, 2], [2, 3, 1], count=4).tolist() == [1] * 4
 
 
 def test_fewer_are_chosen_only_when_the_budget_runs_out():
-    policy = solve_policy(2, 16)
+    policy = solved(2, 16)
     assert len(policy.choose([1, 0], [5, 6], pending=[1, 1], count=5)) == 2
     assert policy.choose([4, 4], [4, 4]).shape == (0,)
 
@@ -44,7 +42,7 @@ def test_lowest_first_breaks_ties_by_the_chance_of_rising_and_goes_on_past_a_ful
 )
 def test_any_schedule_spends_the_budget_within_the_limits(utility, block_size):
     rng = np.random.default_rng(0)
-    policy = solve_policy(9, 56, utility=utility, min_group=3, max_group=9, block_size=block_size)
+    policy = solved(9, 56, utility=utility, min_group=3, max_group=9, block_size=block_size)
     for _ in range(3):
         rates = rng.beta(0.4, 0.4, size=9)
         successes, failures, pending = np.zeros((3, 9), int)
@@ -93,7 +91,7 @@ def test_a_shared_history_acts_as_the_prior_that_it_leads_to(utility):
 
 
 def test_history_spares_the_question_that_has_never_been_solved():
-    policy = solve_policy(9, 56, max_group=9)
+    policy = solved(9, 56, max_group=9)
     history = np.full((2, 9), 2.0)
     history[:, 0] = 0, 500
     assert 0 in policy.choose([0] * 9, [2] * 9, count=20)
@@ -122,7 +120,7 @@ def test_a_smaller_last_batch_is_decided_as_by_a_policy_of_its_own(block_size):
 
 
 def test_a_plot_goes_on_the_axes_that_are_given():
-    policy, figure = solve_policy(9, 56, max_group=9), Figure()
+    policy, figure = solved(9, 56, max_group=9), Figure()
     (alone, unused), pair = figure.subplots(2, 2)
     assert policy.plot(ax=alone) is policy.plot(ax=pair) is figure
     assert not unused.has_data()
@@ -166,7 +164,7 @@ def test_a_users_utility_solves_as_the_named_one(name, combine):
         (lambda: solve_policy(4, 32, utility=Utility(lambda s, f: s * np.nan)), "but is nan"),
         (lambda: solve_policy(4, 32, utility=Utility(lambda s, f: min(s, f))), "on arrays"),
         (lambda: solve_policy(4, 32, utility=Utility(lambda s, f: s[99])), "IndexError"),
-        (lambda: solve_policy(2, 16).replay(["01" * 8] * 2), "a list of rewards"),
+        (lambda: solved(2, 16).replay(["01" * 8] * 2), "a list of rewards"),
         (lambda: solve_policy(4, 32, prior=(1, 1, 1)), "prior must be"),
         (lambda: Utility(np.add, combine="max"), "combine must be one of sum, min"),
         (lambda: Beta(0, 1), "alpha"),
@@ -175,36 +173,23 @@ def test_a_users_utility_solves_as_the_named_one(name, combine):
         (lambda: Mixture([0], [Beta(1, 1)]), "weights"),
         (lambda: Mixture([1], [Beta(1, 1), Beta(2, 2)]), r"weights must have shape \(2,\)"),
         (lambda: Mixture([1], [0.5]), "betas"),
-        (lambda: solve_policy(2, 16).choose([0], [0, 0]), "successes"),
-        (lambda: solve_policy(2, 16).choose([0, 0], [-1, 0]), "failures"),
-        (lambda: solve_policy(2, 16).choose([0, 0], [0, 0], [0.5, 0]), "pending"),
-        (lambda: solve_policy(2, 16).choose([9, 0], [0, 9]), "budget = 16"),
-        (lambda: solve_policy(2, 16).choose([0, 0], [0, 0], history=[1, 1]), "history"),
-        (lambda: solve_policy(2, 16).choose([9], [0]), "budget = 8"),
-        (lambda: solve_policy(2, 16).choose([0] * 3, [0] * 3), r"shape \(2,\)"),
-        (lambda: solve_policy(2, 16).plot(ax=Figure()), "ax must be"),
-        (lambda: solve_policy(2, 16).replay([[0, 1], [0, 0]]), r"outcomes\[1\]\[2\]"),
-        (lambda: solve_policy(2, 16).replay([[0, 1] * 8, [0, 0.5] * 8]), r"outcomes\[1\]\[1\]"),
-        (lambda: solve_policy(2, 16).replay([0, 1]), "a list of rewards for each question"),
-        (lambda: solve_policy(2, 16).simulate([0.5, 1.5]), "pass_rates"),
-        (lambda: solve_policy(2, 16).simulate([]), "pass_rates"),
-        (lambda: solve_policy(2, 16).simulate(waves=0), "waves"),
-        (lambda: solve_policy(2, 16).simulate(batches=10**9), "batches must be at most"),
+        (lambda: solved(2, 16).choose([0], [0, 0]), "successes"),
+        (lambda: solved(2, 16).choose([0, 0], [-1, 0]), "failures"),
+        (lambda: solved(2, 16).choose([0, 0], [0, 0], [0.5, 0]), "pending"),
+        (lambda: solved(2, 16).choose([9, 0], [0, 9]), "budget = 16"),
+        (lambda: solved(2, 16).choose([0, 0], [0, 0], history=[1, 1]), "history"),
+        (lambda: solved(2, 16).choose([9], [0]), "budget = 8"),
+        (lambda: solved(2, 16).choose([0] * 3, [0] * 3), r"shape \(2,\)"),
+        (lambda: solved(2, 16).plot(ax=Figure()), "ax must be"),
+        (lambda: solved(2, 16).replay([[0, 1], [0, 0]]), r"outcomes\[1\]\[2\]"),
+        (lambda: solved(2, 16).replay([[0, 1] * 8, [0, 0.5] * 8]), r"outcomes\[1\]\[1\]"),
+        (lambda: solved(2, 16).replay([0, 1]), "a list of rewards for each question"),
+        (lambda: solved(2, 16).simulate([0.5, 1.5]), "pass_rates"),
+        (lambda: solved(2, 16).simulate([]), "pass_rates"),
+        (lambda: solved(2, 16).simulate(waves=0), "waves"),
+        (lambda: solved(2, 16).simulate(batches=10**9), "batches must be at most"),
     ],
 )
 def test_bad_arguments_are_named(call, cause):
     with pytest.raises(ValueError, match=cause):
         call()
-
-
-def test_solving_imports_little_and_changes_no_setting():
-    program = """
-import sys, jax
-settings = dict(jax.config.values)
-from adaroll_jax import solve_policy
-solve_policy(128, 1024).choose([0] * 128, [0] * 128)
-solve_policy(2, 8)
-assert not {"flax", "datasets", "gin", "matplotlib"} & set(sys.modules)
-assert {name: jax.config.values[name] for name in settings} == settings
-"""
-    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

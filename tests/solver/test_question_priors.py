@@ -1,7 +1,5 @@
 """A prior for each question, against recursions over every outcome."""
 
-from functools import cache
-
 import numpy as np
 import pytest
 from scipy import optimize
@@ -13,25 +11,6 @@ PRIORS = [Beta(0.3, 4), Mixture([1, 2], [Beta(9, 1), Beta(1, 1)]), Beta(2, 2), B
 LIMITS = {"min_group": 2, "max_group": 5}
 
 
-def expected_utility(utility, budget, allowed):
-    """Always taking the best of the questions `allowed(state)`."""
-
-    @cache
-    def value(state):
-        if sum(map(sum, state)) == budget:
-            return brute_force.worth(utility, state)
-
-        def after(j):
-            s, f = state[j]
-            p = brute_force.chance(PRIORS[j], s, f)
-            win, lose = ((*state[:j], x, *state[j + 1 :]) for x in ((s + 1, f), (s, f + 1)))
-            return p * value(win) + (1 - p) * value(lose)
-
-        return max(map(after, allowed(state)))
-
-    return value(((0, 0),) * len(PRIORS))
-
-
 @pytest.mark.parametrize("utility", ["mixed", "sum_advantage", "all_solved", "min_advantage"])
 def test_the_figures_are_those_of_brute_force(utility):
     policy = solve_policy(4, 13, utility=utility, prior=PRIORS, **LIMITS)
@@ -40,9 +19,9 @@ def test_the_figures_are_those_of_brute_force(utility):
         owed = [j for j, x in enumerate(state) if sum(x) < 2]
         return owed[:1] or [j for j, x in enumerate(state) if sum(x) < 5]
 
-    best = expected_utility(utility, 13, any_question)
-    followed = expected_utility(utility, 13, lambda state: policy.choose(*np.array(state).T))
-    equal = expected_utility(utility, 13, lambda state: [np.argmin(np.sum(state, axis=1))])
+    best = brute_force.expected_utility(4, 13, utility, PRIORS, any_question)
+    followed = brute_force.value_of_following(policy, utility, PRIORS)
+    equal = brute_force.value_of_equal_groups(4, 13, utility, PRIORS)
     assert policy.uniform_value == pytest.approx(equal, rel=1e-9)
     assert policy.value == pytest.approx(followed, rel=1e-9, abs=4 * policy.value_error)
     assert equal < 0.99 * best < followed <= policy.upper_bound * (1 + 1e-9)

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from adaroll_jax import solve_policy
 from adaroll_solver.bamdp.decision_rule import running_successes
 from tests.solver.brute_force import UTILITIES, sizes_by_stepping
+from tests.solver.problems import solved
 
 
 @pytest.mark.parametrize(
@@ -11,7 +11,7 @@ from tests.solver.brute_force import UTILITIES, sizes_by_stepping
 )
 def test_replay_and_waves_take_the_steps_that_choose_takes(utility, block_size):
     rng = np.random.default_rng(1)
-    policy = solve_policy(9, 56, utility=utility, min_group=3, max_group=9, block_size=block_size)
+    policy = solved(9, 56, utility=utility, min_group=3, max_group=9, block_size=block_size)
     outcomes = rng.random((12, 9, 9)) < rng.beta(0.5, 0.5, (12, 9, 1))
     for batch in outcomes:
         np.testing.assert_array_equal(policy.replay(batch), sizes_by_stepping(policy, batch, 1))
@@ -20,7 +20,7 @@ def test_replay_and_waves_take_the_steps_that_choose_takes(utility, block_size):
 
 
 def test_more_waves_keep_more_of_the_gain():
-    policy = solve_policy(128, 1024)
+    policy = solved(128, 1024)
     results = [policy.simulate(batches=100, waves=waves) for waves in (1, 2, 4, 8, None)]
     assert (results[0].sizes == 8).all()
     assert results[0].value == results[-1].uniform.value
@@ -29,14 +29,14 @@ def test_more_waves_keep_more_of_the_gain():
 
 
 def test_as_many_pass_rates_as_questions_are_the_batch_itself():
-    result = solve_policy(2, 16).simulate([0.0, 0.5], batches=400)
+    result = solved(2, 16).simulate([0.0, 0.5], batches=400)
     assert not result.successes[:, 0].any()
     assert result.sizes[:, 0].mean() > 12
     assert result.uniform.mixed == pytest.approx((1 - 2 / 2**8) / 2, abs=0.01)
 
 
 def test_other_pass_rates_are_a_pool_and_the_seed_repeats_it():
-    policy = solve_policy(2, 16)
+    policy = solved(2, 16)
     result = policy.simulate([0, 1, 1], batches=300, seed=5)
     np.testing.assert_array_equal(result.successes, result.pass_rates * result.sizes)
     assert result.solved == pytest.approx(2 / 3, abs=0.06)
@@ -45,7 +45,7 @@ def test_other_pass_rates_are_a_pool_and_the_seed_repeats_it():
 
 
 def test_the_plot_shows_where_the_policy_stops_and_whom_it_favours():
-    figure = solve_policy(128, 1024).plot()
+    figure = solved(128, 1024).plot()
     lattice, groups = figure.axes[:2]
     goes_on = lattice.images[0].get_array()
     assert (goes_on[0, 5], goes_on[5, 0], goes_on[1, 5]) == (1, 1, 0)

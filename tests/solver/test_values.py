@@ -10,7 +10,7 @@ from scipy import stats
 from adaroll_jax import Beta, Utility, solve_policy
 from adaroll_solver.bamdp import expectation
 from tests.solver import brute_force
-from tests.solver.problems import CASES, priority_method, random_problem
+from tests.solver.problems import CASES, optimum, priority_method, random_problem
 
 pytestmark = pytest.mark.usefixtures("optimised")
 
@@ -22,7 +22,7 @@ def test_uniform_policy_optimum_and_bound_are_in_order(case):
     batch_size, budget, utility, prior = list(arguments.values())[:4]
     uniform = brute_force.value_of_equal_groups(batch_size, budget, utility, prior)
     followed = brute_force.value_of_following(policy, utility, prior)
-    best = brute_force.optimum(**arguments)
+    best = optimum(case)
 
     assert policy.uniform_value == pytest.approx(uniform)
     assert policy.value == pytest.approx(followed, abs=1e-10 + 4 * policy.value_error)

@@ -1,6 +1,7 @@
-"""Run by `accelerate launch`. Each process writes what it sampled, and the shared gradient."""
+"""Forks two processes, so that they share the imports. Each writes what it sampled and learnt."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -17,8 +18,9 @@ CONFIG = {
     "save_steps": 1,
 }
 
-if __name__ == "__main__":
-    model, folder = map(Path, sys.argv[1:])
+
+def train_each_strategy(rank, model, folder):
+    os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
     for strategy in ("curriculum", "adaroll", "auto"):
         report, config, settings = {}, CONFIG, {}
         if strategy == "auto":  # replies this short turn it to until solved in the second step
@@ -32,6 +34,10 @@ if __name__ == "__main__":
         report["gradient"] = trainer.record.gradients[-1].tolist()
         report["advantages"] = list(trainer._logs["advantages"])
         report["entropies"] = logged(trainer, "adaroll/free_entropy")
-        rank = trainer.accelerator.process_index
         (folder / f"{strategy}-{rank}.json").write_text(json.dumps(report))
     torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    paths = tuple(map(Path, sys.argv[1:]))
+    torch.multiprocessing.start_processes(train_each_strategy, paths, 2, start_method="fork")

@@ -16,6 +16,7 @@ from adaroll_trl import AdaRollTrainer
 END = 1
 DEFAULT = "an AdaRollTrainer that is given no strategy"
 ROWS = [{"prompt": "+".join(str(n) * (1 + n % 3)), "number": n} for n in range(24)]
+DATASET = datasets.Dataset.from_list(ROWS)
 
 
 def right(completion_ids, number, **_):
@@ -63,7 +64,7 @@ def gradient_of(model):
     return torch.cat([x.grad.flatten() for x in model.parameters() if x.requires_grad]).numpy()
 
 
-def make(model, folder, strategy, rewards=(right,), config=(), rows=ROWS, **arguments):
+def make(model, folder, strategy, rewards=(right,), config=(), rows=DATASET, **arguments):
     """A trainer with 4 questions × 4 rollouts a step. With no strategy, it is TRL's own."""
     settings = {
         "output_dir": str(folder),
@@ -171,7 +172,7 @@ def free_entropy(folder, rollouts, group_size):
 
 
 def streamed():
-    return datasets.Dataset.from_list(ROWS).to_iterable_dataset()
+    return DATASET.to_iterable_dataset()
 
 
 def assert_same_gradient(found, expected):

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
 each_strategy = pytest.mark.parametrize("strategy", ["until_solved", "curriculum", "adaroll"])
 
 
-@each_strategy
+@pytest.mark.parametrize("strategy", [None, "until_solved", "curriculum", "adaroll"])
 def test_epochs_and_evaluation_spend_what_trl_would(llama_folder, tmp_path, strategy):
     config = {
         "max_steps": -1,
@@ -26,16 +26,14 @@ def test_epochs_and_evaluation_spend_what_trl_would(llama_folder, tmp_path, stra
         "eval_strategy": "epoch",
         "per_device_eval_batch_size": 8,
         "log_completions": True,
+        "num_completions_to_print": 1,
     }
     held_out = datasets.Dataset.from_list(runs.ROWS[:2])
-    ours, theirs = (
-        train(llama_folder, tmp_path, name, config=config, eval_dataset=held_out)
-        for name in (strategy, None)
-    )
-    spent = [[len(x.record.rollouts(step)) for step in range(9)] for x in (ours, theirs)]
-    assert spent[0] == spent[1] == [20, 0] * 4 + [8]
-    assert ours.record.sizes(8) == {0: 4, 1: 4}
-    assert logged(ours, "eval_reward") == [runs.rewards_of(right, ours.record.rollouts(8)).mean()]
+    trainer = train(llama_folder, tmp_path, strategy, config=config, eval_dataset=held_out)
+    record = trainer.record
+    assert [len(record.rollouts(step)) for step in range(9)] == [20, 0] * 4 + [8]
+    assert record.sizes(8) == {0: 4, 1: 4}
+    assert logged(trainer, "eval_reward") == [runs.rewards_of(right, record.rollouts(8)).mean()]
 
 
 def test_the_docs_snippet_trains(llama_folder, tmp_path):

@@ -1,4 +1,4 @@
-"""Two CPU processes under `accelerate launch`."""
+"""Two CPU processes, with the environment that `accelerate launch` would give them."""
 
 import json
 import os
@@ -21,13 +21,11 @@ def folder(llama_folder, tmp_path_factory):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    # Without MPI, only --multi_gpu makes accelerate start several processes. They use the CPU.
-    launch = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
-    launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port)]
+    launch = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     done = subprocess.run(
-        [sys.executable, *launch, "-m", "tests.trl.in_two_processes", llama_folder, folder],
+        [sys.executable, "-m", "tests.trl.in_two_processes", llama_folder, folder],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        env=os.environ | launch | {"GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         timeout=600,

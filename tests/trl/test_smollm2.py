@@ -35,8 +35,8 @@ def test_smollm2_learns_to_start_with_a_vowel(tmp_path):
         report_to="none",
         save_strategy="no",
         logging_steps=1,
-        max_steps=6,
-        learning_rate=4e-3,
+        max_steps=5,
+        learning_rate=1e-2,
         num_generations=4,
         per_device_train_batch_size=32,
         max_completion_length=1,
@@ -46,7 +46,10 @@ def test_smollm2_learns_to_start_with_a_vowel(tmp_path):
         reward_funcs=starts_with_a_vowel,
         args=config,
         train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
-        peft_config=peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"]),
+        # The backward pass then stops after the last few of the 30 layers.
+        peft_config=peft.LoraConfig(
+            r=4, target_modules=["v_proj", "down_proj"], layers_to_transform=[26, 27, 28, 29]
+        ),
         strategy="curriculum",
     )
     trainer.train()
