@@ -1,6 +1,7 @@
 """How bad input is refused. The error itself is the solver's, which also installs alone."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 
 from adaroll_solver.errors import InputError as InputError
@@ -24,6 +25,12 @@ def as_input_error(prefix: str = "") -> Iterator[None]:
 def some_of(origins: list[str]) -> str:
     """The first few, for a warning."""
     return printable(", ".join(origins[:5])) + (", …" if len(origins) > 5 else "")
+
+
+def warn_of(origins: list[str], message: str) -> None:
+    """Warns if there are any. `message` has a %d for their number, and the first few follow it."""
+    if origins:
+        logging.getLogger(__name__).warning(f"{message}: %s", len(origins), some_of(origins))
 
 
 def first_line(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """How a config names a user's object: "module:name"."""
 
 import importlib
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ def is_reference(name: str) -> bool:
 def import_named(what: str, name: str) -> Any:
     """The object at "module:attribute"."""
     module, _, attribute = current_name(name).partition(":")
+    if "" not in sys.path:  # the working folder, which comes last so that it hides nothing
+        sys.path.append("")
     try:
         return getattr(importlib.import_module(module), attribute)
     except Exception as error:  # importing runs the user's code

@@ -1,4 +1,4 @@
-"""`adaroll bench`."""
+"""Time steps on random weights, on whatever devices there are. Nothing is downloaded."""
 
 import argparse
 import json
@@ -16,9 +16,7 @@ SIZES = {
 }
 
 
-def register(commands: Any) -> None:
-    summary = "Time steps on random weights, on whatever devices there are. Nothing is downloaded."
-    parser = commands.add_parser("bench", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", metavar="NAME", help="whose shapes, such as qwen3-0.6b (default: by the memory)")
     add("--layers", metavar="N", type=int, help="in place of the model's own number")
@@ -29,7 +27,6 @@ def register(commands: Any) -> None:
         add(f"--{name.replace('_', '-')}", metavar="N", type=int, help=f"{meaning} ({default})")
     add("--attention", default="auto", help="as Model.attention")
     add("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:

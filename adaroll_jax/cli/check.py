@@ -1,11 +1,10 @@
-"""`adaroll check`. Each trial has a process of its own, so that a crash ends only that one."""
+"""Try this machine's devices, and print a report. Nothing is downloaded."""
 
 import argparse
 import json
 import subprocess
 import sys
 import time
-from typing import Any
 
 from adaroll_jax.base.errors import check_name, printable
 from adaroll_jax.cli import bench
@@ -14,12 +13,9 @@ from adaroll_jax.cli import bench
 CHECKS = {"devices": 120, "kernels": 300, "learning": 900, "resuming": 600, "speed": 1200}
 
 
-def register(commands: Any) -> None:
-    summary = "Try this machine's devices, and print a report. Nothing is downloaded."
-    parser = commands.add_parser("check", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="CHECK", help=f"of {', '.join(CHECKS)} (all)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -41,6 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _in_a_child(name: str) -> tuple[bool, str]:
+    """So that a crash ends only that trial."""
     words = [sys.executable, "-m", __name__, name]
     try:
         done = subprocess.run(words, capture_output=True, errors="replace", timeout=CHECKS[name])

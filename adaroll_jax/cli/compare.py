@@ -1,34 +1,25 @@
-"""`adaroll compare`."""
+"""Train several configs on the same seeds, and say which is better. It resumes."""
 
 import argparse
 import json
-from typing import Any
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.cli import cluster, options
 
 
-def register(commands: Any) -> None:
-    summary = "Train several configs on the same seeds, and say which is better. It resumes."
-    parser = commands.add_parser("compare", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("configs", metavar="CONFIG", nargs="+", help="presets or .gin files; the baseline first")
     add("--seeds", metavar="S", type=int, required=True, help="how many seeds")
     add("--workdir", metavar="DIR", required=True, help="runs go to DIR/CONFIG/seed-K")
     add("--first-seed", metavar="K", type=int, default=0, help="default: 0")
-    add(
-        "--target",
-        metavar="P",
-        type=float,
-        help="the pass@1 to reach (default: the baseline's last)",
-    )
+    add("--target", metavar="P", type=float, help="a pass@1 (default: the baseline's last)")
     tuned = "first choose each config's best of these, on other seeds"
     add("--learning-rates", metavar="RATE", type=float, nargs="+", help=tuned)
     add("--tuning-seeds", metavar="S", type=int, help="how many seeds a rate gets (default: 2)")
     options.add_gin_param(parser, "Run.steps = 100")
     add("--json", action="store_true", help="print one JSON object")
     cluster.add_arguments(parser)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -41,11 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     sources = by_file_name(arguments.configs)
     configs = {name: load_config(x, arguments.gin_param) for name, x in sources.items()}
-    for config in configs.values():
-        options.find_config_modules(config)
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
-    names = ("target", "learning_rates", "tuning_seeds")
-    given = {name: x for name in names if (x := getattr(arguments, name)) is not None}
+    given = options.given(arguments, "target", "learning_rates", "tuning_seeds")
     with cluster.joined(arguments):
         comparison = compare(configs, arguments.workdir, seeds=seeds, **given)
     print(json.dumps(comparison) if arguments.json else comparison)

@@ -1,11 +1,10 @@
-"""`adaroll data`."""
+"""Print a source's rows as the trainer reads them, as JSON Lines."""
 
 import argparse
 import json
 import logging
 import sys
 from functools import partial
-from typing import Any
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.cli import options
@@ -13,32 +12,20 @@ from adaroll_jax.cli import options
 logger = logging.getLogger(__name__)
 
 
-def register(commands: Any) -> None:
-    summary = "Print a source's rows as the trainer reads them, as JSON Lines."
-    parser = commands.add_parser("data", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a hub name, a file or 'arithmetic'")
     options.add_columns(parser, default_split="train")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from adaroll_jax.config.rewards import make_rewards
     from adaroll_jax.data.cells import present
-    from adaroll_jax.data.layouts import ANSWER_NAMES, Columns
+    from adaroll_jax.data.layouts import ANSWER_NAMES
     from adaroll_jax.data.reading import read_split
-    from adaroll_jax.data.settings import QUESTION, Data, filled
+    from adaroll_jax.data.settings import Data, filled
 
-    options.find_user_modules(arguments.source)
-    data = Data(
-        question_column=arguments.question_column,
-        answer_column=arguments.answer_column,
-        prompt=arguments.prompt or QUESTION,
-        encoding=arguments.encoding,
-        answer_lists=arguments.answer_lists,
-    )
-    read = partial(
-        read_split, arguments.source, Columns.of(data), prefer="train", split=arguments.split
-    )
+    data = Data(**options.given(arguments, *options.COLUMNS))
+    read = partial(read_split, arguments.source, data, prefer="train", split=arguments.split)
     try:
         questions = read()
     except InputError as for_the_grader:
@@ -51,14 +38,12 @@ def run(arguments: argparse.Namespace) -> None:
         logger.warning("These rows have no answer, so they need a reward of your own.")
     for question in questions:
         text = filled(data.prompt, dict(question.fields, question=question.text))
-        row: dict[str, Any] = {"question": text, "answer": question.answer}
-        if question.earlier_turns:
-            row["earlier_turns"] = [turn.as_message() for turn in question.earlier_turns]
-        if question.later_turns:
-            row["later_turns"] = [turn.as_message() for turn in question.later_turns]
-        if question.other_answers:
-            row["other_answers"] = question.other_answers
-        if question.started_reply:
-            row["started_reply"] = question.started_reply
-        print(json.dumps(row))
+        optional = {
+            "earlier_turns": [turn.as_message() for turn in question.earlier_turns],
+            "later_turns": [turn.as_message() for turn in question.later_turns],
+            "other_answers": question.other_answers,
+            "started_reply": question.started_reply,
+        }
+        others = {name: x for name, x in optional.items() if x}
+        print(json.dumps({"question": text, "answer": question.answer, **others}))
     print(f"Read {len(questions)} questions", file=sys.stderr)

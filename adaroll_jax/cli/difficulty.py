@@ -1,28 +1,22 @@
-"""`adaroll difficulty`."""
+"""Count the attempts that a model needs to first solve each question, and fit a prior."""
 
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
 from adaroll_jax.base.errors import InputError
-from adaroll_jax.base.paths import user_path
+from adaroll_jax.base.paths import user_path, write_text
 from adaroll_jax.cli import options, sampling_options
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
-def register(commands: Any) -> None:
-    summary = "Count the attempts that a model needs to first solve each question, and fit a prior."
-    parser = commands.add_parser("difficulty", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     sampling_options.add_arguments(parser, default_split="train")
     add = parser.add_argument
-    add(
-        "--out", metavar="FILE", required=True, help="a .csv, .tsv or .jsonl for `adaroll simulate`"
-    )
+    add("--out", metavar="FILE", required=True, help=".csv, .tsv or .jsonl, for `adaroll simulate`")
     add("--plot", metavar="FILE", help=f"draw the attempts: {', '.join(options.PICTURES)}")
     add("--until-success", action="store_true", help="start no rollout for a solved question")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -31,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     assert out
     if arguments.data and out == user_path(arguments.data).resolve():
         raise InputError("--out would overwrite the file that --data names")
-    sampling, cap = sampling_options.evaluation(arguments, default_split="train"), arguments.samples
+    sampling, cap = sampling_options.evaluation(arguments), arguments.samples
 
     from adaroll_jax.inference import difficulty
     from adaroll_solver import fit_prior
@@ -74,8 +68,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _write(path: Path, rows: list[dict[str, int | None]]) -> None:
-    from adaroll_jax.base.paths import write_text
-
     if separator := _SEPARATORS.get(path.suffix.lower()):
         table = [rows[0], *(["" if x is None else x for x in row.values()] for row in rows)]
         lines = [separator.join(map(str, cells)) for cells in table]

@@ -1,14 +1,11 @@
-"""`adaroll export`."""
+"""Write a run's model as a folder that transformers loads."""
 
 import argparse
-from typing import Any
 
-from adaroll_jax.cli.options import add_step
+from adaroll_jax.cli.options import add_step, given
 
 
-def register(commands: Any) -> None:
-    summary = "Write a run's model as a folder that transformers loads."
-    parser = commands.add_parser("export", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", metavar="DIR", help="the run's folder")
     add("--out", metavar="DIR", required=True, help="a new or empty folder")
@@ -16,12 +13,10 @@ def register(commands: Any) -> None:
     add("--dtype", choices=["float32", "bfloat16"], default="float32", help="(default: float32)")
     add("--base", metavar="SOURCE", help="where the run's Model.source is now, if it has moved")
     add("--adapter", action="store_true", help="write the LoRA adapters alone, for peft")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from adaroll_jax.runs.export import export
 
-    options = {name: getattr(arguments, name) for name in ("step", "dtype", "base", "adapter")}
-    export(arguments.folder, arguments.out, **options)
+    export(arguments.folder, arguments.out, **given(arguments, "step", "dtype", "base", "adapter"))
     print(f"Exported to {arguments.out}")

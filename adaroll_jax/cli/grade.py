@@ -1,20 +1,17 @@
-"""`adaroll grade`."""
+"""Grade rows that have a response and an answer, and print each with its reward."""
 
 import argparse
 import logging
 import sys
-from typing import Any
 
-from adaroll_jax.base.errors import InputError, some_of
+from adaroll_jax.base.errors import InputError, warn_of
 from adaroll_jax.base.paths import existing_file
 from adaroll_jax.cli import options
 
 logger = logging.getLogger(__name__)
 
 
-def register(commands: Any) -> None:
-    summary = "Grade rows that have a response and an answer, and print each with its reward."
-    parser = commands.add_parser("grade", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help="JSON Lines, JSON, CSV, TSV or Parquet")
     add("--reward", metavar="MODULE:FUNCTION", help="your own, in place of the maths grader")
@@ -23,7 +20,6 @@ def register(commands: Any) -> None:
     add("--strict", action="store_true", help="read only a marked answer, such as a boxed one")
     options.add_encoding(parser)
     options.add_answer_lists(parser)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -37,17 +33,12 @@ def run(arguments: argparse.Namespace) -> None:
     from adaroll_jax.rewards.protocol import Reply, TrainerState
     from adaroll_jax.rewards.scoring import Scoresheet
 
-    options.find_user_modules(arguments.reward)
     limits = {"grading_workers": arguments.workers}
     if arguments.deadline is not None:
         limits |= dict.fromkeys(["grading_seconds", "reward_seconds"], arguments.deadline)
     rewards = make_rewards(Data(reward=arguments.reward, strict_grading=arguments.strict, **limits))
-    rows = list(
-        file_rows(
-            existing_file(arguments.file), ["response"], ["answer"], encoding=arguments.encoding
-        )
-    )
-    if not rows:
+    file = existing_file(arguments.file)
+    if not (rows := list(file_rows(file, ["response"], ["answer"], encoding=arguments.encoding))):
         raise InputError(f"{arguments.file} holds no row")
     replies = {}  # all are read before any is printed
     for index, (origin, row) in enumerate(rows):
@@ -69,8 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
     for index, (_, row) in enumerate(rows):
         print(json_text(row | {"reward": graded.get(index)}))
     ungraded = [origin for index, (origin, _) in enumerate(rows) if graded.get(index) is None]
-    if ungraded:
-        logger.warning("%d rows have no answer or no grade: %s", len(ungraded), some_of(ungraded))
+    warn_of(ungraded, "%d rows have no answer or no grade")
     if late := scores.timed_out.sum():
         logger.warning("%d answers passed the deadline.", late)
     print(

@@ -11,37 +11,11 @@ from collections.abc import Sequence
 
 from adaroll_jax.base import machine
 from adaroll_jax.base.errors import InputError, printable
-from adaroll_jax.cli import (
-    bench,
-    check,
-    compare,
-    data,
-    difficulty,
-    evaluate,
-    export,
-    grade,
-    plan,
-    report,
-    simulate,
-    solve,
-    train,
-)
 
-COMMANDS = [
-    train,
-    check,
-    plan,
-    bench,
-    compare,
-    report,
-    solve,
-    simulate,
-    evaluate,
-    difficulty,
-    data,
-    grade,
-    export,
-]
+COMMANDS = (
+    *("train", "check", "plan", "bench", "compare", "report", "solve", "simulate"),
+    *("eval", "difficulty", "data", "grade", "export"),
+)
 
 
 class _Warnings(logging.Handler):
@@ -65,8 +39,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         version = importlib.metadata.version("adaroll-jax")
         parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in COMMANDS:
-        command.register(commands)
+    for name in COMMANDS:
+        module = importlib.import_module(f"adaroll_jax.cli.{name}")
+        summary = module.__doc__ or ""
+        command = commands.add_parser(name, help=summary.replace("%", "%%"), description=summary)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
 
     logger, warnings = logging.getLogger("adaroll_jax"), _Warnings(logging.WARNING)
@@ -80,15 +58,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a path need not be text
     try:
         arguments.run(arguments)
-    except InputError as error:
-        print(f"adaroll: error: {error}", file=sys.stderr)
-        return 2
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # nothing left to flush
         return 141
-    except OSError as error:  # a full disk, a lost connection: no fault in the code to trace
+    except (InputError, OSError) as error:  # as of a full disk: no fault in the code to trace
         print(f"adaroll: error: {error}", file=sys.stderr)
-        return 1
+        return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("adaroll: interrupted", file=sys.stderr)
         return 130

@@ -1,7 +1,6 @@
 """Options that several commands share."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,25 +9,18 @@ from adaroll_jax.base.errors import InputError, as_input_error
 from adaroll_jax.base.paths import user_path
 
 if TYPE_CHECKING:
-    from adaroll_jax.config.config import Config
     from adaroll_solver import Policy
     from adaroll_solver.priors import Prior
 
 PICTURES = (".png", ".svg", ".pdf")
+# The settings of Data that `add_columns` has options for.
+COLUMNS = ("question_column", "answer_column", "prompt", "encoding", "answer_lists")
 UTILITY_HELP = "a utility's name, U1 to U6, or module:name for one of your own"
 
 
-def find_user_modules(*names: object) -> None:
-    """Lets a "module:name" be found in the working folder, as `python -m` would."""
-    if any(":" in str(name) for name in names):
-        sys.path.append("")
-
-
-def find_config_modules(config: "Config") -> None:
-    allocation, objective, data = config.allocation, config.objective, config.data
-    find_user_modules(data.reward, data.source, data.eval_source, config.run.callbacks)
-    find_user_modules(allocation.strategy, allocation.utility, config.optimizer.name)
-    find_user_modules(objective.name, objective.advantage, data.tools, data.environment)
+def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of the options that have a value."""
+    return {name: x for name in names if (x := getattr(arguments, name)) is not None}
 
 
 def add_step(parser: argparse.ArgumentParser) -> None:
@@ -54,19 +46,14 @@ def output_file(option: str, name: str | None, suffixes: Sequence[str] = ()) -> 
 
 
 def require_at_least(arguments: argparse.Namespace, **least: int) -> None:
-    for name, lowest in least.items():
-        if (value := getattr(arguments, name)) is not None and value < lowest:
+    for name, value in given(arguments, *least).items():
+        if value < (lowest := least[name]):
             raise InputError(f"--{name.replace('_', '-')} must be {lowest} or more, not {value}")
 
 
 def add_gin_param(parser: argparse.ArgumentParser, example: str) -> None:
-    parser.add_argument(
-        "--gin_param",
-        metavar="SETTING",
-        action="append",
-        default=[],
-        help=f"changes a setting, as in {example!r}; may be repeated",
-    )
+    meaning = f"changes a setting, as in {example!r}; may be repeated"
+    parser.add_argument("--gin_param", metavar="SETTING", action="append", default=[], help=meaning)
 
 
 def add_encoding(parser: argparse.ArgumentParser) -> None:
@@ -79,18 +66,14 @@ def add_answer_lists(parser: argparse.ArgumentParser) -> None:
 
 
 def add_columns(parser: argparse.ArgumentParser, default_split: str) -> None:
+    add = parser.add_argument
     for what in ("question", "answer"):
-        parser.add_argument(
-            f"--{what}-column", metavar="NAME", help="if it has an unusual name; a.b is nested"
-        )
-    parser.add_argument("--prompt", metavar="TEXT", help="as Data.prompt: '{body} {question}'")
+        add(f"--{what}-column", metavar="NAME", help="if it has an unusual name; a.b is nested")
+    add("--prompt", metavar="TEXT", help="as Data.prompt: '{body} {question}'")
     add_encoding(parser)
     add_answer_lists(parser)
-    parser.add_argument(
-        "--split",
-        metavar="NAME",
-        help=f"of a hub data set (default: {default_split}, if it has one)",
-    )
+    add("--split", metavar="NAME", help=f"of a hub data set (default: {default_split}, if any)")
+    parser.set_defaults(default_split=default_split)
 
 
 def add_problem(parser: argparse.ArgumentParser, default_prior: str) -> None:
@@ -132,15 +115,8 @@ def solve(arguments: argparse.Namespace, utility: str, prior: "Prior", **more: A
     from adaroll_jax.config.allocation import load_utility
     from adaroll_solver import solve_policy
 
-    find_user_modules(utility)
+    sizes = given(arguments, "batch_size", "budget", "min_group", "max_group", "block_size")
     with as_input_error():
         return solve_policy(
-            arguments.batch_size,
-            arguments.budget,
-            utility=load_utility("--utility", utility),
-            prior=prior,
-            min_group=arguments.min_group,
-            max_group=arguments.max_group,
-            block_size=arguments.block_size,
-            **more,
+            **sizes, utility=load_utility("--utility", utility), prior=prior, **more
         )

@@ -1,8 +1,7 @@
-"""`adaroll plan`."""
+"""Compile a config for TPUs or GPUs, without any, and say whether it fits in memory."""
 
 import argparse
 import json
-from typing import Any
 
 from adaroll_jax.cli import options
 from adaroll_jax.devices.targets import GIB, find_target
@@ -14,15 +13,12 @@ REMEDIES = {
 }
 
 
-def register(commands: Any) -> None:
-    summary = "Compile a config for TPUs or GPUs, without any, and say whether it fits in memory."
-    parser = commands.add_parser("plan", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("config", metavar="CONFIG", help="a .gin file or a preset")
     add("--topology", metavar="NAME", required=True, help="such as v5e-16, h100, h100-8 or l4")
     options.add_gin_param(parser, "Sampling.slots = 128")
     add("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -31,9 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     from adaroll_jax.config.gin_loader import load_config
     from adaroll_jax.devices.plan import plan
 
-    config = load_config(arguments.config, arguments.gin_param)
-    options.find_config_modules(config)
-    found = plan(config, target)
+    found = plan(load_config(arguments.config, arguments.gin_param), target)
     if arguments.json:
         print(json.dumps(found))
         return

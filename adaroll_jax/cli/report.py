@@ -1,20 +1,16 @@
-"""`adaroll report`."""
+"""Write one self-contained HTML page about runs or comparisons."""
 
 import argparse
-from typing import Any
 
 from adaroll_jax.cli import options
 
 
-def register(commands: Any) -> None:
-    summary = "Write one self-contained HTML page about runs or comparisons."
-    parser = commands.add_parser("report", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "folders", metavar="DIR", nargs="+", help="workdirs of train or compare; the baseline first"
     )
     add("--out", metavar="FILE", default="report.html", help="default: report.html")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 from typing import TYPE_CHECKING
 
 from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.references import is_reference
 from adaroll_jax.cli import options
 
 if TYPE_CHECKING:
@@ -53,19 +54,15 @@ def add_arguments(parser: argparse.ArgumentParser, default_split: str) -> None:
     add("--json", action="store_true", help="print one JSON object")
 
 
-def evaluation(arguments: argparse.Namespace, default_split: str) -> "StandaloneEvaluation":
+def evaluation(arguments: argparse.Namespace) -> "StandaloneEvaluation":
     """Reads and checks every input."""
     from adaroll_jax.config.components import Objects
-    from adaroll_jax.inference.evaluation import MOST_SAMPLES
     from adaroll_jax.inference.stored_evaluation import evaluation_of_rows
     from adaroll_jax.runs.stored_model import find_run, open_stored
 
     options.require_at_least(arguments, samples=1, limit=1)
-    if arguments.samples > MOST_SAMPLES:
-        raise InputError(f"--samples must be at most {MOST_SAMPLES}, not {arguments.samples}")
-    config, run = _config(arguments), find_run(arguments.model)
-    options.find_user_modules(config.data.reward, arguments.reward, arguments.data)
-    options.find_user_modules(config.data.tools, config.data.environment)
+    run = find_run(arguments.model)
+    config = _config(arguments, is_a_run=run is not None)
     source, objects = arguments.data, Objects(rewards=_rewards(arguments.reward))
     if source is None:
         if run is None or not run.held_out.exists():
@@ -80,15 +77,13 @@ def evaluation(arguments: argparse.Namespace, default_split: str) -> "Standalone
         how_to_give=HOW_TO_GIVE_REWARDS,
         samples=arguments.samples,
         temperature=arguments.temperature,
-        prefer=default_split,
+        prefer=arguments.default_split,
         split=arguments.split,
         limit=arguments.limit,
     )
 
 
 def _rewards(given: list[str] | None) -> dict[str, str] | None:
-    from adaroll_jax.base.references import is_reference
-
     rewards = {}
     for text in given or []:
         name, _, reference = text.rpartition("=")
@@ -99,9 +94,9 @@ def _rewards(given: list[str] | None) -> dict[str, str] | None:
     return rewards or None
 
 
-def _config(arguments: argparse.Namespace) -> "Config":
+def _config(arguments: argparse.Namespace, is_a_run: bool) -> "Config":
     from adaroll_jax.config.gin_loader import load_config, override_config
-    from adaroll_jax.runs.stored_model import find_run, stored_config
+    from adaroll_jax.runs.stored_model import stored_config
 
     config = stored_config(arguments.model)
     if arguments.config:
@@ -110,19 +105,14 @@ def _config(arguments: argparse.Namespace) -> "Config":
         "Sampling.max_new_tokens": arguments.max_new_tokens,
         "Sampling.temperature": arguments.temperature or None,
         "Run.seed": arguments.seed,
-        "Data.question_column": arguments.question_column,
-        "Data.answer_column": arguments.answer_column,
-        "Data.answer_lists": arguments.answer_lists,
-        "Data.prompt": arguments.prompt,
-        "Data.encoding": arguments.encoding,
+        **{f"Data.{name}": getattr(arguments, name) for name in options.COLUMNS},
     }
-    given = {name: value for name, value in flags.items() if value is not None}
-    config = config.replace(given)
-    changed = override_config(config, arguments.gin_param)
+    config = config.replace({name: value for name, value in flags.items() if value is not None})
+    before, changed = config.bindings(), override_config(config, arguments.gin_param)
     # A run's base model may have moved. Any other model is the one that MODEL names.
-    useful = (*USEFUL_SETTINGS, "Model.source") if find_run(arguments.model) else USEFUL_SETTINGS
+    useful = (*USEFUL_SETTINGS, "Model.source") if is_a_run else USEFUL_SETTINGS
     for name, value in changed.bindings().items():
-        if value != config.bindings()[name] and not name.startswith(useful):
+        if value != before[name] and not name.startswith(useful):
             raise InputError(f"{name} plays no part here: see --help for the data and the samples")
     if changed.sampling.temperature != config.sampling.temperature:
         return changed.replace({"Run.eval_temperature": None})  # the one that was asked for holds

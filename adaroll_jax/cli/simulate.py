@@ -1,4 +1,4 @@
-"""`adaroll simulate`."""
+"""From logged outcomes, say what each utility would gain over equal groups."""
 
 import argparse
 import json
@@ -15,9 +15,7 @@ FEW_QUESTIONS = 100
 SIMULATED_GROUPS = 128_000  # by default, which gives a standard error of about 0.001
 
 
-def register(commands: Any) -> None:
-    summary = "From logged outcomes, say what each utility would gain over equal groups."
-    parser = commands.add_parser("simulate", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help="successes and attempts a question, or a run's metrics.jsonl")
     options.add_problem(parser, default_prior="fitted to FILE")
@@ -38,7 +36,6 @@ def register(commands: Any) -> None:
     add("--batches", metavar="K", type=int, help="to simulate (default: 128,000 groups' worth)")
     add("--seed", metavar="S", type=int, default=0)
     options.add_encoding(parser)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:

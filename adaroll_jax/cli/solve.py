@@ -1,8 +1,7 @@
-"""`adaroll solve`."""
+"""Solve how to spend a batch's rollouts, and say how good the policy is."""
 
 import argparse
 import json
-from typing import Any
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.cli import options
@@ -13,16 +12,13 @@ REPORTED = (
 )
 
 
-def register(commands: Any) -> None:
-    summary = "Solve how to spend a batch's rollouts, and say how good the policy is."
-    parser = commands.add_parser("solve", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_problem(parser, default_prior="0.5,0.5")
     add = parser.add_argument
     add("--utility", metavar="U", default="mixed", help=f"{options.UTILITY_HELP} (default: mixed)")
     add("--method", default="auto", help="exact, index or lowest_first (default: chosen by cost)")
     add("--out", metavar="FILE", help="store the policy, for load_policy")
     add("--plot", metavar="FILE", help=f"draw it: {', '.join(options.PICTURES)}")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:

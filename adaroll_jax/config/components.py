@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from adaroll_jax.base.errors import InputError, first_line
-from adaroll_jax.base.references import import_named
+from adaroll_jax.base.references import import_named, is_reference
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.rewards import RewardFunctions
 from adaroll_jax.data.sources import Source
@@ -55,10 +55,8 @@ def allocator_of(config: Config, objects: Objects = NO_OBJECTS) -> Allocator:
 
 def why_groups_are_needed(objective: Objective, objects: Objects, rewards: int) -> str:
     """What rules "until_solved" out before any rollout is seen; empty if nothing does."""
-    if (
-        objects.advantage
-        or objective.advantage_name != Objective(name=objective.name).advantage_name
-    ):
+    usual = Objective(name=objective.name).advantage_name
+    if objects.advantage or objective.advantage_name != usual:
         return "the chosen advantage compares the rollouts of a group"
     return "there are several rewards" if rewards > 1 else ""
 
@@ -94,6 +92,8 @@ def callbacks_of(config: Config, objects: Objects = NO_OBJECTS) -> list[Callable
 
 def check_objective(objective: Objective, advantage: Advantage | None = None) -> None:
     """Traces a user's functions, so that a mistake shows before any sampling."""
+    if not (advantage or is_reference(objective.name) or is_reference(objective.advantage)):
+        return
     rewards, tokens = jnp.zeros(3), jnp.zeros((3, 2))
 
     def try_advantage() -> jax.Array:
@@ -104,13 +104,10 @@ def check_objective(objective: Objective, advantage: Advantage | None = None) ->
         return rule.average(mask, rewards) * rule.token_losses(tokens, tokens, rewards, mask)
 
     named = "advantage" if advantage else f"Objective.advantage {objective.advantage!r}"
+    of_losses = "(log_ratio [N, T], advantage [N], mask [N, T]) that gives [N, T]"
     for what, trial, form in (
         (named, try_advantage, "(rewards [N], groups) that gives [N]"),
-        (
-            f"Objective.name {objective.name!r}",
-            try_losses,
-            "(log_ratio [N, T], advantage [N], mask [N, T]) that gives [N, T]",
-        ),
+        (f"Objective.name {objective.name!r}", try_losses, of_losses),
     ):
         try:
             jax.eval_shape(trial)

@@ -12,7 +12,7 @@ from adaroll_jax.base.errors import InputError, check_name
 from adaroll_jax.base.settings import Settings
 from adaroll_jax.config.allocation import Allocation
 from adaroll_jax.config.settings import Run, WarmStart
-from adaroll_jax.config.trl_names import refuse_trls_name
+from adaroll_jax.config.trl_names import OUR_NAMES
 from adaroll_jax.data.settings import Data
 from adaroll_jax.grpo.settings import LORA_RATE, RATE, Objective, Optimizer
 from adaroll_jax.model.settings import Mesh, Model
@@ -42,22 +42,15 @@ class Config(Settings):
 
     def bindings(self) -> dict[str, Any]:
         """Each setting as a plain literal, under its name in a config file: {"Run.steps": 100}."""
-        return {
-            f"{section.__name__}.{setting.name}": value
-            for name, section in SECTIONS.items()
-            for setting, value in zip(
-                dataclasses.fields(section), dataclasses.astuple(getattr(self, name)), strict=True
-            )
-        }
+        values = (x for name in SECTIONS for x in dataclasses.astuple(getattr(self, name)))
+        return dict(zip(_NAMES, values, strict=True))
 
     @classmethod
     def from_bindings(cls, bindings: dict[str, Any]) -> Self:
         """The inverse of `bindings`. A setting that is left out keeps its default."""
-        known, settings = cls().bindings(), collections.defaultdict[str, dict[str, Any]](dict)
+        settings = collections.defaultdict[str, dict[str, Any]](dict)
         for name, value in bindings.items():
-            if name not in known:
-                refuse_trls_name(name)
-            check_name("a setting", name, known)
+            check_setting(name)
             section, _, setting = name.partition(".")
             settings[section][setting] = value
         sections: dict[str, Any] = {name: x(**settings[x.__name__]) for name, x in SECTIONS.items()}
@@ -91,3 +84,20 @@ class Config(Settings):
 
 
 SECTIONS: dict[str, type[Settings]] = typing.get_type_hints(Config)  # by their field in Config
+_FIELDS = {x.__name__: [own.name for own in dataclasses.fields(x)] for x in SECTIONS.values()}
+_NAMES = [f"{section}.{own}" for section, fields in _FIELDS.items() for own in fields]
+
+
+def check_setting(name: str) -> None:
+    """Refuses what is not a setting's full name, and says what may have been meant."""
+    if name in _NAMES:
+        return
+    section, _, own = str(name).rpartition(".")
+    if own in OUR_NAMES:
+        raise InputError(f"{own!r} is TRL's name. Here it is {OUR_NAMES[own]}.")
+    if meant := [known for known in _NAMES if known.endswith(f".{own}")]:
+        raise InputError(f"{name!r} is not a setting. Did you mean {' or '.join(meant)}?")
+    if not section:
+        raise InputError(f"{name!r} is not a setting, whose name has the form Class.setting.")
+    check_name("a setting's class", section, _FIELDS)
+    check_name(f"a setting of {section}", own, _FIELDS[section])

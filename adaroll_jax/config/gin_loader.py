@@ -13,14 +13,12 @@ from typing import Any, NoReturn
 
 from gin import config_parser
 
-from adaroll_jax.base.errors import InputError, check_name, first_line
+from adaroll_jax.base.errors import InputError, as_input_error, check_name, first_line
 from adaroll_jax.base.paths import any_path, in_bucket, plain_newlines, read_text, user_path
-from adaroll_jax.config.config import SECTIONS, Config
+from adaroll_jax.config.config import Config, check_setting
 from adaroll_jax.config.presets import PRESETS, preset_names
-from adaroll_jax.config.trl_names import refuse_trls_name
 
 DEEPEST = 100  # levels of includes, or of macros and brackets
-_CLASSES = {section.__name__: section for section in SECTIONS.values()}
 
 
 def load_config(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
@@ -51,10 +49,6 @@ def _find(source: str, folder: Path) -> Path:
         raise InputError(f"there is no config file {str(path)!r}")
     check_name("a config that is not a file", name, preset_names())
     return PRESETS / f"{name}.gin"
-
-
-def _full_names(setting: str) -> str:
-    return " or ".join(name for name in Config().bindings() if name.endswith(f".{setting}"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,10 +102,8 @@ class _Reader(config_parser.ParserDelegate):
                 'Write Class.setting = value, with text in quotes: Data.source = "train.jsonl"'
             ) from None
         for statement in statements:
-            try:
+            with as_input_error(f"{location(statement.location.line_num)}: "):
                 self._apply(statement, folder)
-            except InputError as error:
-                raise InputError(f"{location(statement.location.line_num)}: {error}") from None
 
     def finish(self, overrides: Sequence[str]) -> Config:
         lines = [overrides] if isinstance(overrides, str) else list(overrides)
@@ -120,12 +112,9 @@ class _Reader(config_parser.ParserDelegate):
         for override in lines:
             self.parse(plain_newlines(override), f"--gin_param {override[:200]!r}", Path())
         # To gin, "steps = 10" defines a macro. Unused, it is a setting that lacks its class.
-        if unused := sorted(self._macros.keys() - self._used_macros):
-            refuse_trls_name(unused[0])
-            raise InputError(
-                f"{unused[0]!r} is not a setting, and nothing uses it as the macro %{unused[0]}. "
-                f"Write {_full_names(unused[0]) or 'Class.setting'} = value."
-            )
+        for unused in sorted(self._macros.keys() - self._used_macros):
+            with as_input_error(f"nothing uses the macro %{unused}, and "):
+                check_setting(unused)
         return Config.from_bindings(self._resolve(self._bindings))
 
     def _resolve(self, value: Any, within: tuple[str, ...] = ()) -> Any:
@@ -147,15 +136,8 @@ class _Reader(config_parser.ParserDelegate):
         elif isinstance(statement, config_parser.ImportStatement) or statement.scope:
             raise InputError("imports and scopes are not used here: write Class.setting = value")
         elif isinstance(statement, config_parser.BindingStatement):
-            section, name = statement.selector, statement.arg_name
-            if not name:
-                self._macros[section] = statement.value
-                return
-            if name not in getattr(_CLASSES.get(section), "__dataclass_fields__", ()):
-                refuse_trls_name(name)
-            check_name("a setting's class", section, _CLASSES)
-            known = [field.name for field in dataclasses.fields(_CLASSES[section])]
-            if name not in known and _full_names(name):
-                raise InputError(f"{section} has no {name!r}. Did you mean {_full_names(name)}?")
-            check_name(f"a setting of {section}", name, known)
-            self._bindings[f"{section}.{name}"] = statement.value
+            if statement.arg_name:
+                check_setting(name := f"{statement.selector}.{statement.arg_name}")
+                self._bindings[name] = statement.value
+            else:
+                self._macros[statement.selector] = statement.value

@@ -6,7 +6,6 @@ from typing import Any
 from adaroll_jax.base.errors import InputError, check_name
 from adaroll_jax.base.references import import_named, is_reference
 from adaroll_jax.data.settings import Data
-from adaroll_jax.episodes.environment import ENVIRONMENT
 from adaroll_jax.episodes.rules import Rules
 from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.rewards.maths import grade
@@ -22,9 +21,8 @@ def make_rules(
     """For the tools and the environment that are given, or else the settings'; None for neither."""
     if not isinstance(tools := data.tools if tools is None else tools, list | tuple):
         raise InputError(f"tools must be a list of functions, not {tools!r:.80}")
-    environment = _imported(
-        "Data.environment", data.environment if environment is None else environment
-    )
+    environment = data.environment if environment is None else environment
+    environment = _imported("Data.environment", environment)
     if not tools and environment is None:
         return None
     return Rules([_imported("Data.tools", tool) for tool in tools], environment, data, calls)
@@ -38,20 +36,19 @@ def make_rewards(
 ) -> Rewards:
     """Those that are given, or else the settings', or else an environment's or the maths grader."""
     if given is not None:
-        return Rewards(named_rewards(given), data, calls, rules)
-    environment = rules.environment if rules else None
-    functions = {"maths": grade} if environment is None else {}
-    if data.reward is not None:
+        functions = named_rewards(given)
+    elif data.reward is not None:
         functions = named_rewards(data.reward, "Data.reward")
-    known = [*functions, *[ENVIRONMENT] * (environment is not None)]
+    else:
+        functions = {} if rules and rules.environment else {"maths": grade}
+    rewards = Rewards(functions, data, calls, rules)
+    remedy = " If the run was passed its rewards in Python, repeat that call." * (given is None)
     for name in filter(None, [*data.reward_weights, data.success]):
         try:
-            check_name("a name in Data.reward_weights or Data.success", name, known)
+            check_name("a name in Data.success or Data.reward_weights", name, rewards.by_name)
         except InputError as error:
-            raise InputError(
-                f"{error} If the run was passed its rewards in Python, repeat that call."
-            ) from None
-    return Rewards(functions, data, calls, rules)
+            raise InputError(f"{error}{remedy}") from None
+    return rewards
 
 
 def named_rewards(given: RewardFunctions, what: str = "rewards") -> dict[str, Any]:

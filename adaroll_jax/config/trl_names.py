@@ -1,7 +1,5 @@
 """Our names for TRL's settings, for the message that someone who ports a script gets."""
 
-from adaroll_jax.base.errors import InputError
-
 OUR_NAMES = {
     "num_generations": "Allocation.group_size",
     "generation_batch_size": "Allocation.batch_size, which counts questions",
@@ -35,9 +33,3 @@ OUR_NAMES = {
     "r": "Model.lora_rank",
     "target_modules": "Model.lora_targets",
 }
-
-
-def refuse_trls_name(name: str) -> None:
-    """For a name that is not ours, with or without a class before it."""
-    if (own := name.rpartition(".")[2]) in OUR_NAMES:
-        raise InputError(f"{own!r} is TRL's name. Here it is {OUR_NAMES[own]}.")

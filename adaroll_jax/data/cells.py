@@ -9,11 +9,11 @@ import numpy as np
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.data.files.json_rows import with_numbers
-from adaroll_jax.data.files.rows import column_name, is_given
+from adaroll_jax.data.files.rows import column_name, is_blank
 from adaroll_jax.model.chat import Turn
 
 _STRUCTURED_NAMES = {"prompt", "messages", "conversations", "reward_model", "ground_truth"}
-_WRITTEN_OUT = re.compile(r"""\[?\s*+\{\s*+(['"])\w+\1\s*:""")
+_WRITTEN_OUT = re.compile(r"""\s*+(?P<list>\[?)\s*+\{\s*+(['"])(?P<key>\w+)\2\s*:""")
 _ROLES = {
     "system": "system",
     "user": "user",
@@ -62,8 +62,8 @@ def find(
     return keys[0], row
 
 
-def as_text(value: Any, name: str, origin: str) -> str:
-    if not isinstance(value, np.ndarray) and not is_given(value):
+def as_text(value: Any, name: str, origin: str, *, may_be_a_chat: bool = False) -> str:
+    if not isinstance(value, str) and is_blank(value):
         return ""
     if not isinstance(value, str | Number) or _may_be_rounded(value):
         raise InputError(
@@ -71,8 +71,9 @@ def as_text(value: Any, name: str, origin: str) -> str:
             f"{type(value).__name__} {str(value)[:40]}. Store it as text in a .jsonl file, and "
             "give that file as the source."
         )
-    text = str(value)
-    if column_name(name) in _STRUCTURED_NAMES and _WRITTEN_OUT.match(text.strip()):
+    found = _WRITTEN_OUT.match(text := str(value))
+    is_a_chat = may_be_a_chat and found and found["list"] and found["key"] in ("role", "content")
+    if is_a_chat or (found and column_name(name) in _STRUCTURED_NAMES):
         raise InputError(
             f"{origin}: {name!r} is an object written out as text, as saving to CSV leaves it. "
             "Use the JSON Lines or Parquet file."
@@ -113,7 +114,8 @@ def _may_be_rounded(value: Any) -> bool:
 def turns_of(value: Any, name: str, origin: str) -> list[Turn]:
     """Plain text is one turn of the user's."""
     if not isinstance(value, list | tuple):
-        return [Turn("user", as_text(value, name, origin))]
+        is_a_reply = column_name(name) == "completion"  # which may be any other JSON
+        return [Turn("user", as_text(value, name, origin, may_be_a_chat=is_a_reply))]
     turns = []
     for message in value:
         fields = message if isinstance(message, Mapping) else {}

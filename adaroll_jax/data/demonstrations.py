@@ -5,18 +5,18 @@ import dataclasses
 import hashlib
 import json
 import logging
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from adaroll_jax.base.errors import InputError, some_of
+from adaroll_jax.base.errors import InputError, warn_of
 from adaroll_jax.base.thinking import is_thinking
 from adaroll_jax.data.cells import as_text, check_is_row, present, turns_of
+from adaroll_jax.data.files.csv_rows import TableRow
 from adaroll_jax.data.files.json_rows import with_numbers
 from adaroll_jax.data.identity import row_key
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.settings import Data, placeholders
+from adaroll_jax.data.settings import QUESTION, Data, placeholders
 from adaroll_jax.data.sources import Source, open_splits
 from adaroll_jax.data.task import encode_chats
 from adaroll_jax.episodes.call_format import in_plain_text
@@ -27,7 +27,6 @@ from adaroll_jax.model.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 CHAT_NAMES = ["messages", "conversations"]
-_IS_A_CHAT = re.compile(r"""\[\s*\{\s*['"](role|content)['"]""")
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 64
 
 
@@ -67,25 +66,21 @@ def read_demonstrations(
 ) -> Demonstrations:
     """A chat that opens with one of the `reserved` questions is left out."""
     splits = open_splits(source, [[*CHAT_NAMES, "prompt"]], "demonstrations", data.encoding)
-    chats = (
-        [_chat_of(row, origin) for origin, row in splits["train"].rows] if "train" in splits else []
-    )
+    rows = splits["train"].rows if "train" in splits else []
+    chats = [_chat_of(row, origin) for origin, row in rows]
     barred = {row_key(question) for question in reserved}
     keys = [row_key(chat.opening) for chat in chats]
-    if leaked := [x.opening.origin for x, key in zip(chats, keys, strict=True) if key in barred]:
-        logger.warning(
-            "Left out %d demonstrations of held-out questions: %s", len(leaked), some_of(leaked)
-        )
+    leaked = [x.opening.origin for x, key in zip(chats, keys, strict=True) if key in barred]
+    warn_of(leaked, "Left out %d demonstrations of held-out questions")
     if not (usable := sorted(set(keys) - barred)):
         raise InputError("there is no demonstration to train on")
     apart = set(usable[: min(int(HELD_OUT_SHARE * len(usable)), MOST_HELD_OUT)])
     if len(names := set(placeholders(data.prompt))) == 1:
-        data = dataclasses.replace(
-            data, prompt=data.prompt.replace(f"{{{names.pop()}}}", "{question}")
-        )
+        prompt = data.prompt.replace(f"{{{names.pop()}}}", QUESTION)
     else:
         logger.warning("Data.prompt names several columns, so the demonstrations do without it.")
-        data = dataclasses.replace(data, prompt="{question}")
+        prompt = QUESTION
+    data = dataclasses.replace(data, prompt=prompt)
     sets: tuple[list[_Chat], list[_Chat]] = [], []
     for chat, key in zip(chats, keys, strict=True):
         if key not in barred:
@@ -102,8 +97,13 @@ def _chat_of(row: Any, origin: str) -> _Chat:
         at = next((n for n, turn in enumerate(turns) if turn.role == "assistant"), len(turns))
         opening, rest = turns[:at], turns[at:]
     elif prompt and completion:
-        opening, rest = (_turns(row[x[0]], x[0], origin) for x in (prompt, completion))
-        if not isinstance(row[completion[0]], list | tuple):
+        # Without a chat template, a space that starts the completion parts it from the prompt.
+        reply = (row.untrimmed if isinstance(row, TableRow) else row)[completion[0]]
+        opening, rest = (
+            _turns(row[prompt[0]], prompt[0], origin),
+            _turns(reply, "completion", origin),
+        )
+        if not isinstance(reply, list | tuple):
             rest = [Turn("assistant", rest[0].content)]
     else:
         raise InputError(
@@ -125,10 +125,8 @@ def _chat_of(row: Any, origin: str) -> _Chat:
 
 def _turns(value: Any, name: str, origin: str) -> list[Turn]:
     """Thinking that is stored apart goes before its reply, which is where a model writes it."""
-    if not isinstance(value, list | tuple):  # under this name, a chat that became text is refused
-        return turns_of(value, "messages" if _IS_A_CHAT.match(str(value)) else name, origin)
     turns = turns_of(value, name, origin)
-    for at, message in enumerate(value):
+    for at, message in enumerate(value if isinstance(value, list | tuple) else []):
         if message.get("weight") in (0, "0"):
             raise InputError(f"{origin} has a message of weight 0, but every reply is learnt")
         if thought := message.get("reasoning_content") or message.get("thinking"):

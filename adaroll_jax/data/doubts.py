@@ -1,17 +1,24 @@
 """Rows that can be read, and may not mean what the maths grader takes them to."""
 
 import collections
+import dataclasses
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
-from adaroll_jax.base.errors import InputError, some_of
+from adaroll_jax.base.errors import InputError, some_of, warn_of
 from adaroll_jax.data.cells import present
 from adaroll_jax.data.files.csv_rows import TableRow
 from adaroll_jax.data.files.json_rows import with_numbers
 from adaroll_jax.data.files.rows import column_name
-from adaroll_jax.data.layouts import ANSWER_NAMES, CHOICE_NAMES, Read, other_final_answers
+from adaroll_jax.data.layouts import (
+    ANY_ANSWER_NAME,
+    CHOICE_NAMES,
+    Columns,
+    Read,
+    other_final_answers,
+)
 from adaroll_jax.maths.finding import last_boxed
 from adaroll_jax.maths.verdict import quick_grade
 
@@ -19,17 +26,14 @@ logger = logging.getLogger(__name__)
 
 MOST_WORDS_IN_AN_ANSWER = 6
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-_ERROR_VALUE = re.compile(
-    r"(?i:#n/a|#[a-z/0_]{3,12}[!?]|err:\d+|<na>)|nan|NaN|NaT"
-)  # or pandas' gap
+# A spreadsheet's, or pandas' gap.
+_ERROR_VALUE = re.compile(r"(?i:#n/a|#[a-z/0_]{3,12}[!?]|err:\d+|<na>)|nan|NaN|NaT")
 _FROM_A_SPREADSHEET = re.compile(
     rf"(?i){_ERROR_VALUE.pattern}"
     rf"|\d\d?[-. ] ?{_MONTH}(?:[-. ]\d{{2,4}})?|{_MONTH}[-. ]\d{{1,4}}"  # 1/2, taken for a date
     r"|\d\d?([/.])\d\d?\1(?:\d\d){1,2}|\d{4}-\d\d-\d\d(?:[ T]00:00:00)?"
 )
-_DECIMAL_COMMA = re.compile(
-    r"[-+€£$ ]{0,3}\d[\d. ]*+,\d++(?:e[-+]?\d+)?[^\d,]{0,20}", re.IGNORECASE
-)
+_DECIMAL_COMMA = re.compile(r"(?i)[-+€£$ ]{0,3}\d[\d. ]*+,\d++(?:e[-+]?\d+)?[^\d,]{0,20}")
 _SUM_LABEL = re.compile(r"(?i)(?:(?:grand |sub)?totals?|sum|average):?")
 _THOUSANDS = re.compile(r"[-+€£$ ]{0,3}[1-9]\d{0,2}[,.]\d{3}[^\d,]{0,20}")
 # Columns that say something about a question, and are no part of it.
@@ -38,30 +42,56 @@ _ABOUT_THE_ROW = re.compile(
     r"|domain|split|url|ability|language|year|meta|metadata|solutions?|rationale"
     r"|explanation|generations?|cot)|extra_info"
 )
-_ANSWER_NAMES = {name for group in ANSWER_NAMES for name in group}
 _MESSAGES = {
     "unmatched": "%d answers read like working or like broken LaTeX, and would not be rewarded "
-    "even if the model boxed them: %s",
+    "even if the model boxed them",
     "spreadsheet": "%d answers look like an error or a date that a spreadsheet wrote in their "
-    "place. An error counts as no answer, but check the dates: %s",
-    "total": "%d rows look like a table's totals, and count as having no answer: %s",
+    "place. An error counts as no answer, but check the dates",
+    "total": "%d rows look like a table's totals, and count as having no answer",
     "comma": "%d answers are ambiguous, since this table may write decimals with a comma. Here 2,5 "
-    "is read as a list, 1,080 as 1080 and 1.080 as 1.08. Write decimals with a point: %s",
+    "is read as a list, 1,080 as 1080 and 1.080 as 1.08. Write decimals with a point",
 }
 
 
-def refuse_ambiguity(read: Read, row: Mapping[str, Any], *, is_named: bool) -> None:
+def with_doubts_named(reads: Iterable[Read], columns: Columns) -> Iterator[Read]:
+    """Refuses an ambiguous row, and at the end warns once of each kind of doubt."""
+    doubts = collections.defaultdict[str, list[str]](list)
+    left_out: dict[str, str] = {}  # column → the first row in which it holds text
+    for read in reads:
+        origin, answer = read.question.origin, read.question.answer
+        if answer and columns.text_version > 2:
+            _refuse_ambiguity(read, is_named=bool(columns.data.answer_column))
+        if answer and (doubt := _doubt_about(answer, read.row)):
+            doubts[doubt].append(f"{origin} ({answer[:20]!r})")
+        if is_total := isinstance(read.row, TableRow) and _SUM_LABEL.fullmatch(read.question.text):
+            doubts["total"].append(origin)
+        left_out |= dict.fromkeys(_text_left_out(read, left_out), origin)
+        if columns.text_version > 2 and (is_total or _ERROR_VALUE.fullmatch(answer)):
+            # No response could be right, so the row would only draw the budget.
+            read = read._replace(question=dataclasses.replace(read.question, answer=""))
+        yield read
+    for doubt, origins in doubts.items():
+        warn_of(origins, _MESSAGES[doubt])
+    if left_out:
+        logger.warning(
+            "The prompt leaves out text in these columns: %s. If the questions need it, name "
+            'the column in Data.prompt or with --prompt, as in "{%s} {question}".',
+            some_of([f"{name!r} ({origin})" for name, origin in left_out.items()]),
+            some_of(list(left_out)[:1]),
+        )
+
+
+def _refuse_ambiguity(read: Read, *, is_named: bool) -> None:
     """`is_named` says that the user chose the answer's column."""
-    origin, answer = read.question.origin, read.question.answer
+    origin, answer, row = read.question.origin, read.question.answer, read.row
     for name in present(row, [CHOICE_NAMES]):
-        if _may_be_an_index(
-            answer, row[name], [row[x] for x in present(row, [[read.answer_column]])]
-        ):
+        cells = [row[x] for x in present(row, [[read.answer_column]])]
+        if _may_be_an_index(answer, row[name], cells):
             raise InputError(
                 f"{origin}: the answer {answer} looks like an index into {name!r}, which may count "
                 "from 0 or from 1. Store the right choice's letter or its text as the answer."
             )
-    for name, other in ({} if is_named else other_final_answers(row, read)).items():
+    for name, other in ({} if is_named else other_final_answers(read)).items():
         if other != answer and quick_grade(rf"\boxed{{{other}}}", answer) == 0:
             raise InputError(
                 f"{origin} is ambiguous: {read.answer_column!r} gives {answer!r:.40}, and {name!r} "
@@ -69,47 +99,16 @@ def refuse_ambiguity(read: Read, row: Mapping[str, Any], *, is_named: bool) -> N
             )
 
 
-def has_no_real_answer(read: Read, row: Mapping[str, Any]) -> bool:
-    """No response could be right, so the row would only draw the budget."""
-    answer = read.question.answer
-    is_total = isinstance(row, TableRow) and _SUM_LABEL.fullmatch(read.question.text)
-    return bool(is_total or _ERROR_VALUE.fullmatch(answer))
-
-
-class Doubts:
-    """Sees each row of a source, and then warns once of each kind of doubt."""
-
-    def __init__(self) -> None:
-        self._origins = collections.defaultdict[str, list[str]](list)
-        self._left_out: dict[str, str] = {}  # column → the first row in which it holds text
-
-    def add(self, read: Read, row: Mapping[str, Any]) -> None:
-        origin, answer = read.question.origin, read.question.answer
-        if answer and (doubt := _doubt_about(answer, row)):
-            self._origins[doubt].append(f"{origin} ({answer[:20]!r})")
-        if isinstance(row, TableRow) and _SUM_LABEL.fullmatch(read.question.text):
-            self._origins["total"].append(origin)
-        used = {column_name(name.partition(".")[0]) for name in read.in_prompt}
-        used |= {read.answer_column, *map(column_name, read.in_prompt)}
-        for name, value in row.items():
-            plain = column_name(str(name))
-            if plain in used or plain in _ANSWER_NAMES or name in self._left_out:
-                continue
+def _text_left_out(read: Read, known: Container[str]) -> Iterator[str]:
+    """The columns, other than those `known`, that may hold a part of the question."""
+    used = {column_name(name.partition(".")[0]) for name in read.in_prompt}
+    used |= {read.answer_column, *map(column_name, read.in_prompt), *ANY_ANSWER_NAME}
+    for name, value in read.row.items():
+        if (plain := column_name(str(name))) not in used and name not in known:
             is_choice = re.fullmatch(r"[a-e]|(?:options?|choices?)(?:_?\w)?", plain) and value != ""
             is_text = not _ABOUT_THE_ROW.fullmatch(plain) and _holds_text(value, read.question.text)
             if is_choice or is_text:
-                self._left_out[name] = origin
-
-    def warn(self) -> None:
-        for doubt, origins in self._origins.items():
-            logger.warning(_MESSAGES[doubt], len(origins), some_of(origins))
-        if self._left_out:
-            logger.warning(
-                "The prompt leaves out text in these columns: %s. If the questions need it, name "
-                'the column in Data.prompt or with --prompt, as in "{%s} {question}".',
-                some_of([f"{name!r} ({origin})" for name, origin in self._left_out.items()]),
-                some_of(list(self._left_out)[:1]),
-            )
+                yield name
 
 
 def _may_be_an_index(answer: str, choices: Any, cells: list[Any]) -> bool:
@@ -138,8 +137,6 @@ def _doubt_about(answer: str, row: Mapping[str, Any]) -> str | None:
 
 def _holds_text(value: Any, question: str) -> bool:
     """Not a number alone, and not what the question says already."""
-    if isinstance(value, list | Mapping):
-        return bool(value)
     if not isinstance(value, str):
-        return False
+        return isinstance(value, list | Mapping) and bool(value)
     return bool(re.search(r"[^\d\s.,eE+-]", value)) and value.strip() not in question

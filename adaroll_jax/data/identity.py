@@ -26,9 +26,7 @@ def as_given(question: Question, system_prompt: str | None = None) -> bytes:
     if question.is_episode:
         row = (question.row or {}).items()
         given = {k: x for k, x in row if not _IDENTIFIER.fullmatch(column_name(str(k)))}
-        others.append(
-            as_json(given or dict(row), _contents)
-        )  # an id alone must be what it is given
+        others.append(as_json(given or dict(row), _contents))  # an id alone is what it is given
     return _with(_prompt(question), others) if others else _prompt(question)
 
 

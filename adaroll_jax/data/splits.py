@@ -7,9 +7,8 @@ from collections.abc import Container, Mapping
 from functools import partial
 from typing import Any
 
-from adaroll_jax.base.errors import InputError, some_of
+from adaroll_jax.base.errors import InputError, warn_of
 from adaroll_jax.data.identity import Identity, as_given, last_turn, row_key, whole_row
-from adaroll_jax.data.layouts import Columns
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.reading import read_source, read_split
 from adaroll_jax.data.settings import Data
@@ -22,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 MOST_HELD_OUT = 0.2  # of a source that has no test split
 UNNAMED = ""  # the name of a run's only held-out set
+_ALSO_HELD_OUT = "Left out %d training questions that are also held out"
 
 
 def split_questions(
@@ -37,38 +37,32 @@ def split_questions(
     The split depends on the questions' text alone, so every seed and strategy gets the same one.
     No question whose `row_key` is among the `trained` is held out.
     """
-    columns = Columns.of(data, text_version)
     identity = {1: last_turn, 2: whole_row}.get(
         text_version, partial(as_given, system_prompt=data.system_prompt)
     )
-    splits = read_source(data.source if source is None else source, columns, rewards)
+    source = data.source if source is None else source
+    splits = read_source(source, data, rewards, text_version=text_version)
     if "train" not in splits:
         raise InputError(f"Data.source {data.source!r} has no train split")
-    offered = splits["train"]
+    offered, read = splits["train"], partial(read_split, prefer="test", text_version=text_version)
     reserved = {
-        name: read_split(x, columns, rewards, prefer="test", name=name or "eval_data")
+        name: read(x, data, rewards, name=name or "eval_data")
         for name, x in _by_name(data.eval_source if eval_source is None else eval_source).items()
     }
     if not reserved and "test" not in splits:
         distinct = {identity(question): question for question in offered}
         size = min(data.eval_size, int(MOST_HELD_OUT * len(distinct)))
-        fresh = (
-            key for key in sorted(distinct) if not trained or row_key(distinct[key]) not in trained
-        )
+        fresh = (x for x in sorted(distinct) if not trained or row_key(distinct[x]) not in trained)
         held_out = {key: distinct[key] for key in itertools.islice(fresh, size)}
         training = [question for question in offered if identity(question) not in held_out]
-        twins = [q for q in offered if held_out.get(identity(q), q) is not q]
-        _name_left_out([question.origin for question in twins])
+        twins = [q.origin for q in offered if held_out.get(identity(q), q) is not q]
+        warn_of(twins, _ALSO_HELD_OUT)
         return training, {UNNAMED: list(held_out.values())}
 
     reserved = reserved or {UNNAMED: splits["test"]}
-    if trained and (
-        seen := [q.origin for x in reserved.values() for q in x if row_key(q) in trained]
-    ):
-        logger.warning(
-            "%d questions are not held out, since an earlier run trained on them: %s",
-            *(len(seen), some_of(seen)),
-        )
+    if trained:
+        seen = [q.origin for x in reserved.values() for q in x if row_key(q) in trained]
+        warn_of(seen, "%d questions are not held out, since an earlier run trained on them")
         reserved = {k: [q for q in x if row_key(q) not in trained] for k, x in reserved.items()}
     sets = {
         name: sample_of(without_repeats(x, identity), data.eval_size, identity)
@@ -85,16 +79,8 @@ def split_questions(
             "every training question is also held out, so none is left to train on. Hold out "
             "other rows, or give no Data.eval_source or eval_data to hold out a part of these."
         )
-    _name_left_out(shared)
+    warn_of(shared, _ALSO_HELD_OUT)
     return [question for question in offered if identity(question) not in barred], sets
-
-
-def _name_left_out(origins: list[str]) -> None:
-    if origins:
-        logger.warning(
-            "Left out %d training questions that are also held out: %s",
-            *(len(origins), some_of(origins)),
-        )
 
 
 def _by_name(sources: Source | None) -> Mapping[str, Source]:
@@ -109,9 +95,8 @@ def without_repeats(questions: list[Question], identity: Identity = as_given) ->
     """Some evaluation files hold each question many times, in place of a number of samples."""
     first: dict[tuple[bytes, str], Question] = {}
     for q in questions:
-        first.setdefault(
-            (identity(q), q.answer if q.needs_answer else str(_unnumbered(as_json(q.row)))), q
-        )
+        graded_by = q.answer if q.needs_answer else str(_unnumbered(as_json(q.row)))
+        first.setdefault((identity(q), graded_by), q)
     if len(first) < len(questions):
         logger.warning(
             "%d rows to evaluate hold only %d different questions, so repeats are merged.",

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from adaroll_jax.base.errors import InputError, some_of
+from adaroll_jax.base.errors import InputError, warn_of
 from adaroll_jax.base.thinking import is_thinking
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.settings import Data, filled
@@ -21,8 +20,6 @@ from adaroll_jax.episodes.rules import Rules
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.model.settings import TEXT_VERSION
 from adaroll_jax.model.tokenizer import Tokenizer
-
-logger = logging.getLogger(__name__)
 
 _MARK = re.compile(r"\\boxed|<answer>|####")
 
@@ -71,11 +68,7 @@ class Task:
             for question, length in zip(questions, lengths, strict=True)
             if length > data.max_prompt_tokens
         ]
-        if too_long:
-            logger.warning(
-                "Left out %d questions with prompts over %s: %s",
-                *(len(too_long), limit, some_of(too_long)),
-            )
+        warn_of(too_long, f"Left out %d questions with prompts over {limit}")
         return task.select(i for i, n in enumerate(lengths) if n <= data.max_prompt_tokens)
 
     def __len__(self) -> int:
@@ -122,7 +115,8 @@ def encode_chats(
 
     def as_shown(turns: Iterable[Turn], origin: str) -> list[Turn]:
         plain = [Turn(*literal(turn, origin)) for turn in turns]
-        return plain if dialogue.shows_calls else list(map(in_plain_text, plain))
+        has_calls = any(turn.more or turn.role == "tool" for turn in plain)
+        return list(map(in_plain_text, plain)) if has_calls and not dialogue.shows_calls else plain
 
     texts, earlier = [], []
     for q in questions:
@@ -137,12 +131,11 @@ def encode_chats(
         earlier.append(turns)
     later = [as_shown(q.later_turns, q.origin) for q in questions]
     started = [literal(q.started_reply, q.origin) for q in questions]
-    if escaped := list(dict.fromkeys(escaped)):
-        logger.warning(
-            "%d rows hold a control token of the model's, which is read as plain text. If they "
-            "are meant to, set Data.control_tokens = True: %s",
-            *(len(escaped), some_of(escaped)),
-        )
+    warn_of(
+        list(dict.fromkeys(escaped)),
+        "%d rows hold a control token of the model's, which is read as plain text. If they are "
+        "meant to, set Data.control_tokens = True",
+    )
     return tokenizer.encode_prompts(
         texts,
         chat=data.chat,

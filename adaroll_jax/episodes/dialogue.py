@@ -1,6 +1,7 @@
 """The tokens that carry a conversation from the end of one reply to the start of the next."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from adaroll_jax.data.settings import Data
@@ -15,14 +16,18 @@ class Dialogue:
     def __init__(self, tokenizer: Tokenizer, data: Data, schemas: Sequence[dict[str, Any]]) -> None:
         self.tokenizer = tokenizer
         self._template = tokenizer.template(data.chat_template_kwargs) if data.chat else None
+        self._without_tools = self._template
         self.call_format = CallFormat.of(self._template, schemas)
         self.offer = self.call_format.offer(schemas)
-        # Whether the template is left to write a prompt's own calls and results.
-        self.shows_calls = bool(self._template and not self.offer and writes_calls(self._template))
         self.template_kwargs = dict(data.chat_template_kwargs)
         if self._template and self.call_format.in_template:
             self._template = self._template.with_tools(schemas)
             self.template_kwargs["tools"] = list(schemas)
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        """Whether the template is left to write a prompt's own calls and results."""
+        return bool(self._without_tools and not self.offer and writes_calls(self._without_tools))
 
     def between(self, last_token: int, turns: Sequence[Turn]) -> list[int]:
         """What follows a reply that ended with `last_token`. The turns' content stays text."""

@@ -81,14 +81,8 @@ class Environment:
 
     def start(self, replies: Sequence[Reply], state: TrainerState) -> list[Pending]:
         """As a `Reward`. The value is NaN only where a step passed its deadline."""
-        return [
-            ready(
-                Grade(FORFEIT, True)
-                if math.isnan(x.episode_reward)
-                else Grade(x.episode_reward, False, x.episode_success)
-            )
-            for x in replies
-        ]
+        grades = (Grade(x.episode_reward, False, x.episode_success) for x in replies)
+        return [ready(Grade(FORFEIT, True) if math.isnan(x.value) else x) for x in grades]
 
     def _opened(self, row: Mapping[str, Any], origin: str) -> tuple[Any, Any]:
         row = copied(dict(row))
@@ -117,9 +111,8 @@ def close(episode: Any) -> None:
 def _takes_a_row(make: Callable[..., Any]) -> bool:
     """A class whose arguments are all optional is TRL's if it has `reset`, and has no `prompt`."""
     parameters = inspect.signature(make).parameters.values()
-    if any(
-        x.default is x.empty and x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD) for x in parameters
-    ):
+    named = (x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD))
+    if any(x.default is x.empty for x in named):
         return True
     kind = getattr(make, "func", make)
     return bool(parameters) and (hasattr(kind, "prompt") or not hasattr(kind, "reset"))

@@ -47,15 +47,8 @@ class Rules:
         self.open_episodes: set[Episode] = set()
         unfinished = settings.unfinished_reward
         self.unfinished_reward = FORFEIT if unfinished is None else unfinished
-        self.calls, self._seconds, self._have_raised = calls, settings.turn_seconds, set[str]()
-
-    def start(self, call: Callable[[], Any], function: Any) -> Callable[[], Any]:
-        """Starts a `call` of the user's `function`. What is returned waits for its result, inside
-        `calls.watching`, or raises what the function did, or `Overdue`.
-        """
-        if self.calls.blocks(function):
-            return functools.partial(self.calls.here, call, self._seconds)
-        return self.calls.in_threads([call], self._seconds)[0]
+        self.calls, self._have_raised = calls, set[str]()
+        self.start = functools.partial(calls.start, seconds=settings.turn_seconds)
 
     def close_episodes(self) -> None:
         for episode in list(self.open_episodes):

@@ -9,7 +9,6 @@ from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.components import Objects
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.rewards import make_rewards, make_rules, named_rewards
-from adaroll_jax.data.layouts import Columns
 from adaroll_jax.data.reading import read_split
 from adaroll_jax.data.settings import Data
 from adaroll_jax.data.sources import Source
@@ -46,7 +45,7 @@ def evaluation_of_rows(
     calls = Calls(data.reward_workers)
     rules = make_rules(data, calls, objects.tools, objects.environment)
     rewards = make_rewards(data, objects.rewards, calls, rules)
-    questions = read_split(source, Columns.of(data), rewards, prefer=prefer, split=split)
+    questions = read_split(source, data, rewards, prefer=prefer, split=split)
     questions = without_repeats(questions)
     task = Task.encode(
         sample_of(questions, limit) if limit else questions, model.tokenizer, data, rules

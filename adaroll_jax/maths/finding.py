@@ -109,9 +109,7 @@ def _boxes(text: str) -> list[Box]:
     """In order. A box that is not closed before the next one opens is empty."""
     openings = list(_BOX.finditer(text))
     limits = [opening.start() for opening in openings[1:]] + [len(text)]
-    return [
-        _read_box(text, opening, limit) for opening, limit in zip(openings, limits, strict=False)
-    ]
+    return [_read_box(text, *box) for box in zip(openings, limits, strict=False)]
 
 
 def _read_box(text: str, opening: re.Match[str], limit: int) -> Box:

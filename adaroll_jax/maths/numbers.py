@@ -80,11 +80,7 @@ def last_number(scrap: str) -> Fraction | None:
         return None
     if _PART_BEFORE.search(text, 0, number.start()) or _PART_AFTER.match(text, number.end()):
         return None
-    try:
-        size = sum(map(Fraction, number[0].removeprefix("-").replace(",", "").split()), Fraction())
-    except ZeroDivisionError:
-        return None
-    return -size if number[0].startswith("-") else size
+    return value_of(number[0].replace(",", ""))
 
 
 def _as_fraction(found: re.Match[str]) -> str:

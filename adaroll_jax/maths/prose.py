@@ -167,11 +167,8 @@ def _mentions(text: str) -> list[Mention]:
     mentions: list[Mention] = []
     for run in _RUN.finditer(text):
         if mentions and run.start() < mentions[-1].end:  # a part of the unit
-            if run.end() > mentions[-1].end:
-                last = mentions.pop()
-                mentions.append(
-                    Mention(last.text + text[last.end : run.end()], last.start, run.end())
-                )
+            last, end = mentions[-1], max(run.end(), mentions[-1].end)
+            mentions[-1] = Mention(last.text + text[last.end : end], last.start, end)
             continue
         if not re.search(r"[^\s().\[\]]", run[0]):
             continue

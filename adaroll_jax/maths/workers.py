@@ -7,7 +7,6 @@ import selectors
 import subprocess
 import sys
 import tempfile
-import threading
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -25,7 +24,7 @@ class _Worker:
         # A fixed hash seed, since the order of SymPy's sets can decide what it manages to prove.
         environment = os.environ | {"PYTHONHASHSEED": "0", "PYTHONPATH": paths}
         with tempfile.TemporaryFile() as errors:
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -33,35 +32,27 @@ class _Worker:
                 bufsize=0,
                 env=environment,
             )
-            self.stop = weakref.finalize(self, _stop, self._process)
+            self.stop = weakref.finalize(self, _stop, self.process)
             if self._reply(START_SECONDS) != b"ready":
                 self.stop()
                 errors.seek(0)
                 cause = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
                 raise OSError(f"the maths grader did not start: {cause or 'it gave no reason'}")
 
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
-    def interrupt(self) -> None:
-        """From another thread, whose `ask` then returns."""
-        self._process.kill()
-
     def ask(self, formulas: Formulas, deadline: float) -> int | None:
         """None, with the process stopped, if it does not reply in time or dies."""
-        assert self._process.stdin
-        self._process.stdin.write(json.dumps(formulas).encode() + b"\n")
+        assert self.process.stdin
+        self.process.stdin.write(json.dumps(formulas).encode() + b"\n")
         if reply := self._reply(deadline):
             return int(reply)
         self.stop()
         return None
 
     def _reply(self, seconds: float) -> bytes:
-        assert self._process.stdout
+        assert self.process.stdout
         with selectors.DefaultSelector() as selector:
-            selector.register(self._process.stdout, selectors.EVENT_READ)
-            return self._process.stdout.readline().strip() if selector.select(seconds) else b""
+            selector.register(self.process.stdout, selectors.EVENT_READ)
+            return self.process.stdout.readline().strip() if selector.select(seconds) else b""
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
@@ -73,10 +64,9 @@ class Workers:
     """Each starts when it is first needed, and ends with this object. Any thread may `submit`."""
 
     def __init__(self, count: int, deadline: float) -> None:
-        self._deadline, self._lock = deadline, threading.Lock()
+        self._deadline, self._closed = deadline, False
         self._threads = ThreadPoolExecutor(count, thread_name_prefix="adaroll-grader")
-        self._busy: set[_Worker] = set()
-        self._closed = False
+        self._started: list[_Worker] = []
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
 
     def submit(self, formulas: Formulas) -> Future[int | None]:
@@ -86,29 +76,21 @@ class Workers:
     def close(self) -> None:
         """Gives up what is still to do, which would otherwise hold up the interpreter's exit."""
         self._threads.shutdown(wait=False, cancel_futures=True)
-        with self._lock:
-            self._closed = True
-            for worker in self._busy:
-                worker.interrupt()
+        self._closed = True
+        for worker in self._started:
+            worker.process.kill()  # if another thread is in its `ask`, that returns
         while not self._idle.empty():
             self._idle.get().stop()
 
     def _compare(self, formulas: Formulas) -> int | None:
-        worker = self._take()
-        with self._lock:
-            if self._closed:
-                return None
-            self._busy.add(worker)
-        equal = worker.ask(formulas, self._deadline)
-        with self._lock:
-            self._busy.remove(worker)
-            self._idle.put(worker)
-        return equal
-
-    def _take(self) -> _Worker:
         try:
-            while not (worker := self._idle.get_nowait()).alive:
+            while (worker := self._idle.get_nowait()).process.poll() is not None:
                 worker.stop()
         except queue.Empty:
-            return _Worker(self._deadline)
-        return worker
+            self._started.append(worker := _Worker(self._deadline))
+        if self._closed:  # while it was starting
+            worker.stop()
+            return None
+        equal = worker.ask(formulas, self._deadline)
+        self._idle.put(worker)
+        return equal

@@ -55,16 +55,18 @@ class Calls:
             return not any(map(inspect.iscoroutinefunction, (function, function.__call__)))
         return self._asked_workers == 0
 
-    def in_threads(
-        self, functions: list[Callable[[], Any]], seconds: float
-    ) -> list[Callable[[], Any]]:
-        """Starts them. Each that is returned waits for a result, or raises `Overdue`."""
-        calls = [_Call(function, seconds) for function in functions]
-        self._queued.extend(calls)
-        self._add_threads()
-        return [functools.partial(self._result, call) for call in calls]
+    def start(self, call: Callable[[], Any], function: Any, seconds: float) -> Callable[[], Any]:
+        """Starts a `call` of the user's `function`, unless that `blocks`.
 
-    def here(self, function: Callable[[], Any], seconds: float) -> Any:
+        What is returned gives its result, or raises what the function did, or `Overdue`.
+        """
+        if self.blocks(function):
+            return functools.partial(self._here, call, seconds)
+        self._queued.append(queued := _Call(call, seconds))
+        self._add_threads()
+        return functools.partial(self._result, queued)
+
+    def _here(self, function: Callable[[], Any], seconds: float) -> Any:
         """Calls it now. The deadline holds only inside `watching`."""
         if self._signals.received:
             raise Overdue

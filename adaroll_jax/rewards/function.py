@@ -1,5 +1,6 @@
 """A user's reward function, held to its contract."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -23,44 +24,23 @@ class FunctionReward:
 
     def __init__(self, function: Any, signature: Signature, settings: Data, calls: Calls) -> None:
         self._name, self._function, self._calls = signature.name, function, calls
-        self._seconds, self.signature = settings.reward_seconds or REWARD_SECONDS, signature
+        self._seconds, self._signature = settings.reward_seconds or REWARD_SECONDS, signature
         self.takes_batches, self.blocks = signature.takes_batches, calls.blocks(function)
 
     def start(self, replies: Sequence[Reply], state: TrainerState) -> list[Pending]:
-        if self.takes_batches:
-            batches, arguments = [replies], [self.signature.for_batch(replies, state)]
-        else:
-            batches = [[reply] for reply in replies]
-            arguments = list(map(self.signature.for_reply, replies))
-        calls: list[Callable[[], Any]] = [
-            functools.partial(self._function, *leading, **named) for leading, named in arguments
-        ]
-        seconds = self._seconds * math.ceil(len(batches[0]) / REPLIES_A_DEADLINE)
+        batches = [replies] if self.takes_batches else [[reply] for reply in replies]
+        with self._calls.watching() if self.blocks else contextlib.nullcontext():
+            return [pending for batch in batches for pending in self._call(batch, state)]
+
+    def _call(self, replies: Sequence[Reply], state: TrainerState) -> list[Pending]:
+        leading, named = self._signature.arguments(replies, state)
+        call = functools.partial(self._function, *leading, **named)
+        seconds = self._seconds * math.ceil(len(replies) / REPLIES_A_DEADLINE)
+        result = self._calls.start(call, self._function, seconds)
+        grades = functools.cache(lambda: self._grades(result, replies))
         if self.blocks:
-            with self._calls.watching():
-                return [
-                    ready(grade)
-                    for call, batch in zip(calls, batches, strict=True)
-                    for grade in self._grades(
-                        functools.partial(self._calls.here, call, seconds), batch
-                    )
-                ]
-        results = self._calls.in_threads(calls, seconds)
-        return [
-            pending
-            for result, batch in zip(results, batches, strict=True)
-            for pending in self._when_done(result, batch)
-        ]
-
-    def _when_done(self, result: Callable[[], Any], replies: Sequence[Reply]) -> list[Pending]:
-        grades: list[Grade] = []
-
-        def wait(index: int) -> Grade:
-            if not grades:
-                grades.extend(self._grades(result, replies))
-            return grades[index]
-
-        return [Pending(functools.partial(wait, index)) for index in range(len(replies))]
+            return list(map(ready, grades()))
+        return [Pending(functools.partial(lambda at: grades()[at], x)) for x in range(len(replies))]
 
     def _grades(self, result: Callable[[], Any], replies: Sequence[Reply]) -> list[Grade]:
         try:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from adaroll_jax.base.errors import InputError, check_name
+from adaroll_jax.base.errors import InputError
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.settings import Data
 from adaroll_jax.episodes.environment import ENVIRONMENT
@@ -83,16 +83,11 @@ class Rewards:
             self.by_name[ENVIRONMENT] = self.environment
 
         self.signatures: list[Signature] = []  # of the user's functions
+        episodes = {"turns": bool(rules), "environment": bool(self.environment)}
         for name, function in functions.items():
             self.by_name[name] = self._maths
             if function is not grade:
-                signature = Signature(
-                    name,
-                    function,
-                    settings,
-                    has_turns=bool(rules),
-                    has_environment=bool(self.environment),
-                )
+                signature = Signature(name, function, settings.answer_column, **episodes)
                 self.signatures.append(signature)
                 self.by_name[name] = FunctionReward(function, signature, settings, self._calls)
         if rules:
@@ -102,13 +97,9 @@ class Rewards:
         self.has_maths_grader = len(self.signatures) < len(functions)
         self.reads_rows = bool(self.signatures or self.environment)  # a user's code does
 
-        for name in settings.reward_weights:
-            check_name("a name in reward_weights", name, self.by_name)
         self._weights = {name: settings.reward_weights.get(name, 1.0) for name in self.by_name}
         self._is_named = settings.success is not None
         self.success = settings.success or self._evident_success()
-        if self.success:
-            check_name("success", self.success, self.by_name)
 
     def _evident_success(self) -> str | None:
         """The environment's reward, or the maths grader, or the only one. Order plays no part."""

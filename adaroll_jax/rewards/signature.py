@@ -1,13 +1,12 @@
 """Which arguments a user's reward function takes, read from the names of its parameters."""
 
 import inspect
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from adaroll_jax.base.errors import InputError, check_name
-from adaroll_jax.data.layouts import ANSWER_NAMES
+from adaroll_jax.data.layouts import ANY_ANSWER_NAME
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.settings import Data
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.rewards.protocol import Reply, TrainerState
 
@@ -18,7 +17,7 @@ FOR_A_BATCH = (
     *("completions", "prompts", "completion_ids"),
     *("trainer_state", "log_extra", "log_metric"),
 )
-_ANSWER_NAMES = {name for group in ANSWER_NAMES for name in group} | {"expected", "reference"}
+_ANSWER_NAMES = ANY_ANSWER_NAME | {"expected", "reference"}
 
 
 class Signature:
@@ -29,15 +28,10 @@ class Signature:
     """
 
     def __init__(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        settings: Data,
-        *,
-        has_turns: bool = False,
-        has_environment: bool = False,
+        self, name: str, function: Any, answer_column: str | None, turns: bool, environment: bool
     ) -> None:
-        self.name, self._answer_column = name, settings.answer_column
+        """`turns` and `environment` say whether the run has episodes, and an environment."""
+        self.name, self._answer_column = name, answer_column
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):
@@ -48,14 +42,14 @@ class Signature:
         named = [x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
         self._takes_any = any(x.kind == x.VAR_KEYWORD for x in parameters)
         self.takes_batches = any(x.name in ("completions", "completion_ids") for x in named)
-        for_a_reply = (*FOR_A_REPLY, "transcript") if has_turns else FOR_A_REPLY
-        self.takes_environments = has_environment and (
+        for_a_reply = (*FOR_A_REPLY, "transcript") if turns else FOR_A_REPLY
+        self.takes_environments = environment and (
             (self._takes_any and self.takes_batches)
             or any(x.name in ("environment", "environments") for x in named)
         )
-        self.takes_batches |= has_environment and any(x.name == "environments" for x in named)
+        self.takes_batches |= environment and any(x.name == "environments" for x in named)
         self._supplied: tuple[str, ...] = FOR_A_BATCH if self.takes_batches else for_a_reply
-        self._supplied += ("environment", "environments") * has_environment
+        self._supplied += ("environment", "environments") * environment
         self._first_two: list[str] = []
         self._second = None if self.takes_batches else self._second_of_pair(parameters)
         named = named[2:] if self._second else named
@@ -92,7 +86,11 @@ class Signature:
                 what = f"{lacking.origin} has no column {name!r}, which the reward {self.name!r}"
                 check_name(f"{what} takes. A parameter", name, known)
 
-    def for_reply(self, reply: Reply) -> Arguments:
+    def arguments(self, replies: Sequence[Reply], state: TrainerState) -> Arguments:
+        """For one call, which has one reply unless the function takes batches."""
+        return self._for_batch(replies, state) if self.takes_batches else self._for_reply(*replies)
+
+    def _for_reply(self, reply: Reply) -> Arguments:
         question = reply.question
         row = copied(dict(question.row or {}))
         prompt = copied(question.prompt)
@@ -109,7 +107,7 @@ class Signature:
         second = question.answer if by_answer else row[self._second]
         return [reply.text, second], self._select(offered)[1]
 
-    def for_batch(self, replies: Sequence[Reply], state: TrainerState) -> Arguments:
+    def _for_batch(self, replies: Sequence[Reply], state: TrainerState) -> Arguments:
         """A list for each column. A chat's completion is a list of messages."""
         rows = [copied(dict(reply.question.row or {})) for reply in replies]
         columns = dict.fromkeys(name for row in rows for name in row)

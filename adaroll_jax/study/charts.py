@@ -109,10 +109,8 @@ def beliefs(axes: Axes, run: RunLog) -> None:
 
 def group_sizes(axes: Axes, arms: ArmLogs) -> None:
     """By the data's levels if every run logged them, and otherwise by the share of successes."""
-    by_level = all(
-        any("levels" in row for row in run.metrics) for runs in arms.values() for run in runs
-    )
-    lines = []
+    logs = [run.metrics for runs in arms.values() for run in runs]
+    by_level, levels = all(any("levels" in row for row in rows) for rows in logs), set[int]()
     for runs, style in _styled(arms):
         sizes: dict[Any, list[int]] = {}
         for row in (row for run in runs for row in run.metrics):
@@ -121,13 +119,10 @@ def group_sizes(axes: Axes, arms: ArmLogs) -> None:
             for kind, size in zip(kinds, row["group_sizes"], strict=False):
                 sizes.setdefault(kind, []).append(size)
         sizes.pop(None, None)
-        lines.append((sizes, style))
-    for sizes, style in lines:
+        levels.update(sizes)
         axes.plot(sorted(sizes), [np.mean(sizes[x]) for x in sorted(sizes)], marker="o", **style)
     if by_level:
-        axes.set(
-            xlabel="level of difficulty", xticks=sorted({x for sizes, _ in lines for x in sizes})
-        )
+        axes.set(xlabel="level of difficulty", xticks=sorted(levels))
     else:
         axes.set(xlabel="the group's share of successes", xticks=range(6), xticklabels=SHARES)
     axes.set(ylabel="mean group size", ylim=(0, 1.1 * axes.get_ylim()[1]))

@@ -194,6 +194,7 @@ def _figure(
     least = _resolution(runs[0], name)
     difference = estimate(differences, DIFFERENCE_OF_SHARES if is_share else ANY_NUMBER, least)
     found = verdict(difference) if differences and runs is not baseline else None
+    needed = seeds_to_decide(differences, least) if found == "undecided" else None
     known = [x for x in own.values() if x is not None]
     return {
         f"{name}_by_seed": list(own.values()),
@@ -201,9 +202,7 @@ def _figure(
         f"{name}_difference": difference,
         f"{name}_pairs": len(differences),
         f"{name}_verdict": found,
-        f"{name}_seeds_to_decide": (
-            seeds_to_decide(differences, least) if found == "undecided" else None
-        ),
+        f"{name}_seeds_to_decide": needed,
     }
 
 

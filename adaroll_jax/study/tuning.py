@@ -37,9 +37,7 @@ def tune(
     for arm in arms:
         _check_optimizer(arm)
 
-    lasts: dict[str, dict[float, list[list[float]]]] = {
-        arm.name: {rate: [] for rate in rates} for arm in arms
-    }
+    lasts = {arm.name: {rate: list[list[float]]() for rate in rates} for arm in arms}
     judged_by_reward = False
     for seed, arm in itertools.product(seeds, arms):  # a seed's runs share their warm start
         at_the_end = {"Run.eval_every": max(arm.config.run.steps, 1)}

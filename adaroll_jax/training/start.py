@@ -127,8 +127,8 @@ def train(
         callbacks=callbacks,
     )
     folder = hosts.together(lambda: RunFolder(workdir))
-    given, config = config, hosts.together(lambda: folder.with_own_defaults(config))
-    if kept := [f"{k} = {x!r}" for k, x in config.bindings().items() if x != given.bindings()[k]]:
+    given, config = config.bindings(), hosts.together(lambda: folder.with_own_defaults(config))
+    if kept := [f"{k} = {x!r}" for k, x in config.bindings().items() if x != given[k]]:
         Progress().say(f"This run began under earlier defaults, and keeps {', '.join(kept)}")
     own_callbacks = hosts.together(lambda: callbacks_of(config, objects))
     is_new_branch = config.run.start_from and not hosts.together(folder.has_checkpoint)

@@ -29,7 +29,7 @@ def test_json_with_a_mixture_and_blocks():
 
 def test_a_utility_in_the_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "path", list(filter(None, sys.path)))
     (tmp_path / "my_scores.py").write_text("def solved(s, f):\n    return s > 0\n")
     report = json.loads(adaroll(*SOLVE, "--utility", "my_scores:solved", "--json")[1])
     assert report["value"] == solve_policy(16, 128, utility="solved").value

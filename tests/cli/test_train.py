@@ -29,7 +29,9 @@ def test_prints_accuracy_before_and_after(finished):
 
 def test_a_run_accepts_its_own_config_file(finished):
     folder, (_, output, _) = finished
-    assert run(folder / "config.gin", folder, [])[:2] == (0, output)
+    status, again, errors = run(folder / "config.gin", folder, [])
+    assert (status, again, "Already at step 4" in errors) == (0, output, True)
+    assert again.startswith(f"The run in {folder} is at step 4\n")
 
 
 @pytest.mark.parametrize("existing", [True, False], ids=["existing", "new"])

@@ -10,7 +10,6 @@ import tokenizers
 import transformers
 
 from adaroll_jax import Data
-from adaroll_jax.data.layouts import Columns
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.reading import read_source
 from adaroll_jax.data.task import Task, encode_chats
@@ -235,7 +234,12 @@ def test_a_prompts_own_calls_and_results_are_rendered_as_transformers_does(famil
     parts = [{"type": "text", "text": "How "}, {"type": "text", "text": "long?"}]
     rows = [{"prompt": x, "answer": "1"} for x in (chat, [chat[0] | {"content": parts}, *chat[1:]])]
     expected = theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    assert encode_chats(read_source(rows, Columns())["train"], ours, Data()) == [expected] * 2
+    assert encode_chats(read_source(rows)["train"], ours, Data()) == [expected] * 2
+
+
+def test_the_template_is_not_probed_for_calls_if_no_row_has_one(monkeypatch):
+    monkeypatch.setattr(ChatTemplate, "reply_that_calls", None)
+    assert encode_chats([Question("?", "", "")], tokenizers_for("qwen2_5")[0], Data())
 
 
 def test_a_template_may_give_tojson_its_options():

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from adaroll_jax import InputError
-from adaroll_jax.data.layouts import Columns
+from adaroll_jax import Data, InputError
+from adaroll_jax.data.demonstrations import read_demonstrations
 from adaroll_jax.data.reading import read_source
+from adaroll_jax.model.tokenizer import Tokenizer
 
 USER = {"role": "user", "content": "Q"}
 ANSWERS = ["007", "1/2", "1,080", "None", "NA", "27.0", "2020-01-01", "=1+1", "1e5"]
@@ -15,7 +16,8 @@ ROWS = [(f'Say "{n}";\nthen, stop. é', answer) for n, answer in enumerate(ANSWE
 
 def read(tmp_path, name, content, **columns):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_source(str(tmp_path / name), Columns(**columns))["train"]
+    data = Data(**{f"{what}_column": column for what, column in columns.items()})
+    return read_source(str(tmp_path / name), data)["train"]
 
 
 def table(header=("question", "answer"), **dialect):
@@ -142,3 +144,23 @@ def test_a_table_as_people_save_it_keeps_every_answer_as_written(tmp_path, name,
 def test_a_broken_row_of_a_table_is_named_by_its_line(tmp_path, line, cause):
     with pytest.raises(InputError, match=cause):
         read(tmp_path, "a.csv", table() + line)
+
+
+@pytest.mark.parametrize(
+    ("content", "completion"),
+    [
+        ("prompt,completion\nThe sky is,  blue", "  blue"),
+        ('completion\tprompt\n blue\t"The sky,\nit is"', " blue"),
+        ('prompt,completion\nThe sky is," blue, or grey"', " blue, or grey"),
+        ("prompt, completion\nThe sky is, blue", "blue"),
+        ('prompt,completion\nThe sky is, "blue, or grey"', "blue, or grey"),
+        ('prompt,completion\nAs JSON,"{""role"": 1}"', '{"role": 1}'),
+    ],
+)
+def test_a_completion_keeps_the_spaces_that_start_it_but_no_padding(tmp_path, content, completion):
+    (tmp_path / "a.csv").write_text(content)
+    tokenizer = Tokenizer.of_bytes()
+    read = read_demonstrations(
+        tmp_path / "a.csv", tokenizer, Data(), None, positions=99, reserved=[]
+    )
+    assert [tokenizer.decode_reply(x.tokens) for x in read.training] == [completion]

@@ -24,6 +24,7 @@ class TableRow(dict[str, str]):
     """A row of a table. Its delimiter hints at how its numbers are written."""
 
     delimiter = ","
+    untrimmed: dict[str, str]  # with any spaces that start a cell, unless they are only padding
 
 
 def csv_rows(
@@ -48,12 +49,10 @@ def csv_rows(
         if _looks_like_data(next(csv.reader([line[:10_000]], delimiter=delimiter), []), width):
             raise InputError(f"{path.name} line {number} looks like a row, but is above the header")
     body = lines[above + 1 :]
-    reader = _reader(
-        _with_stray_quotes_kept(body, header) if delimiter == "\t" else body, delimiter
-    )
-    lengths = set()
+    body = _with_stray_quotes_kept(body, header) if delimiter == "\t" else body
+    reader, lengths, is_padded = _reader(body, delimiter), set(), f"{delimiter} " in lines[above]
     while True:
-        origin = f"{path.name} line {above + 2 + reader.line_num}"
+        origin = f"{path.name} line {above + 2 + (first := reader.line_num)}"
         if (cells := _next_row(reader, origin)) is None:
             return
         if not "".join(cells).strip() or cells == header:  # joined files repeat the header
@@ -69,7 +68,12 @@ def csv_rows(
         if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
             logger.warning("%s has a quote that takes in whole lines: is it a stray one?", origin)
         row = TableRow((name, x) for name, x in zip(header, cells, strict=False) if name.strip())
-        row.delimiter = delimiter
+        written = _next_row(csv.reader(body[first : reader.line_num], delimiter=delimiter), origin)
+        if (
+            is_padded or not written or _trimmed(written) != _trimmed(cells)
+        ):  # padding before a quote
+            written = cells
+        row.delimiter, row.untrimmed = delimiter, dict(zip(header, written, strict=False))
         yield origin, row
 
 
@@ -85,6 +89,10 @@ def _with_stray_quotes_kept(lines: list[str], header: list[str]) -> list[str]:
         return '"' + cell.replace('"', '""') + '"' if is_stray else cell
 
     return ["\t".join(map(quoted, line.removesuffix("\n").split("\t"))) + "\n" for line in lines]
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    return [cell.lstrip(" ") for cell in cells]
 
 
 def _looks_like_data(cells: list[str], width: int) -> bool:

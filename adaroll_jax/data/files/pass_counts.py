@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from adaroll_jax.base.errors import InputError, some_of
+from adaroll_jax.base.errors import InputError, warn_of
 from adaroll_jax.base.paths import existing_file
-from adaroll_jax.data.files.rows import column_name, file_rows, is_given
+from adaroll_jax.data.cells import present
+from adaroll_jax.data.files.rows import column_name, file_rows, is_blank
 
 logger = logging.getLogger(__name__)
 
@@ -51,12 +52,8 @@ def read_pass_counts(file: str, encoding: str | None = None) -> tuple[np.ndarray
             "sometimes solved. `adaroll difficulty` gives a fair sample.",
             file,
         )
-    if untried:
-        logger.warning("Left out %d questions with no attempt: %s", len(untried), some_of(untried))
-    if ungraded:
-        logger.warning(
-            "Left out %d steps with ungraded rollouts: %s", len(ungraded), some_of(ungraded)
-        )
+    warn_of(untried, "Left out %d questions with no attempt")
+    warn_of(ungraded, "Left out %d steps with ungraded rollouts")
     if not counts:
         raise InputError(f"{file} holds no question with an attempt")
     columns = np.array(counts)
@@ -87,16 +84,15 @@ def _row_counts(row: Any, origin: str) -> list[tuple[int, int]]:
 
 def _counts(row: dict[str, Any], names: tuple[str, ...], origin: str) -> tuple[str, list[int]]:
     """The first of `names` that the row has, and its count or list of counts."""
-    present = list(map(column_name, row))
-    name = next((name for name in names if name in present), names[0])
-    if present.count(name) != 1:
+    keys = present(row, [[name] for name in names])
+    name = column_name(keys[0]) if keys else names[0]
+    if len(keys) != 1:
         raise InputError(
             f"{origin} must have one {name!r} field; it has {', '.join(row) or 'none'}"
         )
-    value = list(row.values())[present.index(name)]
-    counts = []
+    value, counts = row[keys[0]], []
     for item in value if isinstance(value, list) else [value]:
-        text = str(item).strip() if is_given(item) else ""
+        text = "" if is_blank(item) else str(item).strip()
         readable = _NUMBER.fullmatch(text) and not _MAYBE_THOUSANDS.fullmatch(text)
         count = float(text.replace(",", ".")) if readable else math.nan
         if not (count.is_integer() and count < 10**9):

@@ -44,8 +44,10 @@ def column_name(written: str) -> str:
     return re.sub(r"[\s_-]+", "_", written.strip().lower())
 
 
-def is_given(value: Any) -> bool:
-    return value is not None and value == value  # a missing number is NaN
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (not isinstance(value, np.ndarray) and value != value)  # as NaN is
 
 
 def dataset_rows(dataset: Any, name: str) -> Iterator[tuple[str, Any]]:

@@ -1,9 +1,8 @@
-"""`adaroll eval`."""
+"""Measure a model's unbiased pass@k, with 95% confidence intervals, and its rewards."""
 
 import argparse
 import json
 import logging
-from typing import Any
 
 from adaroll_jax.base.paths import user_path
 from adaroll_jax.cli import sampling_options
@@ -11,15 +10,12 @@ from adaroll_jax.cli import sampling_options
 logger = logging.getLogger(__name__)
 
 
-def register(commands: Any) -> None:
-    summary = "Measure a model's unbiased pass@k, with 95% confidence intervals, and its rewards."
-    parser = commands.add_parser("eval", help=summary.replace("%", "%%"), description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     sampling_options.add_arguments(parser, default_split="test")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    sampling = sampling_options.evaluation(arguments, default_split="test")
+    sampling = sampling_options.evaluation(arguments)
 
     from adaroll_jax.inference.accuracy import mean_with_interval, named_pass_rates, reward_metrics
 
