@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from adaroll_jax.runs.folder import RunFolder
-from tests.cli.commands import adaroll
+from tests.cli.commands import adaroll, without_pictures
 from tests.runs import contents, quick_settings
 
 
@@ -107,7 +107,8 @@ def test_the_report_averages_only_finished_seeds_of_one_config(compared, tmp_pat
     runs = shutil.copytree(compared[0], tmp_path / "runs")
     record = runs / "adaroll" / "seed-1" / "run.json"
     record.write_text(record.read_text().replace('"Run.steps": 2', '"Run.steps": 3'))
-    assert adaroll("report", runs, "--out", tmp_path / "page.html")[0] == 0
+    with without_pictures():
+        assert adaroll("report", runs, "--out", tmp_path / "page.html")[0] == 0
     text = Page(tmp_path / "page.html").text
     assert [text[text.index(arm, text.index("seeds")) + 1] for arm in ("uniform", "adaroll")] == [
         "2",

@@ -13,6 +13,7 @@ from adaroll_jax import fit_prior, train
 from adaroll_jax.inference.accuracy import mean_with_interval, pass_at_k
 from tests.cli.commands import adaroll
 from tests.runs import quick_config
+from tests.scripted import scripted_gradient
 
 FIRST_SUCCESS = [1, 1, 3, 8, 9, 99]
 CALLS = collections.Counter()
@@ -82,10 +83,10 @@ def test_a_run_is_evaluated_at_its_checkpoint_with_its_own_settings(llama_folder
     (tmp_path / "held_out.csv").write_text("question,answer\n" + rows)
     (tmp_path / "rows.csv").write_text("question,answer\n" + rows.replace("+1", "+2"))
     changes = f"Data.eval_source = '{tmp_path}/held_out.csv'", "Sampling.slots = 8"
-    changes += (f"Data.source = '{tmp_path}/rows.csv'",)
-    logged = train(
-        quick_config(llama_folder, *changes, "Run.steps = 2"), tmp_path / "run"
-    ).evaluations
+    changes += (f"Data.source = '{tmp_path}/rows.csv'", "Optimizer.learning_rate = 3e-3")
+    with scripted_gradient():
+        config = quick_config(llama_folder, *changes, "Run.steps = 2")
+        logged = train(config, tmp_path / "run").evaluations
     words = ("--data", tmp_path / "held_out.csv", "--samples", 8, "--limit", 4, "--json")
     report = json.loads(adaroll("eval", tmp_path / "run", *words)[1])
     assert report["pass@1"] == logged[-1]["pass@1"] != logged[0]["pass@1"]
@@ -109,7 +110,7 @@ def test_the_interval_covers_the_true_pass_at_k(prior, questions, samples, k):
     ("more", "cause"),
     [
         (["--samples", 0], "--samples must be 1 or more"),
-        (["--samples", 10**6], "--samples must be at most"),
+        (["--samples", 10**6], "samples must be from 1 to 4096"),
         (["--temperature", -1], "must be above 0"),
         (["--gin_param", "Model.source = 'tiny'"], "Model.source plays no part here"),
         (["--step", 2], "is not a run's folder"),

@@ -16,6 +16,7 @@ from adaroll_jax.runs.stored_model import find_run, open_stored, stored_config
 from tests.cli.commands import adaroll
 from tests.models import load, load_reference, logits_of, write_model
 from tests.runs import contents, quick_config
+from tests.scripted import scripting
 
 TOKENS = np.random.default_rng(0).integers(24, size=(2, 40))
 QUICK = ("Run.eval_every = 0", "Optimizer.learning_rate = 3e-3")
@@ -34,7 +35,8 @@ def exported_logits(folder):
 @pytest.fixture(scope="module")
 def full_run(llama_folder, tmp_path_factory):
     run = tmp_path_factory.mktemp("full")
-    train(quick_config(llama_folder, "Run.eval_every = 0"), run)
+    with scripting():
+        train(quick_config(llama_folder, *QUICK), run)
     return run
 
 
@@ -130,28 +132,24 @@ def test_bad_input_exits_2_and_writes_nothing(full_run, tmp_path, monkeypatch, w
     assert "not a run's folder" in adaroll("export", ".", "--out", "model")[2]
 
 
-def test_a_lora_checkpoint_leaves_out_its_base_and_notices_another(tmp_path, scripted):
-    base = write_model(tmp_path / "base", hidden_size=256, intermediate_size=1024)
-    config = quick_config(base, *QUICK, "Model.lora_rank = 1")
-    train(config, tmp_path / "run")
-    stored = sum(x.stat().st_size for x in (tmp_path / "run/checkpoints/4").rglob("*"))
-    assert stored < (base / "model.safetensors").stat().st_size / 10
-
-    other = load_reference(base)
-    other.model.norm.weight.data = other.model.norm.weight.data.roll(1)
-    other.save_pretrained(base)
-    status, _, errors = adaroll("export", tmp_path / "run", "--out", tmp_path / "out")
-    assert (status, "adapters for other weights" in errors) == (2, True)
-    with pytest.raises(InputError, match="adapters for other weights"):
-        train(config.replace({"Run.steps": 5}), tmp_path / "run")
-
-
-def test_a_lora_run_that_stored_its_base_goes_on_without_the_sources_weights(tmp_path, scripted):
-    config = quick_config(write_model(tmp_path / "base"), *QUICK, "Model.lora_rank = 1")
+def test_a_lora_checkpoint_needs_its_own_base_unless_it_stored_that(tmp_path, scripted):
+    base, new, old = write_model(tmp_path / "base"), tmp_path / "new", tmp_path / "old"
+    config = quick_config(base, "Run.eval_every = 0", "Run.steps = 1", "Model.lora_rank = 2")
+    train(config, new)
     with pytest.MonkeyPatch.context() as patch:  # as version 1 of the format did
         patch.setattr("adaroll_jax.training.start.Checkpoints", lambda *x: Checkpoints(*x[:2]))
-        train(config, tmp_path / "run")
-    frozen = lora.split(trained(tmp_path / "run")[1])[1]
-    write_model(tmp_path / "base", initializer_range=0.1)
-    train(config.replace({"Run.steps": 5}), tmp_path / "run")
-    chex.assert_trees_all_equal(lora.split(trained(tmp_path / "run", 5)[1])[1], frozen)
+        train(config, old)
+    small, large = (
+        sum(x.stat().st_size for x in run.glob("checkpoints/1/**/*")) for run in (new, old)
+    )
+    assert large - small > 0.9 * (base / "model.safetensors").stat().st_size
+
+    frozen, other = load(base)[1], load_reference(base)
+    other.model.norm.weight.data = other.model.norm.weight.data.roll(1)
+    other.save_pretrained(base)
+    status, _, errors = adaroll("export", new, "--out", tmp_path / "out")
+    assert (status, "adapters for other weights" in errors) == (2, True)
+    with pytest.raises(InputError, match="adapters for other weights"):
+        train(config.replace({"Run.steps": 2}), new)
+    train(config.replace({"Run.steps": 2}), old)
+    chex.assert_trees_all_equal(lora.split(trained(old, 2)[1])[1], frozen)

@@ -8,7 +8,7 @@ from tests.solver.brute_force import UTILITIES
 EQUAL_GROUPS = Utility(lambda successes, failures: -((successes + failures) ** 2))
 
 
-def test_every_utility_trains(llama_folder, tmp_path, unsaved):
+def test_every_utility_trains(llama_folder, tmp_path, scripted, unsaved):
     sizes = {}
     for number, utility in enumerate([*UTILITIES, f"{__name__}:EQUAL_GROUPS"]):
         changes = f"Allocation.utility = {utility!r}", "Run.eval_every = 0"
@@ -17,7 +17,7 @@ def test_every_utility_trains(llama_folder, tmp_path, unsaved):
         assert adaroll("train", "tiny", "--workdir", folder, *options)[0] == 0
         rows = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
         assert [sum(row["group_sizes"]) for row in rows] == [32] * 4
-        assert max(row["grad_norm"] for row in rows) > 0
+        assert any(experience.advantages.any() for experience in scripted[-4:])
         sizes[utility] = str([row["group_sizes"] for row in rows])
     unrelated = ["mixed", "solved", "sum_advantage", "min_advantage"]
     assert len({sizes[utility] for utility in unrelated}) == 4

@@ -15,6 +15,7 @@ from adaroll_jax.data.arithmetic import arithmetic_rows
 from adaroll_jax.model.network import Network
 from adaroll_jax.model.tokenizer import Tokenizer
 from adaroll_jax.study.report import write_report
+from tests.cli.commands import without_pictures
 from tests.episodes.actor import Actor
 from tests.runs import untimed, without_checkpoints
 
@@ -305,7 +306,8 @@ def test_only_an_error_that_is_meant_for_the_model_reaches_it_and_the_folder(
 
     rows = [row | {"email": "someone@example.com"} for row in ROWS]
     act([call("look_up"), "5"], tools=[look_up], rewards=says_5, data=rows, folder=tmp_path)
-    write_report([str(tmp_path)], tmp_path / "report.html")
+    with without_pictures():
+        write_report([str(tmp_path)], tmp_path / "report.html")
     for name in ("training_samples.jsonl", "report.html"):
         assert ("sk-123" in (tmp_path / name).read_text()) == (kind is ToolError)
         assert "example.com" not in (tmp_path / name).read_text()

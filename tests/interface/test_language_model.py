@@ -12,6 +12,7 @@ from tests.cli.commands import adaroll
 from tests.interface.conftest import ROWS
 from tests.models import WORDS, load_reference
 from tests.runs import quick_config
+from tests.scripted import scripted_gradient
 
 SYSTEM = {"role": "system", "content": "9"}
 
@@ -29,11 +30,10 @@ def trained(llama_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     changes = ["Data.system_prompt = '9'", "Run.eval_temperature = 0", "Run.steps = 2"]
     changes += ["Sampling.slots = 4"]  # so that every call shares its programs
-    config = quick_config(
-        llama_folder, *changes, "Optimizer.learning_rate = 1e-3", "Data.success = 'short'"
-    )
-    rewards = {"short": short, "digit": has_digit}
-    return folder, train(config, folder, data=ROWS, rewards=rewards, reward_weights={"digit": 3})
+    config = quick_config(llama_folder, *changes, "Data.success = 'short'")
+    objects = {"rewards": {"short": short, "digit": has_digit}, "reward_weights": {"digit": 3}}
+    with scripted_gradient():
+        return folder, train(config, folder, data=ROWS, **objects)
 
 
 def test_greedy_replies_are_those_of_transformers_on_the_export(trained, tmp_path):

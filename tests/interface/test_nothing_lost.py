@@ -38,6 +38,7 @@ def test_any_name_serves_for_a_run_its_data_and_its_outputs(llama_folder, tmp_pa
     data.parent.mkdir()
     data.write_text("question,answer\n" + "".join(f"{n}+1,{n}\n" for n in range(9)))
     changes = [f"Data.source = {str(data)!r}", "Run.keep_checkpoints = 1", "Run.tensorboard = True"]
+    changes.append("Run.eval_samples = 1")
     first = train(quick_config(llama_folder, *changes, "Run.steps = 2"), folder)
     status, _, errors = adaroll(
         "train", folder / "config.gin", "--workdir", folder, "--gin_param=Run.steps=3"

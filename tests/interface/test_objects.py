@@ -14,10 +14,10 @@ import numpy as np
 import optax
 import pytest
 
-from adaroll_jax import Allocator, Callback, InputError, Reuse, compare, load_config, train
+from adaroll_jax import Allocator, Callback, InputError, Reuse, compare, train
 from adaroll_jax.runs.fingerprints import describe, has_changed
 from adaroll_jax.training.steps import take_step
-from tests.interface.conftest import ROWS
+from tests.interface.conftest import NO_EVALUATION, ROWS
 from tests.interface.test_rewards import length, odd
 from tests.runs import contents, quick_config, untimed
 from tests.scripted import ScriptedEngine
@@ -63,8 +63,9 @@ def test_an_optax_optimiser_gets_the_clipped_gradient(run, llama, scripted):
 @pytest.mark.parametrize("optimizer", [optax.lion, optax.adafactor(1e-2), optax.sgd(0.1)])
 def test_an_optimisers_state_resumes_exactly(run, optimizer):
     objects = {"rewards": length, "optimizer": optimizer}
-    run("Run.steps = 2", folder="broken", **objects)
-    chex.assert_trees_all_equal(*(weights(run(folder=x, **objects)) for x in ("broken", "whole")))
+    run("Run.steps = 2", NO_EVALUATION, folder="broken", **objects)
+    results = (run(NO_EVALUATION, folder=x, **objects) for x in ("broken", "whole"))
+    chex.assert_trees_all_equal(*map(weights, results))
 
 
 def test_a_callback_sees_each_step_and_evaluation_and_can_stop_the_run(run, tmp_path):
@@ -114,9 +115,11 @@ def test_an_object_of_the_wrong_kind_is_named_before_anything_is_written(
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
+def test_a_resume_with_other_objects_is_refused(run, tmp_path):
+    objects = {"rewards": [odd, length], "success": "odd", "optimizer": optax.lion(0.1)}
+    run("Run.steps = 1", folder="run", **objects)
+    before = contents(tmp_path / "run")
+    for change, cause in [
         ({"optimizer": None}, "was passed .*optimizer in Python"),
         ({"optimizer": optax.adam(0.1)}, "ScaleByLionState.* cannot take over"),
         ({"allocator": Allocator}, "this one is passed .*allocator"),
@@ -124,15 +127,10 @@ def test_an_object_of_the_wrong_kind_is_named_before_anything_is_written(
         ({"success": "length"}, "Data.success = 'odd'"),
         ({"reward_weights": {"odd": 2}}, "Data.reward_weights"),
         ({"data": [row | {"n": 0} for row in ROWS]}, "questions or tokenizer have since changed"),
-    ],
-)
-def test_a_resume_with_other_objects_is_refused(run, tmp_path, change, cause):
-    objects = {"rewards": [odd, length], "success": "odd", "optimizer": optax.lion(0.1)}
-    run("Run.steps = 1", folder="run", **objects)
-    before = contents(tmp_path / "run")
-    with pytest.raises(InputError, match=cause):
-        run(folder="run", **objects | change)
-    assert contents(tmp_path / "run") == before
+    ]:
+        with pytest.raises(InputError, match=cause):
+            run(folder="run", **objects | change)
+        assert contents(tmp_path / "run") == before, cause
 
 
 CELLS = [
@@ -177,7 +175,7 @@ def test_a_reward_whose_file_was_edited_is_named_once(run, tmp_path, caplog):
     for steps, text in enumerate([source, source, source.replace("any", "not any")], start=1):
         file.write_text(text)
         reward = runpy.run_path(str(file), run_name="mine")["reward"]
-        run(f"Run.steps = {steps}", folder="run", rewards=reward)
+        run(f"Run.steps = {steps}", NO_EVALUATION, folder="run", rewards=reward)
         assert caplog.text.count("rewards/reward (mine:reward) has changed") == (steps == 3)
 
 
@@ -190,7 +188,7 @@ def test_a_fingerprint_is_the_same_in_another_process(tmp_path):
 
 
 def test_one_run_leaves_nothing_to_the_next_unless_they_share_a_reuse(
-    llama_folder, tmp_path, monkeypatch, scripted, unsaved
+    tmp_path, monkeypatch, scripted, unsaved
 ):
     warm_starts = []
 
@@ -199,7 +197,8 @@ def test_one_run_leaves_nothing_to_the_next_unless_they_share_a_reuse(
 
     monkeypatch.setattr("adaroll_jax.training.trainer.Reuse", Reuse)  # as it is outside the tests
     monkeypatch.setattr("adaroll_jax.training.warm_start.WarmStarter._learn", learn)
-    config, shared = load_config("tiny", ["Run.steps = 0", "Run.eval_every = 0"]), Reuse()
+    changes = "WarmStart.steps = 1", "Run.steps = 0", NO_EVALUATION
+    config, shared = quick_config("tiny", *changes), Reuse()
     for number, reuse in enumerate([None, None, shared, shared]):
         train(config, tmp_path / str(number), reuse=reuse)
     assert len(warm_starts) == len(set(warm_starts)) == 3

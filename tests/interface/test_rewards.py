@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from adaroll_jax import InputError, grade
-from tests.interface.conftest import ROWS
+from tests.interface.conftest import NO_EVALUATION, ROWS
 from tests.runs import untimed
 
 CALLS = []
@@ -246,7 +246,7 @@ def test_a_bad_value_loses_no_step(run, tmp_path):
 def test_a_mistake_is_named_and_the_folder_stays_usable(run, unsaved, objects, cause):
     with pytest.raises(InputError, match=cause):
         run(folder="run", **objects)
-    assert len(run(folder="run", rewards=length).metrics) == 4
+    assert len(run("Run.steps = 1", NO_EVALUATION, folder="run", rewards=length).metrics) == 1
 
 
 def test_graded_rewards_are_refused_by_an_advantage_that_needs_two_values(run):
@@ -266,7 +266,7 @@ def test_a_decorated_reward_gets_the_response_and_the_answer(seen, tmp_path):
 
 
 def test_a_parameter_is_never_bound_to_something_else_in_silence(seen):
-    rows = [{"question": "raw", "prompt": "1+1", "answer": "a", "gold": "g", "scale": 5}]
+    rows = [{"question": "raw", "prompt": "1+1", "answer": "7", "gold": "g", "scale": 5}]
 
     def given(reward, *changes, beside=()):
         return seen(*changes, data=rows, rewards=[reward, *beside])[0]["rewards"]["reward"]

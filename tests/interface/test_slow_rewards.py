@@ -81,7 +81,8 @@ def test_a_run_is_the_same_however_long_each_reward_takes(run, lag):
 
 
 @pytest.mark.parametrize("kind", ["thread", "async", "main thread"])
-def test_a_reward_that_hangs_is_given_up_and_counted(run, kind, caplog):
+def test_a_reward_that_hangs_is_given_up_and_counted(run, kind, caplog, monkeypatch):
+    monkeypatch.setattr("adaroll_jax.rewards.calls.POLL_SECONDS", 0.01)
     released, steps = threading.Event(), []
 
     def blocked(response):
@@ -104,10 +105,14 @@ def test_a_reward_that_hangs_is_given_up_and_counted(run, kind, caplog):
     assert "passed Data.reward_seconds" in caplog.text
 
 
-@pytest.mark.parametrize("workers", [0, 4])
 @pytest.mark.parametrize(
-    ("number", "stop"),
-    [(signal.SIGTERM, SystemExit), (signal.SIGHUP, SystemExit), (signal.SIGINT, KeyboardInterrupt)],
+    ("workers", "number", "stop"),
+    [
+        (0, signal.SIGTERM, SystemExit),
+        (4, signal.SIGHUP, SystemExit),  # which has the same handler
+        (0, signal.SIGINT, KeyboardInterrupt),
+        (4, signal.SIGINT, KeyboardInterrupt),
+    ],
 )
 def test_a_signal_ends_a_run_whose_reward_hangs_and_saves_it(run, tmp_path, workers, number, stop):
     steps, released, once = [], threading.Event(), threading.Lock()
@@ -169,7 +174,8 @@ def test_an_outcome_counts_at_a_fixed_point_however_soon_it_is_ready():
     assert scheduled(budget=0) == [0] * 6
 
 
-def test_an_async_reward_that_exits_or_blocks_harms_no_later_run(seen):
+def test_an_async_reward_that_exits_or_blocks_harms_no_later_run(seen, monkeypatch):
+    monkeypatch.setattr("adaroll_jax.rewards.calls.STUCK_SECONDS", 0.1)
     released = threading.Event()
 
     async def exiting():

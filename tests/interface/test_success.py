@@ -122,7 +122,7 @@ def test_the_size_of_a_reward_changes_neither_what_is_trained_on_nor_the_directi
     def credit(scale):
         scripted.clear()
         settings = [f"Allocation.strategy = {strategy!r}", "Objective.skip_below = 0.5"]
-        settings += ["Run.eval_every = 0", "Objective.name = 'dr_grpo'"]
+        settings += ["Run.eval_every = 0", "Objective.name = 'dr_grpo'", "Run.steps = 3"]
         run(*settings, rewards=correct, reward_weights={"correct": scale})
         return [x.advantages * x.weights for x in scripted]
 

@@ -23,7 +23,7 @@ def test_a_studys_arms_differ_and_spend_the_same_rollouts(name, monkeypatch, req
 
 
 def test_a_study_is_run_stored_and_printed_again(
-    llama_folder, tmp_path, monkeypatch, capsys, scripted
+    llama_folder, tmp_path, monkeypatch, capsys, scripted, unsaved
 ):
     settings = quick_config(llama_folder, "Run.steps = 1").bindings()
     study = studies.Study("tiny", settings, ["uniform-8", "uniform-4", "auto"], seeds=1)

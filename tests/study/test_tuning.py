@@ -8,7 +8,7 @@ from adaroll_jax.study.run_log import RunLog
 from adaroll_jax.study.tuning import FIRST_TUNING_SEED, tune
 from adaroll_jax.study.wording import tuning_results
 from adaroll_jax.training.health import CannotLearn
-from tests.cli.commands import adaroll
+from tests.cli.commands import adaroll, without_pictures
 from tests.runs import contents, quick_config
 
 
@@ -36,7 +36,8 @@ def test_each_arm_gets_the_rate_with_its_best_mean_and_a_rate_may_fail(tmp_path,
         tune(arms[:1], [3, 4], 1, [0], tmp_path)
 
 
-def test_every_arm_is_tuned_alike_and_reported_on_other_seeds(llama_folder, tmp_path, scripted):
+@pytest.mark.usefixtures("scripted", "unsaved")
+def test_every_arm_is_tuned_alike_and_reported_on_other_seeds(llama_folder, tmp_path):
     config = quick_config(llama_folder, "Run.steps = 1", "Allocation.strategy = 'uniform'")
     arms = {"a": config, "b": config.replace({"Allocation.group_size": 4})}
     options = {"seeds": 1, "learning_rates": [0.5, 0.25], "tuning_seeds": 1}
@@ -52,7 +53,8 @@ def test_every_arm_is_tuned_alike_and_reported_on_other_seeds(llama_folder, tmp_
     assert (list(comparison["arms"]), seed != 0) == (["a", "b"], True)
     assert "The lowest rate was best for a, b" in " ".join(repr(comparison).split())
 
-    assert adaroll("report", tmp_path, "--out", tmp_path / "page.html")[0] == 0
+    with without_pictures():
+        assert adaroll("report", tmp_path, "--out", tmp_path / "page.html")[0] == 0
     page = (tmp_path / "page.html").read_text("utf-8")
     assert ("<th>pass@1 at 0.5</th>" in page, "a@0.5" in page) == (True, False)
 

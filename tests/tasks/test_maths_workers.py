@@ -1,18 +1,16 @@
-import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from adaroll_jax import Data, grade
 from adaroll_jax.maths.verdict import Formulas
-from adaroll_jax.maths.workers import Workers
 from adaroll_jax.rewards.maths import MathsGrader
 from tests.runs import compared
 
 HANGS = r"5^{5^{5^{5^5}}}"
 
 
-def test_an_answer_that_hangs_scores_0_is_counted_and_holds_up_no_other():
+def test_an_answer_that_hangs_scores_0_and_holds_up_neither_another_nor_the_closing():
     grader = MathsGrader(Data(grading_seconds=1.5, grading_workers=1))
     hung, after = (
         compared(grader, rf"\boxed{{{HANGS}}}", "1"),
@@ -23,21 +21,18 @@ def test_an_answer_that_hangs_scores_0_is_counted_and_holds_up_no_other():
     assert (hung.wait()[:2], after.wait()[:2]) == ((0, True), (1, False))
 
     # A worker that is killed while idle is replaced, at no cost to the next answer.
-    worker = grader.workers._take()
-    grader.workers._idle.put(worker)
-    os.kill(worker._process.pid, signal.SIGKILL)
-    worker._process.wait()
+    grader.workers._started[-1].process.kill()
+    grader.workers._started[-1].process.wait()
     assert compared(grader, r"\boxed{\sqrt{9}}", "3").wait()[:2] == (1, False)
 
-
-def test_closing_gives_up_what_is_running_and_what_is_queued():
-    workers = Workers(1, deadline=3600)
-    assert workers.submit(Formulas(r"\sqrt{4}", "2")).result() == 1
+    workers = grader.workers
+    workers._deadline = 3600
     running, queued = (workers.submit(Formulas(HANGS, "1")) for _ in range(2))
     while not running.running():
         time.sleep(0.01)
     workers.close()
     assert (running.result(timeout=60), queued.cancelled()) == (None, True)
+    assert workers._started[-1].process.wait() == -signal.SIGKILL  # and not its own alarm
 
 
 def test_grading_from_threads():

@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -77,9 +79,13 @@ print(tokenizer.encode_prompts(["hi"], chat=True))
 def test_a_tokenizer_needs_no_torch_and_tinys_no_transformers(tmp_path):
     write_tokenizer(tmp_path)
     command = [sys.executable, "-c", WITHOUT_TORCH, tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True)
+    # An accelerator's plug-in would print to standard error, which is to stay empty.
+    folders = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    path = os.pathsep.join(x for x in folders if not Path(x, "jax_plugins").exists())
+    environment = os.environ | {"PYTHONPATH": path}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     expected = [[WORDS.index(x) for x in ("<s>", "user", "hi", "<turn>", "assistant")]]
-    assert (done.stdout, "PyTorch" in done.stderr) == (f"{expected}\n", False)
+    assert (done.stdout, done.stderr) == (f"{expected}\n", "")
 
 
 def test_a_question_stays_text_in_its_prompt():
