@@ -12,10 +12,8 @@ from collections.abc import Sequence
 from adaroll_jax.base import machine
 from adaroll_jax.base.errors import InputError, printable
 
-COMMANDS = (
-    *("train", "check", "plan", "bench", "compare", "report", "solve", "simulate"),
-    *("eval", "difficulty", "data", "grade", "export"),
-)
+_NAMES = "train check plan bench compare report solve simulate eval difficulty data grade export"
+COMMANDS = [importlib.import_module(f"adaroll_jax.cli.{name}") for name in _NAMES.split()]
 
 
 class _Warnings(logging.Handler):
@@ -39,9 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         version = importlib.metadata.version("adaroll-jax")
         parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in COMMANDS:
-        module = importlib.import_module(f"adaroll_jax.cli.{name}")
-        summary = module.__doc__ or ""
+    for module in COMMANDS:
+        name, summary = module.__name__.rpartition(".")[2], module.__doc__ or ""
         command = commands.add_parser(name, help=summary.replace("%", "%%"), description=summary)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

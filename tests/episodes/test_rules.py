@@ -297,6 +297,7 @@ def test_a_reward_of_trl_finds_the_calls_where_trl_puts_them(act):
 
 
 @pytest.mark.parametrize("kind", [ValueError, ToolError])
+@pytest.mark.usefixtures("unsaved")
 def test_only_an_error_that_is_meant_for_the_model_reaches_it_and_the_folder(
     act, kind, tmp_path, caplog
 ):

@@ -110,6 +110,7 @@ def test_gradients_that_are_never_finite_end_the_run(llama_folder, tmp_path, uns
         )
 
 
+@pytest.mark.usefixtures("unsaved")
 def test_a_report_that_cannot_be_written_leaves_nothing(run, tmp_path, monkeypatch):
     run(folder="run", rewards=length)
     monkeypatch.setattr("os.fsync", lambda _: Path("/dev/null/full").touch())

@@ -214,6 +214,7 @@ def test_the_packages_have_no_import_cycle():
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 100
 
 
+@pytest.mark.usefixtures("unsaved")
 def test_compare_takes_configs_rows_and_an_arms_own_objects(llama_folder, tmp_path, scripted):
     config = quick_config(llama_folder, "Run.steps = 2", "Run.eval_samples = 3")
     arms = {"base": config, "mine": (config, {"allocator": Allocator(batch_size=3, group_size=2)})}

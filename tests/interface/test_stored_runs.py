@@ -185,6 +185,7 @@ def test_a_mistyped_run_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
         load_model("runs/typo")
 
 
+@pytest.mark.usefixtures("unsaved")
 def test_the_report_names_a_gap_in_the_log(run, tmp_path):
     run(folder="run", rewards=correct)
     lines = (log := tmp_path / "run/metrics.jsonl").read_text().splitlines(keepends=True)

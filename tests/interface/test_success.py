@@ -63,6 +63,7 @@ def test_no_allocator_acts_on_a_guess(run):
         run(rewards=[tidy, correct])
 
 
+@pytest.mark.usefixtures("unsaved")
 def test_the_grader_decides_wherever_it_stands_and_is_named(run, tmp_path, capsys):
     rows = [{"question": f"{n}+0", "answer": "none"} for n in range(30)]
     result = run(rewards=[tidy, grade], data=rows, folder="run")
