@@ -46,6 +46,7 @@ class Calls:
         self._queued: collections.deque[_Call] = collections.deque()
         self._running: set[_Call] = set()
         self._deadline: float | None = None  # of the call in the caller's thread
+        self._is_watching = self._has_watcher = False
 
     def blocks(self, function: Any) -> bool:
         """Whether it runs in the caller's thread. Unless threads are asked for, a plain one does:
@@ -83,31 +84,25 @@ class Calls:
         A thread sends the signal to a call that waits. The kernel's timer sends it to one that
         computes, since that may never let a thread run, as in a backtracking regex.
         """
-        main, done = threading.main_thread(), threading.Event()
-        if threading.current_thread() is not main or not hasattr(signal, "SIGVTALRM"):
+        is_main = threading.current_thread() is threading.main_thread()
+        if not is_main or not hasattr(signal, "SIGVTALRM"):
             yield
             return
 
-        def is_overdue() -> bool:
-            deadline, signalled = self._deadline, self._signals.received > 0
-            return deadline is not None and (time.monotonic() > deadline or signalled)
-
         def give_up(*_: object) -> None:
-            if is_overdue():
+            if self._is_overdue():
                 raise Overdue
-
-        def watch() -> None:
-            while not done.wait(POLL_SECONDS):
-                if is_overdue() and main.ident:
-                    signal.pthread_kill(main.ident, signal.SIGVTALRM)
 
         earlier = signal.signal(signal.SIGVTALRM, give_up)
         timer = signal.setitimer(signal.ITIMER_VIRTUAL, 10 * POLL_SECONDS, 10 * POLL_SECONDS)
-        threading.Thread(target=watch, daemon=True).start()
+        with self._lock:
+            if not self._has_watcher:
+                threading.Thread(target=self._watch, daemon=True).start()
+            self._is_watching = self._has_watcher = True
         try:
             yield
         finally:
-            done.set()
+            self._is_watching = False
             signal.setitimer(signal.ITIMER_VIRTUAL, *timer)
             # By default, a signal that is still on its way would end the program.
             signal.signal(signal.SIGVTALRM, earlier if callable(earlier) else lambda *_: None)
@@ -117,6 +112,21 @@ class Calls:
         with self._lock:
             self._queued.clear()
         self._give_up(before=math.inf)
+
+    def _is_overdue(self) -> bool:
+        deadline, signalled = self._deadline, self._signals.received > 0
+        return deadline is not None and (time.monotonic() > deadline or signalled)
+
+    def _watch(self) -> None:
+        """It lingers, since starting a thread takes longer than many a reward does."""
+        while True:
+            time.sleep(POLL_SECONDS)
+            with self._lock:
+                if not self._is_watching:
+                    self._has_watcher = False
+                    return
+            if self._is_overdue() and (main := threading.main_thread().ident):
+                signal.pthread_kill(main, signal.SIGVTALRM)
 
     def _add_threads(self) -> None:
         while self._queued and self._threads < self._workers:
