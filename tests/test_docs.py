@@ -64,7 +64,8 @@ def test_a_short_tutorial_runs_in_a_notebook_and_its_run_opens_elsewhere(tmp_pat
     short = training.replace('"Run.steps = 150"', sizes)
     short = short.replace("**task", "**task, reuse=reuse")  # so the resume traces nothing again
     longer = short.replace("Run.steps = 2", "Run.steps = 3")
-    cells = ["import adaroll_jax; reuse = adaroll_jax.Reuse()", task, short, longer, looking]
+    set_up = "import gc, adaroll_jax; gc.disable(); reuse = adaroll_jax.Reuse()"
+    cells = [set_up, task, short, longer, looking]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     *_, trained, resumed, _ = (

@@ -19,7 +19,8 @@ from adaroll_solver.arguments import whole_number
 
 LARGEST_CONTENT = 2**31  # bytes, unpacked: more than anything within the solver's limits
 
-Header, Arrays = dict[str, Any], dict[str, np.ndarray]
+Header = dict[str, Any]
+Arrays = dict[str, np.ndarray]
 
 
 class Format(NamedTuple):

@@ -4,6 +4,7 @@ import math
 from functools import cache
 
 import numpy as np
+from scipy import optimize
 
 SCORES = {
     "mixed": lambda s, f: float(s > 0 and f > 0),
@@ -123,11 +124,10 @@ def priced_values(utility, prior, min_group, max_group, price):
 
 
 def index(utility, prior, max_group, successes, failures):
-    """The highest price at which one more rollout pays, by bisection."""
-    low, high = -50.0, 50.0
-    for _ in range(45):
-        middle = (low + high) / 2
-        _, going_on = priced_values(utility, prior, 0, max_group, middle)
-        pays = going_on(successes, failures) > SCORES[utility](successes, failures)
-        low, high = (middle, high) if pays else (low, middle)
-    return low
+    """The highest price at which one more rollout pays. Its profit falls with the price."""
+
+    def profit(price):
+        _, going_on = priced_values(utility, prior, 0, max_group, price)
+        return going_on(successes, failures) - SCORES[utility](successes, failures)
+
+    return optimize.brentq(profit, -50, 50)

@@ -1,11 +1,13 @@
 """Forks two processes, so that they share the imports. Each writes what it sampled and learnt."""
 
+import gc
 import json
 import os
 import sys
 from pathlib import Path
 
 import torch
+import transformers
 
 from tests.trl.runs import logged, make
 
@@ -40,4 +42,6 @@ def train_each_strategy(rank, model, folder):
 
 if __name__ == "__main__":
     paths = tuple(map(Path, sys.argv[1:]))
+    transformers.AutoModelForCausalLM.from_pretrained(paths[0])  # a process's first load is slow
+    gc.freeze()  # each `train()` runs the garbage collector
     torch.multiprocessing.start_processes(train_each_strategy, paths, 2, start_method="fork")
