@@ -9,15 +9,10 @@ from typing import Any
 
 from adaroll_jax.base import hosts
 
+_FATAL = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 _DEFAULT_HANDLERS: dict[int, Any] = {
-    getattr(signal, name): handler
-    for name, handler in (
-        ("SIGTERM", signal.SIG_DFL),
-        ("SIGHUP", signal.SIG_DFL),
-        *((name, signal.SIG_DFL) for name in ("SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")),
-        ("SIGINT", signal.default_int_handler),
-    )
-    if hasattr(signal, name)
+    **{getattr(signal, name): signal.SIG_DFL for name in _FATAL if hasattr(signal, name)},
+    signal.SIGINT: signal.default_int_handler,
 }
 
 

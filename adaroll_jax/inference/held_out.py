@@ -1,7 +1,5 @@
 """The evaluations that a run makes as it goes."""
 
-from typing import Any
-
 import numpy as np
 
 from adaroll_jax.base.errors import InputError, check_name
@@ -13,10 +11,10 @@ from adaroll_jax.inference.evaluation import Evaluation
 from adaroll_jax.model.network import Params
 from adaroll_jax.rewards.protocol import TrainerState
 from adaroll_jax.rewards.scoring import Rewards, Scores
+from adaroll_jax.runs.logs import Row
 from adaroll_jax.sampling.sampler import Sampler
 from adaroll_jax.sampling.scheduler import Rollouts
 
-Row = dict[str, Any]  # of a log
 EXAMPLES_KEPT = 4  # questions of each set whose first completion is logged
 
 

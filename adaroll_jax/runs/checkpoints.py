@@ -29,7 +29,7 @@ from adaroll_jax.model import lora
 from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.weights import checksum
-from adaroll_jax.runs.folder import is_whole
+from adaroll_jax.runs.folder import is_whole, saved_steps
 from adaroll_solver.allocation.protocol import State
 
 logger = logging.getLogger(__name__)
@@ -81,9 +81,14 @@ class Checkpoints:
             hosts.on_leader(self._tidy)
         self._alias = contextlib.ExitStack()
         self._plain = self._alias.enter_context(plainly_named(folder))
+        # A GPU's pool of pinned memory holds 64 GiB, which the state of 5.7B weights would pass.
+        arrays = ocp.PyTreeCheckpointHandler(enable_pinned_host_transfer=False)
+        handlers = ocp.handlers.create_default_handler_registry(
+            state=arrays, format=ocp.JsonCheckpointHandler()
+        )
         # Not a CheckpointManager, which hides a failed write until every process gives up waiting.
         self._orbax = ocp.AsyncCheckpointer(
-            ocp.CompositeCheckpointHandler(handler_registry=_handlers()),
+            ocp.CompositeCheckpointHandler(handler_registry=handlers),
             async_options=ocp.AsyncOptions(timeout_secs=SAVE_SECONDS),
         )
 
@@ -177,28 +182,34 @@ class Checkpoints:
                 path.rename(path.with_name(f"damaged-{step}-{uuid.uuid4().hex[:6]}"))
 
     def _restore(self, step: int, shapes: RunState) -> RunState:
-        described = self._check_version(step)
-        wanted = _arrays(shapes)
-        if "base" in described:
+        notes, wanted = self.notes(step), _arrays(shapes)
+        if "base" in notes:
             del wanted["frozen"]
         else:  # a run that has stored its base goes on doing so, since the source may have changed
             self._base = None
-        arrays = self._read(step, "state", _restored_as(wanted))
-        self._verify(step, described, arrays)
-        if "base" in described:
-            arrays["frozen"] = self._frozen(step, described["base"])
+        arrays = self._verified(step, notes, wanted)
+        if "base" in notes:
+            arrays["frozen"] = self._frozen(step, notes["base"])
         allocator, behind = arrays.pop("allocator"), arrays.pop("behind", None)
-        return RunState(step, Learner(**arrays), allocator, described.get("rollouts"), behind)
+        return RunState(step, Learner(**arrays), allocator, notes.get("rollouts"), behind)
 
     def notes(self, step: int) -> Notes:
-        return self._check_version(step)
+        """All that is stored as JSON. A format that this release cannot read is refused."""
+        notes = self._read(step, "format", ocp.args.JsonRestore())
+        expected = WITHOUT_BASE if "base" in notes else FORMAT_VERSION
+        if (version := notes.get("format_version")) != expected:
+            raise InputError(
+                f"{self._folder / str(step)} has format version {version}, and this release reads "
+                f"such checkpoints in version {expected}: upgrade adaroll-jax"
+            )
+        return notes
 
     def steps(self) -> list[int]:
-        return sorted(int(x.name) for x in self._folder.glob("[0-9]*") if is_whole(x))
+        return saved_steps(self._folder)
 
     def weights(self, step: int, network: Network) -> Params:
         """The model alone, on the network's mesh."""
-        base = (notes := self._check_version(step)).get("base")
+        base = (notes := self.notes(step)).get("base")
         shapes = jax.tree.map(
             lambda x, s: x.update(sharding=s), network.param_shapes, network.param_shardings
         )
@@ -211,11 +222,9 @@ class Checkpoints:
             raise InputError(
                 f"{self._folder / str(step)} holds weights of other shapes than its base model's"
             )
-        arrays = self._read(step, "state", _restored_as(wanted, partly=True))
-        self._verify(step, notes, arrays)
-        return lora.join(
-            arrays["params"], self._frozen(step, base) if base else arrays.get("frozen")
-        )
+        arrays = self._verified(step, notes, wanted, partly=True)
+        frozen = self._frozen(step, base) if base else arrays.get("frozen")
+        return lora.join(arrays["params"], frozen)
 
     def parts(self, step: int, shapes: RunState) -> dict[str, Any]:
         """The allocator's state as it was stored, and each other part that has these shapes."""
@@ -230,21 +239,24 @@ class Checkpoints:
         }
         known = stored.get("allocator") or {}
         wanted["allocator"] = {name: np.zeros(x.shape, x.dtype) for name, x in known.items()}
-        arrays = self._read(step, "state", _restored_as(wanted, partly=True))
-        self._verify(step, self.notes(step), arrays)
-        return arrays
+        return self._verified(step, self.notes(step), wanted, partly=True)
 
-    def _verify(self, step: int, described: Notes, arrays: dict[str, Any]) -> None:
-        """A checkpoint of an earlier release has no checksums."""
-        described = dict(described)
-        if stored := described.pop("checksums", None):
-            for name, found in _checksums(arrays | {"format": described}).items():
+    def _verified(
+        self, step: int, notes: Notes, wanted: dict[str, Any], partly: bool = False
+    ) -> dict[str, Any]:
+        """Reads arrays and checks them. A checkpoint of an earlier release has no checksums."""
+        layout = ocp.checkpoint_utils.construct_restore_args(wanted)
+        how = ocp.args.PyTreeRestore(wanted, restore_args=layout, partial_restore=partly)
+        arrays, notes = self._read(step, "state", how), dict(notes)
+        if stored := notes.pop("checksums", None):
+            for name, found in _checksums(arrays | {"format": notes}).items():
                 if found != stored.get(name):
                     raise Damaged(
                         f"{self._folder / str(step)}, the checkpoint of step {step}, is damaged: "
                         f"{name!r} does not match its checksum."
                     )
         self.weights_checksum = stored and stored["params"]
+        return arrays
 
     def _frozen(self, step: int, expected: str) -> Params:
         frozen = lora.split(self._base.load_params())[1] if self._base else None
@@ -284,16 +296,6 @@ class Checkpoints:
                 if old not in saved.best:
                     _remove(self._folder / str(old))
 
-    def _check_version(self, step: int) -> dict[str, Any]:
-        described = self._read(step, "format", ocp.args.JsonRestore())
-        expected = WITHOUT_BASE if "base" in described else FORMAT_VERSION
-        if (version := described.get("format_version")) != expected:
-            raise InputError(
-                f"{self._folder / str(step)} has format version {version}, and this release reads "
-                f"such checkpoints in version {expected}: upgrade adaroll-jax"
-            )
-        return described
-
     def _read(self, step: int, item: str, how: Any) -> Any:
         with self._reading(step):
             asked = ocp.args.Composite(**{item: how})
@@ -321,19 +323,6 @@ class Checkpoints:
                 f"{self._folder / str(step)}, the checkpoint of step {step}, cannot be restored "
                 f"({first_line(error)[:200]})."
             ) from error
-
-
-def _handlers() -> Any:
-    # A GPU's pool of pinned memory holds 64 GiB, which the state of 5.7B weights would pass.
-    arrays = ocp.PyTreeCheckpointHandler(enable_pinned_host_transfer=False)
-    return ocp.handlers.create_default_handler_registry(
-        state=arrays, format=ocp.JsonCheckpointHandler()
-    )
-
-
-def _restored_as(wanted: dict[str, Any], partly: bool = False) -> Any:
-    layout = ocp.checkpoint_utils.construct_restore_args(wanted)
-    return ocp.args.PyTreeRestore(wanted, restore_args=layout, partial_restore=partly)
 
 
 def _remove(checkpoint: Path) -> None:

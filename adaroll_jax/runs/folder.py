@@ -1,12 +1,9 @@
 """A run's folder: what it holds, and whether a config may resume it."""
 
 import json
-import logging
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from etils import epath
+from typing import Any, NamedTuple, Self
 
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.base.migrations import (
@@ -16,15 +13,13 @@ from adaroll_jax.base.migrations import (
     as_they_ran,
     current_name,
 )
-from adaroll_jax.base.paths import any_path, in_bucket, user_path, write_text
+from adaroll_jax.base.paths import any_path, in_bucket, user_path
 from adaroll_jax.config.config import Config
 from adaroll_jax.model.settings import TEXT_VERSION, TINY
 from adaroll_jax.runs.fingerprints import Described, has_changed
 from adaroll_jax.runs.logs import Log
+from adaroll_jax.runs.records import read_record
 
-logger = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
 # These change how long a run is or where it is computed, and not what it computes.
 MAY_CHANGE_ON_RESUME = (
     "Run.steps",
@@ -59,6 +54,7 @@ MAY_CHANGE_ON_RESUME = (
     "Mesh.fsdp",
     "Mesh.tensor",
 )
+SCORING = ("rewards/", "environment")  # how the roles of the objects that give rewards begin
 
 
 class Record(NamedTuple):
@@ -74,8 +70,22 @@ class Record(NamedTuple):
     reward_edits: int = 0  # the resumes at which a reward's code had changed
     started_from: dict[str, Any] | None = None  # a branch's "run" and "step"
 
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        """An entry that the first release did not write has the value that it had then."""
+        entries: dict[str, Any] = {"objects": {}, "text_version": 1, "defaults_version": 1}
+        entries |= {name: x for name, x in stored.items() if name in cls._fields}
+        entries["settings"] = as_they_ran(dict(entries["settings"]), entries["defaults_version"])
+        entries["objects"] = {role: dict(x) for role, x in entries["objects"].items()}
+        return cls(**entries)
+
     def passed(self) -> list[str]:
         return [role for role, described in self.objects.items() if described["passed"]]
+
+    def edited_since(self, before: Self) -> list[str]:
+        """The roles whose code has changed."""
+        shared = (role for role in self.objects if role in before.objects)
+        return [role for role in shared if has_changed(before.objects[role], self.objects[role])]
 
 
 class RunFolder:
@@ -101,18 +111,17 @@ class RunFolder:
         self.warm_start_log = Log(self.path / "warm_start.jsonl")
         self.profile = self.path / "profile"
         self.held_out = self.path / "held_out.jsonl"
-        self._config, self._record = self.path / "config.gin", self.path / "run.json"
+        self.config_file, self.record_file = self.path / "config.gin", self.path / "run.json"
 
     def check(self, config: Config, now: Record) -> None:
         """Refuses a folder that holds anything but this run. Writes nothing."""
         for folder in (self.path, self.checkpoints):
             if folder.exists() and not folder.is_dir():
                 raise InputError(f"{folder} is a file: choose another run folder")
-        saved = list(self.checkpoints.glob("*"))
-        if not self._record.exists():
+        if not self.record_file.exists():
             logs = [log.path for log in self.logs]
-            ours = (self._config, *logs, self.never_solved, self.held_out, *saved)
-            ours += (self.lineage, self.warm_start, self.warm_start_log.path)
+            ours = (self.config_file, *logs, self.never_solved, self.held_out, self.lineage)
+            ours += (*self.checkpoints.glob("*"), self.warm_start, self.warm_start_log.path)
             if found := [path for path in ours if path.exists()]:
                 raise InputError(
                     f"{self.path} has no run.json, so it is not a run to resume, and a new run "
@@ -120,7 +129,7 @@ class RunFolder:
                 )
             return
         record = self.record()
-        logged, saved = len(self.metrics.rows()), list(filter(is_whole, saved))
+        logged, saved = len(self.metrics.rows()), saved_steps(self.checkpoints)
         if not self.has_checkpoint() and not logged:
             return  # it failed before its first step, perhaps for a setting that must now change
 
@@ -181,56 +190,31 @@ class RunFolder:
                     "with. Put that model back."
                 )
 
-    def revision(self, config: Config) -> str | None:
-        """That of the hub's model which this run began with, if `config` still names it."""
-        if not self.has_checkpoint():
-            return None
-        record = self.record()
-        return record.revision if record.settings["Model.source"] == config.model.source else None
-
-    def reward_edits(self, now: Record) -> int:
-        if not self.has_checkpoint():
-            return 0
-        before = self.record()
-        roles = before.objects.keys() & now.objects.keys()
-        scoring = (role for role in roles if role.startswith(("rewards/", "environment")))
-        edited = any(has_changed(before.objects[x], now.objects[x]) for x in scoring)
-        return before.reward_edits + edited
-
     def has_checkpoint(self) -> bool:
-        saved = [*self.checkpoints.glob("*"), *self.warm_start.glob("*")]
-        return self._record.exists() and any(map(is_whole, saved))
+        saved = saved_steps(self.checkpoints) or saved_steps(self.warm_start)
+        return self.record_file.exists() and bool(saved)
 
-    def drop_warm_start(self) -> None:
-        """Its checkpoint is of no use once the run has one of its own."""
-        if any(self.warm_start.glob("*")) and any(map(is_whole, self.checkpoints.glob("*"))):
-            epath.Path(self.warm_start).rmtree()
+    def as_begun(self, config: Config) -> tuple[int, str | None]:
+        """The text version that the run began with, and its model's revision on the hub.
 
-    def warn_of_edits(self, now: Record) -> None:
-        """A fault may have been mended, so a run whose functions have changed is not refused."""
-        before = self.record().objects
-        for role, described in now.objects.items():
-            if role in before and has_changed(before[role], described):
-                logger.warning(
-                    "%s (%s) has changed since %s was last trained, so its earlier steps and "
-                    "figures came from other code.",
-                    *(role, described["name"], self.path),
-                )
-
-    def text_version(self) -> int:
-        """A run that has begun keeps its own, so that its questions and weights stay the same."""
-        return self.record().text_version if self.has_checkpoint() else TEXT_VERSION
+        A run keeps both, so that its questions and weights stay the same.
+        """
+        if not self.has_checkpoint():
+            return TEXT_VERSION, None
+        record = self.record()
+        is_same_model = record.settings["Model.source"] == config.model.source
+        return record.text_version, record.revision if is_same_model else None
 
     def with_own_defaults(self, config: Config) -> Config:
         """`config` as it was meant when this run began, if the defaults have changed since."""
-        if not (changed := EARLIER_DEFAULTS.get(self._defaults_version())):
+        if not (changed := EARLIER_DEFAULTS.get(self.defaults_version())):
             return config
         given, defaults, stored = config.bindings(), Config().bindings(), self.record().settings
         relied_on = [name for name in changed if name in stored and given[name] == defaults[name]]
         return config.replace({name: stored[name] for name in relied_on})
 
-    def _defaults_version(self) -> int:
-        version = self.record().defaults_version if self._record.exists() else DEFAULTS_VERSION
+    def defaults_version(self) -> int:
+        version = self.record().defaults_version if self.record_file.exists() else DEFAULTS_VERSION
         is_kept = version == DEFAULTS_VERSION or self.has_checkpoint()
         return version if is_kept or self.metrics.rows() else DEFAULTS_VERSION
 
@@ -245,47 +229,14 @@ class RunFolder:
         """The settings that the run last began or resumed with."""
         return Config.from_bindings(self.record().settings)
 
-    def begin(self, config: Config, record: Record, restored_step: int | None) -> None:
-        """Records the settings, and drops what was logged after the state that is resumed."""
-        last = -1 if restored_step is None else restored_step
-        evaluated = max((row["step"] for row in self.evaluations.rows(last)), default=-1)
-        logs = [log for log in self.logs if log.path.exists()]
-        kept = [log.rows(evaluated if log is self.samples else last) for log in logs]
-        record = record._replace(
-            defaults_version=self._defaults_version(), reward_edits=self.reward_edits(record)
-        )
-        stored = {"format_version": FORMAT_VERSION, **record._asdict()}
-        write_text(self._record, json.dumps(stored, indent=1) + "\n")
-        note = f"# These were passed in Python, and replace their settings: {record.passed()}\n\n"
-        write_text(self._config, note * bool(record.passed()) + config.to_gin())
-        for log, rows in zip(logs, kept, strict=True):
-            write_text(log.path, "".join(json.dumps(row) + "\n" for row in rows))
-
     def record(self) -> Record:
-        try:
-            record = json.loads(self._record.read_bytes())
-            if (version := record["format_version"]) == FORMAT_VERSION:
-                objects = {k: Described(**x) for k, x in dict(record.get("objects", {})).items()}  # type: ignore[typeddict-item]
-                defaults = record.get("defaults_version", 1)
-                return Record(
-                    as_they_ran(dict(record["settings"]), defaults),
-                    record["data_fingerprint"],
-                    objects,
-                    record.get("text_version", 1),
-                    defaults,
-                    record.get("base"),
-                    record.get("revision"),
-                    record.get("reward_edits", 0),
-                    record.get("started_from"),
-                )
-        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-            raise InputError(
-                f"{self._record} is damaged ({first_line(error)}): choose another folder"
-            ) from None
-        raise InputError(
-            f"{self._record} has format version {version}, and this release reads version "
-            f"{FORMAT_VERSION}: upgrade adaroll-jax"
-        )
+        if stored := read_record(self.record_file, Record.from_json, "choose another folder"):
+            return Record.from_json(stored)
+        raise InputError(f"{self.path} is not a run's folder: it has no run.json")
+
+
+def saved_steps(checkpoints: Path) -> list[int]:
+    return sorted(int(x.name) for x in checkpoints.glob("[0-9]*") if is_whole(x))
 
 
 def is_whole(checkpoint: Path) -> bool:

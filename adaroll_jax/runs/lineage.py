@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from adaroll_jax.data.identity import row_key
 from adaroll_jax.data.question import Question
-from adaroll_jax.runs.records import read_record, write_record
+from adaroll_jax.runs.records import read_record
 
 
 class Lineage(NamedTuple):
@@ -30,9 +30,6 @@ class Lineage(NamedTuple):
     def read(cls, path: Path) -> Self | None:
         record = read_record(path, lambda x: "".join(x["rows"] + x["inherited"]))
         return record and cls(record["rows"], record["inherited"], record.get("demonstrated", ()))  # type: ignore[return-value]
-
-    def write(self, path: Path) -> None:
-        write_record(path, self._asdict())
 
     def trained(self) -> set[str]:
         return {row.partition(":")[0] for row in self.rows}.union(self.inherited, self.demonstrated)

@@ -7,12 +7,14 @@ import operator
 import os
 import re
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from adaroll_jax.base.errors import InputError, some_of
 from adaroll_jax.base.paths import in_bucket, naming, write_text
 
+Row = dict[str, Any]
 UPLOAD_SECONDS = 10  # a bucket takes at most one write a second to an object
 
 
@@ -23,7 +25,7 @@ class Log:
         self.path = path
         self._waiting, self._uploaded = "", -math.inf
 
-    def append(self, row: dict[str, Any]) -> None:
+    def append(self, row: Row) -> None:
         line = json.dumps(row, allow_nan=False) + "\n"
         if in_bucket(self.path):
             self._waiting += line
@@ -42,7 +44,7 @@ class Log:
             with naming(self.path), self.path.open("ab") as file:
                 os.fsync(file.fileno())
 
-    def rows(self, last_step: float = math.inf) -> list[dict[str, Any]]:
+    def rows(self, last_step: float = math.inf) -> list[Row]:
         lines = re.split(rb"\r\n?|\n", self._read())
         rows = []
         for number, line in enumerate(lines, start=1):
@@ -56,15 +58,16 @@ class Log:
                     ) from None
         return [row for row in rows if row["step"] <= last_step]
 
-    def keep_up_to(self, last_step: int) -> None:
-        write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.rows(last_step)))
-
     def _read(self) -> bytes:
         with naming(self.path, "read"):
             return self.path.read_bytes() if self.path.exists() else b""
 
 
-def best_evaluations(evaluations: list[dict[str, Any]], figure: str | None) -> list[dict[str, Any]]:
+def write_rows(path: Path, rows: Iterable[Row]) -> None:
+    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def best_evaluations(evaluations: list[Row], figure: str | None) -> list[Row]:
     """The first at which `figure` was highest, for each version of the rewards in turn.
 
     An edit may have rescaled them. Where pass@k is ever missing, the reward stands in for it.
@@ -81,7 +84,7 @@ def best_evaluations(evaluations: list[dict[str, Any]], figure: str | None) -> l
     return best
 
 
-def missing_steps(rows: list[dict[str, Any]], last_step: int, after: int = 0) -> str:
+def missing_steps(rows: list[Row], last_step: int, after: int = 0) -> str:
     """The steps from `after` up to `last_step` that have no row, as in "3 to 5, 9", if any."""
     logged = sorted({after, last_step + 1, *(row["step"] for row in rows)})
     gaps = [(a + 1, b - 1) for a, b in itertools.pairwise(logged) if b - a > 1]

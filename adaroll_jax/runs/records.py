@@ -1,4 +1,4 @@
-"""Small JSON files that carry a version, and that a run or a comparison can write again."""
+"""Small JSON files that carry a version."""
 
 import json
 from collections.abc import Callable
@@ -15,7 +15,9 @@ def write_record(path: Path, record: dict[str, Any]) -> None:
     write_text(path, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1) + "\n")
 
 
-def read_record(path: Path, check: Callable[[dict[str, Any]], Any]) -> dict[str, Any] | None:
+def read_record(
+    path: Path, check: Callable[[dict[str, Any]], Any], remedy: str = "remove it"
+) -> dict[str, Any] | None:
     """None if there is no such file. `check` raises if an entry is missing or cannot be used."""
     if not path.exists():
         return None
@@ -24,8 +26,8 @@ def read_record(path: Path, check: Callable[[dict[str, Any]], Any]) -> dict[str,
         if (version := record["format_version"]) == FORMAT_VERSION:
             check(record)
             return record
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"{path} is damaged ({first_line(error)}): remove it") from None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({first_line(error)}): {remedy}") from None
     raise InputError(
         f"{path} has format version {version!r}, and this release reads version "
         f"{FORMAT_VERSION}: upgrade adaroll-jax"

@@ -14,7 +14,7 @@ from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Params
 from adaroll_jax.model.settings import Mesh, Model
 from adaroll_jax.runs.checkpoints import Checkpoints
-from adaroll_jax.runs.folder import RunFolder
+from adaroll_jax.runs.folder import RunFolder, saved_steps
 from adaroll_jax.runs.logs import best_evaluations
 
 StepChoice = int | Literal["best"] | None  # a run's checkpoint; None is the latest
@@ -51,8 +51,7 @@ def open_stored(
             raise InputError(f"a step was given, but {config.model.source!r} is not a run's folder")
         return open_model(config.model, make_mesh(config.mesh), config.run.seed, reuse)
     chosen = saved_step(run, step, config.run.keep_best)
-    mesh, as_begun = make_mesh(config.mesh), (run.text_version(), run.revision(config))
-    base = open_model(config.model, mesh, 0, reuse, *as_begun)
+    base = open_model(config.model, make_mesh(config.mesh), 0, reuse, *run.as_begun(config))
     run.check_base(base.description())
     return base._replace(load_params=partial(_weights, run, chosen, base, checksum))
 
@@ -63,11 +62,7 @@ def saved_step(run: RunFolder, step: StepChoice, best_by: str | None = None) -> 
         if not (best := best_evaluations(run.evaluations.rows(), figure)):
             raise InputError(f"{run.path} has no best checkpoint, which needs Run.keep_best")
         step = int(best[-1]["step"])
-    saved = []
-    if run.checkpoints.is_dir():
-        with Checkpoints(run.checkpoints, keep=None) as checkpoints:
-            saved = checkpoints.steps()
-    if not saved:
+    if not (saved := saved_steps(run.checkpoints)):
         raise InputError(f"{run.path} has no checkpoint yet")
     if step is not None and step not in saved:
         raise InputError(f"{run.path} has checkpoints of steps {saved}, and none of step {step!r}")

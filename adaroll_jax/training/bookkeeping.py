@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -15,12 +16,13 @@ from adaroll_jax.base.progress import Progress
 from adaroll_jax.base.signals import Preempted
 from adaroll_jax.rewards.calls import awaited
 from adaroll_jax.runs.checkpoints import Checkpoints, RunState
-from adaroll_jax.runs.journal import Journal, Row, Snapshot
-from adaroll_jax.runs.logs import best_evaluations, missing_steps
+from adaroll_jax.runs.journal import Journal, Snapshot
+from adaroll_jax.runs.logs import Row, best_evaluations, missing_steps
 from adaroll_jax.sampling.scheduler import Rollouts
-from adaroll_jax.training.callbacks import Step, Tracking
+from adaroll_jax.training.callbacks import Step
 from adaroll_jax.training.diagnostics import Diagnostics
 from adaroll_jax.training.health import check_learning
+from adaroll_jax.training.trackers import Tracker
 from adaroll_jax.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -46,16 +48,12 @@ class Bookkeeper:
         # The last line and its "_snapshot", if a log failed and only the checkpoint holds them.
         self._unlogged: Row | None = None
         notes = checkpoints.notes(step) if restored else {}
-        if (
-            restored
-            and step > journal.first_step
-            and step not in (row["step"] for row in metrics[-1:])
-        ):
+        is_logged = step in (row["step"] for row in metrics[-1:])
+        if step > journal.first_step and not is_logged:
             self._unlogged = notes.get("unlogged")
             metrics += filter(None, [self._unlogged])
-        if (
-            gap := missing_steps(metrics, step, min(journal.first_step, step))
-        ) and hosts.is_leader():
+        gap = missing_steps(metrics, step, min(journal.first_step, step))
+        if gap and hosts.is_leader():
             logger.warning("metrics.jsonl has lost steps %s. The run goes on after them.", gap)
         if self.state.rollouts is None:  # so the log must tell
             lost = (step - len(metrics)) * trainer.collector.allocator.budget
@@ -63,7 +61,6 @@ class Bookkeeper:
             self.state = self.state._replace(rollouts=logged + lost)
         self._evaluations = evaluations if restored else []
         self._lost_best = [x for x in notes.get("best", []) if x not in evaluations]
-        self._reward_edits = journal.reward_edits()
         self._snapshot: Snapshot | None = None  # of the latest step
         self._diagnostics = Diagnostics(trainer.collector, metrics)
         self._recent = collections.deque[Row](maxlen=self._run.max_failed_steps)
@@ -74,9 +71,11 @@ class Bookkeeper:
         """A run that a callback has stopped stays finished until one of these changes."""
         return [self._run.steps, self._run.rollouts]
 
+    def has_spent_rollouts(self) -> bool:
+        return 0 < self._run.rollouts <= (self.state.rollouts or 0)
+
     def is_last(self) -> bool:
-        spent = 0 < self._run.rollouts <= (self.state.rollouts or 0)
-        return self._is_stopping or spent or self.state.step >= self._run.steps
+        return self._is_stopping or self.has_spent_rollouts() or self.state.step >= self._run.steps
 
     def is_finished(self) -> bool:
         """A signal can save the last step in the middle of its evaluation."""
@@ -87,8 +86,6 @@ class Bookkeeper:
         """Makes up for what was left undone when `state` was saved. The leader runs `callbacks`."""
         # Weights that came from a folder are saved at once, so that the run no longer needs it.
         self._must_save = not self.has_state and (state.step > 0 or self.journal.has_warm_start())
-        if state.rollouts is None:
-            state = state._replace(rollouts=state.step * self._trainer.collector.allocator.budget)
         self.state, self.has_state, self._callbacks = state, True, callbacks
         if self._unlogged:
             snapshot = self._unlogged.pop("_snapshot", None)
@@ -122,8 +119,8 @@ class Bookkeeper:
                 yield
             except BaseException as failure:
                 if isinstance(failure, Preempted):  # first, as the machine may not outlast a save
-                    for tracking in (x for x in self._callbacks if isinstance(x, Tracking)):
-                        tracking.on_preemption()
+                    for tracker in (x for x in self._callbacks if isinstance(x, Tracker)):
+                        tracker.mark_preempting()
                 if self._can_save_after(failure):
                     by = f" by {signals.stopped_by}" if signals.stopped_by else ""
                     with signals.shielded():
@@ -189,7 +186,8 @@ class Bookkeeper:
         if self._evaluation_is_due():
             weights = self._trainer.handover.weights(self.state.learner)
             evaluation, samples = self._trainer.held_out.evaluate(weights, step, self._progress)
-            evaluation |= {"reward_edits": self._reward_edits} if self._reward_edits else {}
+            if self.journal.reward_edits:
+                evaluation["reward_edits"] = self.journal.reward_edits
             self.journal.log_evaluation(evaluation, samples)
             self._evaluations.append(evaluation)
             self._call_back("on_evaluation", metrics, rollouts)
@@ -205,9 +203,9 @@ class Bookkeeper:
         self, method: str, metrics: Row, rollouts: Rollouts | None, snapshot: Snapshot | None = None
     ) -> None:
         def call() -> bool:
-            latest = self._evaluations[-1] if self._evaluations else None
+            latest = copy.deepcopy(self._evaluations[-1]) if self._evaluations else None
             collector = self._trainer.collector
-            step = Step(self.state.step, metrics, latest, collector, rollouts, snapshot)
+            step = Step(self.state.step, metrics, latest, snapshot, collector, rollouts)
             for callback in self._callbacks:
                 awaited(functools.partial(getattr(callback, method, lambda _: None), step))
             return step.stopping

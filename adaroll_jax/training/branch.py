@@ -11,8 +11,7 @@ from adaroll_jax.base.migrations import current_name
 from adaroll_jax.base.paths import resolved
 from adaroll_jax.config.settings import Run
 from adaroll_jax.runs.checkpoints import Checkpoints, RunState
-from adaroll_jax.runs.fingerprints import has_changed
-from adaroll_jax.runs.folder import Record, RunFolder
+from adaroll_jax.runs.folder import SCORING, Record, RunFolder
 from adaroll_jax.runs.lineage import Lineage
 from adaroll_jax.runs.stored_model import find_run, saved_step
 from adaroll_jax.training.trainer import Trainer
@@ -45,17 +44,14 @@ class Parent:
                 f"Run.steps = {trainer.config.run.steps} must be at least {self.step}, since a "
                 "branch counts on from the step that it starts at"
             )
-        if self.lineage is None and not self._record.data_fingerprint.startswith(
-            trainer.rows_fingerprint()
-        ):
+        has_same_rows = self._record.data_fingerprint.startswith(trainer.rows_fingerprint())
+        if self.lineage is None and not has_same_rows:
             raise InputError(
                 f"{self.folder.path} is from a release that did not record its rows. Branch it "
                 "with the same rows first, and then branch that run with others."
             )
-        if (
-            len({x.settings["Model.lora_alpha"] for x in (self._record, now)}) > 1
-            and trainer.model.network.lora
-        ):
+        alpha, earlier_alpha = (x.settings["Model.lora_alpha"] for x in (now, self._record))
+        if trainer.model.network.lora and alpha != earlier_alpha:
             raise InputError("a branch keeps Model.lora_alpha, since that scales what was learnt")
 
     def state(self, trainer: Trainer, now: Record) -> RunState:
@@ -63,7 +59,8 @@ class Parent:
         with Checkpoints(self.folder.checkpoints, keep=None, base=trainer.model) as saved:
             state = trainer.state_from(saved.weights(self.step, trainer.model.network))
             kept = saved.parts(self.step, trainer.state_shapes())
-            rollouts = saved.notes(self.step).get("rollouts")
+            estimate = self.step * trainer.collector.allocator.budget  # for an earlier release's
+            rollouts = saved.notes(self.step).get("rollouts", estimate)
         if "optimizer" not in kept or self._differs(now, "optimizer", "Optimizer.name"):
             logger.warning("The optimiser differs from the earlier run's, so it starts afresh.")
             kept.pop("optimizer", None)
@@ -108,12 +105,7 @@ class Parent:
         return state
 
     def _has_other_rewards(self, now: Record) -> bool:
-        before, after = (
-            {k: x for k, x in record.objects.items() if k.startswith(("rewards/", "environment"))}
-            for record in (self._record, now)
-        )
-        return (
-            before.keys() != after.keys()
-            or any(has_changed(before[role], after[role]) for role in before)
-            or any(self._record.settings.get(name) != now.settings[name] for name in _OF_REWARDS)
-        )
+        before = self._record
+        roles = [*before.objects.keys() ^ now.objects.keys(), *now.edited_since(before)]
+        settings = [name for name in _OF_REWARDS if before.settings.get(name) != now.settings[name]]
+        return any(role.startswith(SCORING) for role in roles) or bool(settings)

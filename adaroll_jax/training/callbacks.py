@@ -1,13 +1,13 @@
-"""What a callback sees of a run, and the callbacks that every run has."""
+"""What a callback sees of a run, and the callback that reports its progress."""
 
-import copy
+import dataclasses
 import functools
 import logging
 import re
 
 from adaroll_jax.base.progress import CUT_OFF_WARNING, Progress
-from adaroll_jax.runs.journal import Row, Snapshot
-from adaroll_jax.runs.trackers import Tracker
+from adaroll_jax.runs.journal import Snapshot
+from adaroll_jax.runs.logs import Row
 from adaroll_jax.sampling.scheduler import Rollouts
 from adaroll_jax.training.collect import Collector
 from adaroll_jax.training.diagnostics import rollout_row
@@ -34,6 +34,7 @@ _SHOWN_UNLESS_ZERO = {
 }
 
 
+@dataclasses.dataclass(eq=False)
 class Step:
     """A step that has finished, as a callback sees it.
 
@@ -45,18 +46,13 @@ class Step:
             otherwise None. It has `samples`, `beliefs` and `never_solved`.
     """
 
-    def __init__(
-        self,
-        number: int,
-        metrics: Row,
-        evaluation: Row | None,
-        collector: Collector,
-        rollouts: Rollouts | None,
-        snapshot: Snapshot | None = None,
-    ) -> None:
-        self.number, self.metrics, self.evaluation = number, metrics, copy.deepcopy(evaluation)
-        self.snapshot, self.stopping = snapshot, False
-        self._collector, self._rollouts = collector, rollouts
+    number: int
+    metrics: Row
+    evaluation: Row | None
+    snapshot: Snapshot | None
+    _collector: Collector
+    _rollouts: Rollouts | None
+    stopping: bool = False
 
     def __repr__(self) -> str:
         return f"Step({self.number})"
@@ -86,29 +82,6 @@ class Callback:
 
     def on_evaluation(self, step: Step) -> None:
         """Is called after each evaluation, which is `step.evaluation`."""
-
-
-class Tracking(Callback):
-    """Copies the logs to TensorBoard and Weights & Biases."""
-
-    def __init__(self, trackers: list[Tracker]) -> None:
-        self._trackers = trackers
-
-    def __call__(self, step: Step) -> None:
-        for tracker in self._trackers:
-            tracker.numbers("train", step.metrics)
-            if snapshot := step.snapshot:
-                tracker.histogram("train/beliefs", step.number, snapshot["beliefs"]["counts"])
-                tracker.table("train/samples", step.number, snapshot["samples"])
-                tracker.table("train/never_solved", step.number, snapshot["never_solved"])
-
-    def on_evaluation(self, step: Step) -> None:
-        for tracker in self._trackers:
-            tracker.numbers("eval", step.evaluation or {})
-
-    def on_preemption(self) -> None:
-        for tracker in self._trackers:
-            tracker.mark_preempting()
 
 
 class Reporting(Callback):
@@ -150,16 +123,11 @@ class Reporting(Callback):
         step = metrics["step"]
         if metrics["grad_norm"] is None:
             logger.warning("Step %d made no update: its gradient was not finite.", step)
-        if (late := metrics["grading_timeouts"]) and self._own_rewards:
-            logger.warning(
-                "Step %d: %d rollouts' rewards passed Data.reward_seconds or Data.turn_seconds.",
-                step,
-                late,
-            )
-        elif late:
-            logger.warning(
-                "Step %d: %d answers passed Data.grading_seconds, and scored 0.", step, late
-            )
+        if late := metrics["grading_timeouts"]:
+            what = "answers passed Data.grading_seconds, and scored 0"
+            if self._own_rewards:
+                what = "rollouts' rewards passed Data.reward_seconds or Data.turn_seconds"
+            logger.warning("Step %d: %d %s.", step, late, what)
         if metrics["cut_off"] >= CUT_OFF_WARNING:
             self._warn_once(
                 "Sampling.max_new_tokens cut off %.0f%% of step %d's rollouts, which makes their "

@@ -5,7 +5,8 @@ import numpy as np
 from adaroll_jax.data.question import Question
 from adaroll_jax.inference.held_out import for_json
 from adaroll_jax.runs.checkpoints import RunState
-from adaroll_jax.runs.journal import Row, Snapshot
+from adaroll_jax.runs.journal import Snapshot
+from adaroll_jax.runs.logs import Row
 from adaroll_jax.sampling.scheduler import Rollouts
 from adaroll_jax.training.collect import Collector
 from adaroll_solver.allocation.beliefs import DISCOUNT

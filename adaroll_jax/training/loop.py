@@ -6,7 +6,7 @@ from typing import Any
 from adaroll_jax.base.progress import Progress
 from adaroll_jax.runs.checkpoints import RunState
 from adaroll_jax.training.bookkeeping import Bookkeeper
-from adaroll_jax.training.steps import steps_of
+from adaroll_jax.training.steps import Ahead, InTurn
 from adaroll_jax.training.trainer import Trainer
 
 
@@ -18,7 +18,8 @@ def run_loop(
     progress: Progress,
 ) -> None:
     """Takes a run from `state` to its end."""
-    steps, numbers = steps_of(trainer), range(state.step + 1, trainer.config.run.steps + 1)
+    steps = Ahead(trainer) if trainer.config.run.lag else InTurn(trainer)
+    numbers = range(state.step + 1, trainer.config.run.steps + 1)
     with books.saving_on_failure():
         books.begin(state, callbacks)
         for number in progress.track("Training", numbers, state.step):

@@ -6,7 +6,7 @@ import jax
 
 from adaroll_jax.runs.fingerprints import Described, describe
 from adaroll_jax.runs.folder import Record
-from adaroll_jax.runs.journal import Row
+from adaroll_jax.runs.logs import Row
 from adaroll_jax.training.trainer import Trainer
 
 
@@ -16,11 +16,7 @@ def record_of(trainer: Trainer) -> Record:
     if objects.rewards is not None or trainer.config.data.reward:
         for name, function in trainer.rewards.functions.items():
             described[f"rewards/{name}"] = describe(function, passed=objects.rewards is not None)
-    for role in (
-        "data",
-        "eval_data",
-        "demonstrations",
-    ):  # whose contents are in the data's fingerprint
+    for role in ("data", "eval_data", "demonstrations"):  # their contents are in the fingerprint
         if getattr(objects, role) is not None:
             described[role] = describe(None, passed=True) | {"name": "rows"}
     if rules := trainer.training.rules:

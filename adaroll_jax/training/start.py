@@ -25,15 +25,15 @@ from adaroll_jax.runs.folder import Record, RunFolder
 from adaroll_jax.runs.journal import Journal
 from adaroll_jax.runs.lineage import Lineage
 from adaroll_jax.runs.stored_model import open_stored
-from adaroll_jax.runs.trackers import trackers
 from adaroll_jax.sampling.engine import EngineChoice
 from adaroll_jax.training.bookkeeping import Bookkeeper
 from adaroll_jax.training.branch import Parent
-from adaroll_jax.training.callbacks import Reporting, Step, Tracking
+from adaroll_jax.training.callbacks import Reporting, Step
 from adaroll_jax.training.health import check_learning
 from adaroll_jax.training.loop import run_loop
 from adaroll_jax.training.record import record_of, rows_to_store
 from adaroll_jax.training.result import Result
+from adaroll_jax.training.trackers import check_trackers, trackers
 from adaroll_jax.training.trainer import Trainer
 from adaroll_solver import Allocator
 
@@ -126,38 +126,37 @@ def train(
         engine=engine,
         callbacks=callbacks,
     )
-    folder = hosts.together(lambda: RunFolder(workdir))
-    given, config = config.bindings(), hosts.together(lambda: folder.with_own_defaults(config))
-    if kept := [f"{k} = {x!r}" for k, x in config.bindings().items() if x != given[k]]:
+    return _run(*hosts.together(lambda: _prepared(config, RunFolder(workdir), objects, reuse)))
+
+
+def _prepared(
+    given: Config, folder: RunFolder, objects: Objects, reuse: Reuse | None
+) -> tuple[Trainer, RunFolder, Record, Parent | None, list[Callable[[Step], Any]]]:
+    """Reads and checks every input. It writes nothing, and waits for no other process."""
+    config, has_begun = folder.with_own_defaults(given), folder.has_checkpoint()
+    if kept := [f"{k} = {x!r}" for k, x in config.bindings().items() if x != given.bindings()[k]]:
         Progress().say(f"This run began under earlier defaults, and keeps {', '.join(kept)}")
-    own_callbacks = hosts.together(lambda: callbacks_of(config, objects))
-    is_new_branch = config.run.start_from and not hosts.together(folder.has_checkpoint)
-    parent = hosts.together(lambda: Parent(config.run, folder)) if is_new_branch else None
-    trainer = hosts.together(lambda: _trainer(config, objects, reuse, folder, parent))
-    record = hosts.together(lambda: _record(trainer, folder, parent))
-    return _run(trainer, folder, record, parent, own_callbacks)
+    callbacks = callbacks_of(config, objects)
+    if hosts.is_leader():
+        check_trackers(config.run)
+    parent = Parent(config.run, folder) if config.run.start_from and not has_begun else None
 
-
-def _trainer(
-    config: Config, objects: Objects, reuse: Reuse | None, folder: RunFolder, parent: Parent | None
-) -> Trainer:
-    """A run reads its rows and its model as it did when it began, or as its parent did."""
-    begun, inherited = parent.folder if parent else folder, set[str]()
+    # A run reads its rows and its model as it did when it began, or as its parent did.
+    inherited = set[str]()
     if parent and parent.lineage:
         inherited = parent.lineage.trained()
-    elif folder.has_checkpoint() and (own := Lineage.read(folder.lineage)):
+    elif has_begun and (own := Lineage.read(folder.lineage)):
         inherited = set(own.inherited)
-    as_begun = (begun.text_version(), begun.revision(config), frozenset(inherited))
-    return Trainer(config, objects, reuse, *as_begun)
+    as_begun = (parent.folder if parent else folder).as_begun(config)
+    trainer = Trainer(config, objects, reuse, *as_begun, frozenset(inherited))
 
-
-def _record(trainer: Trainer, folder: RunFolder, parent: Parent | None) -> Record:
     record = record_of(trainer)
     if parent:
         parent.check(trainer, record)
-        return record._replace(started_from=parent.origin())
-    earlier = folder.record() if folder.has_checkpoint() else record
-    return record._replace(started_from=earlier.started_from)
+        record = record._replace(started_from=parent.origin())
+    elif has_begun:
+        record = record._replace(started_from=folder.record().started_from)
+    return trainer, folder, record, parent, callbacks
 
 
 def _run(
@@ -180,9 +179,7 @@ def _run(
         if is_resumed:
             journal.warn_of_edits()
         if books.is_finished():
-            limit = (
-                "rollouts" if 0 < config.run.rollouts <= (books.state.rollouts or 0) else "steps"
-            )
+            limit = "rollouts" if books.has_spent_rollouts() else "steps"
             progress.say(f"Already at step {step}: raise Run.{limit} to go on")
         else:
             if is_resumed:
@@ -190,20 +187,18 @@ def _run(
             elif journal.rows(1)[0]:
                 progress.say("There is no checkpoint to resume from: starting again")
             journal.begin(step if is_resumed else None, rows_to_store(trainer), trainer.lineage)
-            tracking = trackers(config, folder.path, step)
-            track = hosts.together(lambda: hosts.is_leader() and stack.enter_context(tracking))
-            built_in = [Reporting(progress, own_rewards=trainer.rewards.reads_rows)]
-            callbacks = [*built_in, *([Tracking(track)] if track else []), *callbacks]
+            reporting = Reporting(progress, own_rewards=trainer.rewards.reads_rows)
+            tracking = hosts.together(
+                lambda: trackers(stack, config, folder.path, step) if hosts.is_leader() else []
+            )
             if is_resumed:
                 state = books.state
+            elif parent:
+                state = parent.state(trainer, record)
             else:
-                state = (
-                    parent.state(trainer, record)
-                    if parent
-                    else trainer.initial_state(progress, folder)
-                )
-            run_loop(trainer, state, books, callbacks, progress)
-            hosts.on_leader(folder.drop_warm_start)
+                state = trainer.initial_state(progress, folder)
+            run_loop(trainer, state, books, [reporting, *tracking, *callbacks], progress)
+            journal.drop_warm_start()
         metrics, evaluations = journal.rows(step := books.state.step)
     check_learning(metrics)  # a run may be shorter than Run.max_failed_steps
     run, objects = RunFolder(resolved(folder.path)), trainer.objects

@@ -8,8 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from adaroll_jax.base.timing import CompileTimer
 from adaroll_jax.runs.checkpoints import RunState
-from adaroll_jax.runs.journal import Row
-from adaroll_jax.sampling.scheduler import Rollouts
+from adaroll_jax.runs.logs import Row
 from adaroll_jax.training.collect import Collected
 from adaroll_jax.training.trainer import Trainer
 
@@ -85,14 +84,3 @@ class Ahead(InTurn):
                 self._next.set_result(super().collect(state))
         except BaseException as failure:
             self._next.set_exception(failure)
-
-
-def steps_of(trainer: Trainer) -> InTurn:
-    return Ahead(trainer) if trainer.config.run.lag else InTurn(trainer)
-
-
-def take_step(trainer: Trainer, state: RunState) -> tuple[RunState, Row, Rollouts]:
-    """A step without its bookkeeping, for benchmarks."""
-    steps = InTurn(trainer)
-    collected = steps.collect(state)
-    return *steps.learn(state, collected), collected.rollouts

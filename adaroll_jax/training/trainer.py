@@ -90,9 +90,8 @@ class Trainer:
             has_adapters=bool(model.network.lora), questions=len(self.training)
         )
         self.config, self.optimizer = config, optimizer_of(config.optimizer, objects.optimizer)
-        source = (
-            config.warm_start.source if objects.demonstrations is None else objects.demonstrations
-        )
+        if (source := objects.demonstrations) is None:
+            source = config.warm_start.source
         self.demonstrations = None
         if source is not None and config.run.start_from:
             logger.warning("A branch does not fine-tune, so its demonstrations are not read.")

@@ -24,6 +24,7 @@ from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.network import Params
 from adaroll_jax.runs.checkpoints import Checkpoints, RunState
 from adaroll_jax.runs.folder import RunFolder
+from adaroll_jax.runs.logs import Log, Row, write_rows
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import Prompts, pad_rows
 from adaroll_solver.allocation.protocol import batch_at
@@ -96,6 +97,18 @@ class WarmStarter:
 
     def _learn(self, folder: RunFolder | None, progress: Progress) -> Params:
         update, settings, training = self.update(), self._settings, self._shown.training
+
+        def log(to: Log, row: Row, *, evaluated: bool) -> None:
+            if evaluated and self._shown.held_out:
+                row["held_out_loss"] = loss = self._held_out_loss(update, state)
+                progress.say(f"Warm start step {state.step}: held-out loss {loss:.3f}")
+            if finite := {name: float(x) if np.isfinite(x) else None for name, x in row.items()}:
+                hosts.on_leader(lambda: to.append({"step": state.step} | finite))
+
+        def is_over() -> bool:
+            is_learnt = sum(recent) / ACCURACY_WINDOW >= settings.until_accuracy
+            return is_learnt or state.step >= settings.steps
+
         with contextlib.ExitStack() as stack:
             saved = folder and stack.enter_context(Checkpoints(folder.warm_start, 1, self._model))
             shapes = RunState(0, update.learner_shapes, _NO_ALLOCATOR)
@@ -105,12 +118,9 @@ class WarmStarter:
             recent = deque[float](notes.get("recent", ()), ACCURACY_WINDOW)
             if folder:
                 stack.enter_context(self._signals.deferred())
-                hosts.on_leader(lambda: folder.warm_start_log.keep_up_to(state.step or -1))
-                self._log(folder, update, state, {}, progress, evaluated=not state.step)
-
-            def is_over() -> bool:
-                is_learnt = sum(recent) / ACCURACY_WINDOW >= settings.until_accuracy
-                return is_learnt or state.step >= settings.steps
+                lines = folder.warm_start_log
+                hosts.on_leader(lambda: write_rows(lines.path, lines.rows(state.step or -1)))
+                log(lines, {}, evaluated=not state.step)
 
             numbers = range(state.step + 1, settings.steps + 1) if not is_over() else range(0)
             for step in progress.track("Warm start", numbers, state.step):
@@ -122,14 +132,14 @@ class WarmStarter:
                 state = state._replace(step=step, learner=learner)
                 logprobs = np.where(batch.mask, logprobs, 0)
                 recent.append(float(np.exp(logprobs.sum(axis=1)).mean()))
-                if folder and saved:
+                if saved:
                     row = {"loss": -logprobs.sum() / batch.mask.sum(), "accuracy": recent[-1]}
                     row |= {name: metrics[name] for name in ("grad_norm", "learning_rate")}
                     period = self._run.checkpoint_every
                     is_due = is_over() or bool(period and step % period == 0)
-                    self._log(folder, update, state, row, progress, evaluated=is_due)
+                    log(lines, row, evaluated=is_due)
                     if is_due or hosts.gather(self._signals.received).any():
-                        hosts.on_leader(folder.warm_start_log.flush)
+                        hosts.on_leader(lines.flush)
                         saved.save(state, notes={"recent": list(recent)})
                         saved.wait()
                         self._signals.stop_if_asked()
@@ -138,23 +148,6 @@ class WarmStarter:
         accuracy = sum(recent) / len(recent)
         progress.say(f"Warm start: {state.step} steps, training accuracy {accuracy:.2f}")
         return state.learner.weights
-
-    def _log(
-        self,
-        folder: RunFolder,
-        update: Update,
-        state: RunState,
-        row: dict[str, float],
-        progress: Progress,
-        *,
-        evaluated: bool,
-    ) -> None:
-        if evaluated and self._shown.held_out:
-            row = row | {"held_out_loss": self._held_out_loss(update, state)}
-            progress.say(f"Warm start step {state.step}: held-out loss {row['held_out_loss']:.3f}")
-        finite = {name: float(x) if np.isfinite(x) else None for name, x in row.items()}
-        if finite:
-            hosts.on_leader(lambda: folder.warm_start_log.append({"step": state.step} | finite))
 
     def _held_out_loss(self, update: Update, state: RunState) -> float:
         """From the gradient's own pass, which is slower than a plain one but compiled already."""

@@ -8,12 +8,12 @@ import torch
 from adaroll_jax import train
 from adaroll_jax.base.progress import Progress
 from adaroll_jax.config.components import Objects
-from adaroll_jax.training.steps import take_step
 from adaroll_jax.training.trainer import Trainer
 from tests.grpo import naive
 from tests.model.families import write_family
 from tests.models import WORDS, load_reference
 from tests.runs import quick_config, untimed
+from tests.training.test_trainer import take_step
 
 ROWS = [{"n": n} for n in range(10)]
 SETTINGS = [

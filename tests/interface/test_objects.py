@@ -16,13 +16,12 @@ import pytest
 
 from adaroll_jax import Allocator, Callback, InputError, Reuse, compare, train
 from adaroll_jax.runs.fingerprints import describe, has_changed
-from adaroll_jax.training.steps import take_step
 from tests.interface.conftest import NO_EVALUATION, ROWS
 from tests.interface.test_rewards import length, odd
 from tests.runs import contents, quick_config, untimed
 from tests.scripted import ScriptedEngine
 from tests.training.test_own_allocator import Rotating
-from tests.training.test_trainer import start
+from tests.training.test_trainer import start, take_step
 
 
 def weights(result):

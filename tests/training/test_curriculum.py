@@ -12,7 +12,6 @@ import torch
 from adaroll_jax import Objective, Tally, TrainingSet, train
 from adaroll_jax.grpo.experience import thinned
 from adaroll_jax.sampling.prompts import Prompts
-from adaroll_jax.training.steps import take_step
 from adaroll_solver import Outcomes
 from adaroll_solver.allocation.curriculum import CurriculumAllocator
 from tests.grpo import naive
@@ -20,7 +19,7 @@ from tests.grpo.naive import Batch
 from tests.grpo.test_loss import gradient_of
 from tests.models import load_reference
 from tests.runs import quick_config, untimed
-from tests.training.test_trainer import start
+from tests.training.test_trainer import start, take_step
 
 CURRICULUM = ["Allocation.strategy = 'curriculum'", "Objective.skip_below = 0.5"]
 

@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import json
 import shutil
 import signal
@@ -16,7 +17,6 @@ from adaroll_jax import train
 from adaroll_jax.base.timing import CompileTimer
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.logs import Log
-from adaroll_jax.runs.trackers import trackers
 from adaroll_jax.study.report import render_report
 from adaroll_jax.study.run_log import RunLog
 from adaroll_jax.training.callbacks import Reporting
@@ -26,6 +26,7 @@ from adaroll_jax.training.diagnostics import (
     is_snapshot_step,
     rollout_row,
 )
+from adaroll_jax.training.trackers import trackers
 from tests.runs import quick_config
 
 ROWS = [{"question": f"{n}+0", "answer": str(n)} for n in range(12)]
@@ -221,7 +222,8 @@ def test_tensorboard_shows_a_response_as_text_and_the_beliefs_as_a_histogram(
     llama_folder, tmp_path
 ):
     config = quick_config(llama_folder, "Run.tensorboard = True")
-    with trackers(config, tmp_path, 0) as (tracker,):
+    with contextlib.ExitStack() as stack:
+        (tracker,) = trackers(stack, config, tmp_path, 0)
         tracker.table(
             "samples", 1, [{"response": "a\n\n# big\r![x](y) <b>\ud800"}, {"response": 1}]
         )

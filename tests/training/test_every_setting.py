@@ -24,7 +24,6 @@ from adaroll_jax.base.progress import Progress
 from adaroll_jax.model.known_shapes import TINY_ARCHITECTURE
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
-from adaroll_jax.training.steps import take_step
 from adaroll_jax.training.trainer import Trainer
 from tests.allocation.waves import InOrder, play
 from tests.episodes.actor import Actor
@@ -32,6 +31,7 @@ from tests.model.test_accelerators import FakeDevice
 from tests.models import write_model
 from tests.runs import compared, quick_config, untimed
 from tests.scripted import scripted_engine, scripting
+from tests.training.test_trainer import take_step
 
 
 def prompts(config, _):

@@ -11,7 +11,7 @@ from adaroll_jax.base.randomness import Stream
 from adaroll_jax.config.components import Objects
 from adaroll_jax.inference.accuracy import pass_at_k
 from adaroll_jax.sampling.prompts import Prompts
-from adaroll_jax.training.steps import take_step
+from adaroll_jax.training.steps import InTurn
 from adaroll_jax.training.trainer import Trainer
 from adaroll_solver.allocation.protocol import batch_at
 from tests.runs import quick_config
@@ -21,6 +21,13 @@ from tests.scripted import scripted_engine, scripted_gradient
 def start(model, *changes, **objects):
     trainer = Trainer(quick_config(model, *changes), Objects(**objects))
     return trainer, trainer.initial_state(Progress())
+
+
+def take_step(trainer, state):
+    """A step without its bookkeeping. Gives the next state, the metrics and the rollouts."""
+    steps = InTurn(trainer)
+    collected = steps.collect(state)
+    return *steps.learn(state, collected), collected.rollouts
 
 
 def test_groups_fill_the_budget_follow_the_rewards_and_compile_nothing(llama_folder, compilations):

@@ -8,10 +8,9 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from adaroll_jax import InputError, Objective, train
-from adaroll_jax.training.steps import take_step
 from adaroll_jax.training.trainer import Trainer
 from tests.runs import quick_config, untimed
-from tests.training.test_trainer import start
+from tests.training.test_trainer import start, take_step
 
 
 def doubled(rewards, groups):

@@ -6,7 +6,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,13 +13,22 @@ from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.base.paths import in_bucket, local_folder, resolved, upload, write_text
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.settings import Run
-from adaroll_jax.runs.logs import UPLOAD_SECONDS
+from adaroll_jax.runs.logs import UPLOAD_SECONDS, Row
+from adaroll_jax.training.callbacks import Callback, Step
 
-Row = dict[str, Any]
 
-
-class Tracker(Protocol):
+class Tracker(Callback):
     """A service that shows a run's logs."""
+
+    def __call__(self, step: Step) -> None:
+        self.numbers("train", step.metrics)
+        if snapshot := step.snapshot:
+            self.histogram("train/beliefs", step.number, snapshot["beliefs"]["counts"])
+            self.table("train/samples", step.number, snapshot["samples"])
+            self.table("train/never_solved", step.number, snapshot["never_solved"])
+
+    def on_evaluation(self, step: Step) -> None:
+        self.numbers("eval", step.evaluation or {})
 
     def numbers(self, prefix: str, row: Row) -> None:
         """Logs every number of a log's row, under "PREFIX/NAME"."""
@@ -44,19 +52,17 @@ def check_trackers(run: Run) -> None:
             raise InputError(f'Run.{setting} needs {module}: run pip install ".[{extra}]"')
 
 
-@contextlib.contextmanager
-def trackers(config: Config, folder: Path, step: int) -> Iterator[list[Tracker]]:
-    """Those that the config asks for, for a run that goes on after `step`."""
-    with contextlib.ExitStack() as stack:
-        opened: list[Tracker] = []
-        if config.run.tensorboard:
-            opened.append(_TensorBoard(stack, folder, step))
-        if config.run.wandb_project:
-            opened.append(_WeightsAndBiases(stack, folder, config))
-        yield opened
+def trackers(stack: contextlib.ExitStack, config: Config, folder: Path, step: int) -> list[Tracker]:
+    """Opens those that the config asks for, for a run that goes on after `step`."""
+    opened: list[Tracker] = []
+    if config.run.tensorboard:
+        opened.append(_TensorBoard(stack, folder, step))
+    if config.run.wandb_project:
+        opened.append(_WeightsAndBiases(stack, folder, config))
+    return opened
 
 
-class _TensorBoard:
+class _TensorBoard(Tracker):
     def __init__(self, stack: contextlib.ExitStack, folder: Path, step: int) -> None:
         import tensorboardX
 
@@ -103,7 +109,7 @@ class _TensorBoard:
         self._writer.flush()
 
 
-class _WeightsAndBiases:
+class _WeightsAndBiases(Tracker):
     def __init__(self, stack: contextlib.ExitStack, folder: Path, config: Config) -> None:
         import wandb
 
@@ -150,7 +156,7 @@ class _WeightsAndBiases:
         self._run.finish(exit_code=int(failure is not None))
 
 
-def _numbers(prefix: str, row: dict[str, Any]) -> Iterator[tuple[str, float]]:
+def _numbers(prefix: str, row: Row) -> Iterator[tuple[str, float]]:
     for name, value in row.items():
         if isinstance(value, dict):
             yield from _numbers(f"{prefix}/{name}", value)
