@@ -71,17 +71,19 @@ def joined(arguments: argparse.Namespace) -> Iterator[None]:
         hosts.gather(0)
         raise
     except OSError as error:
-        # An ordinary exit would wait for Orbax's threads, which wait for the process that failed.
-        print(f"adaroll: error: {error}", file=sys.stderr, flush=True)
-        time.sleep(1)  # so that the others can say why before they lose this one
-        os._exit(1)
+        _exit_at_once(str(error))
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if "Gloo" not in str(error):
             raise
-        raise ConnectionError(
-            f"another process has stopped ({first_line(error)[:120]}). Run the same commands "
-            "again to resume."
-        ) from None
+        cause = first_line(error)[:120]
+        _exit_at_once(f"another process has stopped ({cause}). The same commands resume the run.")
+
+
+def _exit_at_once(cause: str) -> None:
+    """An ordinary exit would wait for JAX and Orbax, which wait for the process that failed."""
+    print(f"adaroll: error: {cause}", file=sys.stderr, flush=True)
+    time.sleep(1)  # so that the others can say why before they lose this one
+    os._exit(1)
 
 
 def _checked_flags(arguments: argparse.Namespace) -> dict[str, Any]:
