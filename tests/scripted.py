@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 import sys
 from unittest import mock
 
@@ -89,10 +90,23 @@ def scripted_gradient():
         yield batches
 
 
+def profiles_without_programs():
+    """A profile would otherwise hold every program that earlier tests have compiled."""
+    options = jax.profiler.ProfileOptions()
+    options.enable_hlo_proto = False
+    trace = functools.partial(jax.profiler.trace, profiler_options=options)
+    return mock.patch("jax.profiler.trace", trace)
+
+
 @contextlib.contextmanager
 def scripting():
-    with scripted_engine(), scripted_gradient() as batches:
+    with profiles_without_programs(), scripted_engine(), scripted_gradient() as batches:
         yield batches
+
+
+def scripted_command(words):
+    """A command line of `python -m adaroll_jax`, with this module in its place."""
+    return [__name__ if word == "adaroll_jax" else word for word in words]
 
 
 if __name__ == "__main__":

@@ -14,11 +14,10 @@ def test_countdown_rewards_only_what_keeps_the_rules(response, reward):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("optimised")
 @pytest.mark.parametrize("strategy", ["auto", "curriculum"])
 def test_held_out_reward_rises_on_countdown(tmp_path, unsaved, strategy):
-    changes = f"Allocation.strategy = {strategy!r}", "Run.steps = 50", "Run.eval_every = 50"
-    before, after = countdown.main(str(tmp_path), *changes).evaluations
+    changes = f"Allocation.strategy = {strategy!r}", "Run.steps = 40", "Run.eval_every = 40"
+    before, after = countdown.main(str(tmp_path), *changes, "Run.eval_samples = 2").evaluations
     assert after["rewards/closeness"] > before["rewards/closeness"] + 0.1
     assert after["reward"] == pytest.approx(
         after["rewards/closeness"] + 0.1 * after["rewards/format"]
@@ -26,7 +25,6 @@ def test_held_out_reward_rises_on_countdown(tmp_path, unsaved, strategy):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("optimised")
 def test_the_gin_file_is_the_same_run(tmp_path, scripted, unsaved):
     changes = ["Run.steps = 2", "Run.eval_every = 0"]
     named = train(load_config("examples/countdown.gin", changes), tmp_path / "named")

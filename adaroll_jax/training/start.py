@@ -134,7 +134,8 @@ def _prepared(
 ) -> tuple[Trainer, RunFolder, Record, Parent | None, list[Callable[[Step], Any]]]:
     """Reads and checks every input. It writes nothing, and waits for no other process."""
     config, has_begun = folder.with_own_defaults(given), folder.has_checkpoint()
-    if kept := [f"{k} = {x!r}" for k, x in config.bindings().items() if x != given.bindings()[k]]:
+    asked = given.bindings()
+    if kept := [f"{name} = {x!r}" for name, x in config.bindings().items() if x != asked[name]]:
         Progress().say(f"This run began under earlier defaults, and keeps {', '.join(kept)}")
     callbacks = callbacks_of(config, objects)
     if hosts.is_leader():

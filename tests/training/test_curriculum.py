@@ -18,7 +18,7 @@ from tests.grpo import naive
 from tests.grpo.naive import Batch
 from tests.grpo.test_loss import gradient_of
 from tests.models import load_reference
-from tests.runs import quick_config, untimed
+from tests.runs import quick_config, untimed, without_checkpoints
 from tests.training.test_trainer import start, take_step
 
 CURRICULUM = ["Allocation.strategy = 'curriculum'", "Objective.skip_below = 0.5"]
@@ -107,8 +107,9 @@ def test_a_run_resumes_exactly(llama_folder, tmp_path, scripted, strategy):
         )
         return train(quick_config(llama_folder, *CURRICULUM, *changes), tmp_path / folder)
 
-    unbroken = run("unbroken", 4)
     run("broken", 2)
-    assert untimed(run("broken", 4)) == untimed(unbroken)
+    with without_checkpoints():
+        resumed, unbroken = run("broken", 4), run("unbroken", 4)
+    assert untimed(resumed) == untimed(unbroken)
     # Outcomes on chosen questions say nothing fair of the whole set, unless beliefs correct them.
     assert (unbroken.metrics[-1]["accuracy"] is None) == (strategy != "curriculum")

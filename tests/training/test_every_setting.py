@@ -206,6 +206,7 @@ def episodes(config, _):
 TOOL = "Data.tools = ['tests.episodes.test_rules:add']"
 GAME = f"Data.environment = '{__name__}:Endless'"
 FILE = "Data.source = 'rows.jsonl'"
+FEW = ("Allocation.batch_size = 1", "Allocation.group_size = 2")
 SMALL = "Allocation.max_group = 12"
 TWO = (
     f"Data.reward = {{'a': 'tests.runs:by_chance', 'b': '{__name__}:in_main_thread'}}",
@@ -331,7 +332,7 @@ CHANGES = [
     (episodes, "Sampling.max_turns = 2", GAME),
     (episodes, "Sampling.max_episode_tokens = 12", GAME),
     (episodes, "Sampling.waiting_share = 1.0", GAME),
-    (episodes, "Data.turn_seconds = 0.001", GAME.replace("Endless", "Slow")),
+    (episodes, "Data.turn_seconds = 0.001", GAME.replace("Endless", "Slow"), *FEW),
     (refusal, "Mesh.data = 2"),
     (refusal, "Mesh.fsdp = 2"),
     (refusal, "Mesh.tensor = 2"),

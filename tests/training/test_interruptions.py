@@ -16,11 +16,11 @@ from adaroll_jax.grpo.update import Update
 from adaroll_jax.runs.checkpoints import Checkpoints
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.training.trainer import Trainer
-from experiments.robustness.kill_and_resume import differences, kill_repeatedly
+from experiments.robustness.kill_and_resume import command, differences, kill_repeatedly
 from tests import runs
 from tests.cli.test_train import run
 from tests.runs import quick_config, quick_settings
-from tests.scripted import scripting
+from tests.scripted import scripted_command, scripting
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,10 @@ def saved_steps(folder):
 
 
 @pytest.mark.slow
-def test_a_run_that_is_killed_ends_as_an_unbroken_one(llama_folder, tmp_path, monkeypatch):
+def test_a_run_that_is_killed_ends_as_an_unbroken_one(
+    llama_folder, tmp_path, scripted, monkeypatch
+):
+    monkeypatch.setattr(f"{command.__module__}.command", lambda *x: scripted_command(command(*x)))
     monkeypatch.chdir(Path(__file__).parents[2])
     changes = [
         "Run.checkpoint_every = 1",
@@ -115,16 +118,16 @@ def test_a_full_disk_is_named_and_loses_nothing_saved(
 
 
 def test_a_failed_background_save_ends_the_run_before_the_next(llama_folder, tmp_path, scripted):
-    changes = ["Run.keep_checkpoints = 1", "Run.eval_every = 0", "Run.checkpoint_every = 100"]
-    train(quick_config(llama_folder, *changes, "Run.steps = 99"), tmp_path)
+    changes = ["Run.keep_checkpoints = 1", "Run.eval_every = 0", "Run.checkpoint_every = 10"]
+    train(quick_config(llama_folder, *changes, "Run.steps = 9"), tmp_path)
     for log in tmp_path.glob("*.jsonl"):
         log.write_text("")  # so that the limit stops the checkpoint alone
-    longer = quick_config(llama_folder, *changes, "Run.steps = 199")
+    longer = quick_config(llama_folder, *changes, "Run.steps = 19")
     # The limit is below the largest array, however the arrays are grouped into files.
     with files_limited_to(10_000), pytest.raises(OSError, match="cannot save a checkpoint"):
-        train(longer, tmp_path, callbacks=[lambda _: time.sleep(1.5)])  # or the steps outrun it
-    assert len(RunFolder(tmp_path).metrics.rows()) < 100
-    assert "99" in saved_steps(tmp_path)
+        train(longer, tmp_path, callbacks=[lambda _: time.sleep(0.7)])  # or the steps outrun it
+    assert len(RunFolder(tmp_path).metrics.rows()) < 10
+    assert "9" in saved_steps(tmp_path)
 
 
 def test_a_half_written_checkpoint_is_named_and_passed_over(

@@ -20,10 +20,9 @@ from adaroll_jax.sampling.distribution import TokenDistribution
 from experiments.robustness.kill_and_resume import started
 from tests.grpo import naive
 from tests.models import WORDS, load_reference
-from tests.runs import by_chance, quick_config, untimed
-from tests.scripted import ScriptedEngine, ScriptedGradient, scripted_gradient
-from tests.training import with_a_lag
-from tests.training.in_two_processes import ThreeTurns
+from tests.runs import by_chance, quick_config, untimed, without_checkpoints
+from tests.scripted import ScriptedEngine, ScriptedGradient
+from tests.training import in_two_processes, with_a_lag
 from tests.training.test_processes import ends, outcomes
 
 LAG = "Run.lag = 1"
@@ -112,25 +111,31 @@ def test_a_failure_while_sampling_ahead_loses_no_step(llama_folder, tmp_path, sc
         train(config, tmp_path / "broken", rewards=reward)
     assert os.listdir(tmp_path / "broken/checkpoints") == ["2"]
     (tmp_path / "mended").touch()
-    resumed, unbroken = (train(config, tmp_path / x, rewards=reward) for x in ("broken", "whole"))
+    with without_checkpoints():
+        resumed, unbroken = (train(config, tmp_path / x, rewards=reward) for x in ("broken", "new"))
     assert untimed(resumed) == untimed(unbroken)
 
 
 def test_episodes_resume_exactly(llama_folder, tmp_path):
     def run(name, steps):
-        changes = ["Data.reward = None", "Sampling.max_episode_tokens = 48", f"Run.steps = {steps}"]
-        config = quick_config(llama_folder, *with_a_lag.SETTINGS, "Run.eval_every = 0", *changes)
-        with scripted_gradient():
-            return untimed(train(config, tmp_path / name, environment=ThreeTurns))
+        changes = LAG, "Optimizer.learning_rate = 0.01", f"Run.steps = {steps}"
+        return untimed(in_two_processes.episodes(llama_folder, tmp_path / name, *changes))
 
     run("resumed", 2)
     assert run("resumed", 4) == run("unbroken", 4)
 
 
+@pytest.fixture(scope="module")
+def alone(llama_folder, tmp_path_factory):
+    config = quick_config(llama_folder, *with_a_lag.SETTINGS)
+    with without_checkpoints():
+        return train(config, tmp_path_factory.mktemp("alone")).metrics
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_devices_that_only_sample_give_the_run_of_one_and_resume_exactly(
-    llama_folder, tmp_path, processes
+    alone, llama_folder, tmp_path, processes
 ):
     words = [sys.executable, "-m", with_a_lag.__name__, llama_folder, tmp_path]
     devices = os.environ | {"JAX_NUM_CPU_DEVICES": str(4 // processes)}
@@ -138,9 +143,10 @@ def test_devices_that_only_sample_give_the_run_of_one_and_resume_exactly(
     with started(*[words] * processes, env=devices, **output) as running:
         statuses, outputs = ends(running)
     assert not any(statuses), outputs
-    alone = train(quick_config(llama_folder, *with_a_lag.SETTINGS), tmp_path / "alone").metrics
+    assert "Resuming after step 2" in outputs[0]
     unbroken = RunFolder(tmp_path / "unbroken").metrics.rows()
     assert outcomes(unbroken) == outcomes(alone)
+    assert all(row["grad_norm"] for row in alone)
     norms = [[row["grad_norm"] for row in log] for log in (unbroken, alone)]
     np.testing.assert_allclose(*norms, rtol=0.01)
     weights = (load_model(tmp_path / x)._model.load_params() for x in ("unbroken", "resumed"))

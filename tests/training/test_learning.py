@@ -7,8 +7,8 @@ from adaroll_jax.config.gin_loader import load_config
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
-def test_tiny_learns(tmp_path):
-    changes = ["Run.steps = 200", "Run.eval_every = 200", "Run.checkpoint_every = 0"]
+def test_tiny_learns(tmp_path, unsaved):
+    changes = ["Run.steps = 200", "Run.eval_every = 200"]
     result = train(load_config("tiny", changes), tmp_path)
     before, after = result.evaluations[0], result.evaluations[-1]
     assert after["pass@1"] >= before["pass@1"] + 0.3

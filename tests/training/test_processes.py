@@ -2,6 +2,7 @@
 
 import argparse
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,10 +17,11 @@ from adaroll_jax.runs.folder import RunFolder
 from experiments.robustness.kill_and_resume import command, started
 from tests.cli.commands import adaroll
 from tests.runs import quick_config, quick_settings
+from tests.scripted import scripted_command
 from tests.training import in_two_processes
 
-DEFAULT = [*in_two_processes.SETTINGS, "Allocation.strategy = 'auto'", "Run.steps = 1000"]
-DEFAULT += ["Sampling.max_new_tokens = 1"]  # a low free entropy
+SETTINGS = [*in_two_processes.SETTINGS, "Allocation.strategy = 'until_solved'", "Run.steps = 1000"]
+SETTINGS += ["Sampling.max_new_tokens = 1", "Optimizer.micro_batch = 2"]  # one shape of update
 
 
 def pair(words):
@@ -44,38 +46,39 @@ def outcomes(rows):
     return [(row["step"], row["group_sizes"], row["successes"], row["reward"]) for row in rows]
 
 
-@pytest.mark.slow
-def test_the_default_trains_as_on_one_process_through_a_stall_a_sigkill_and_a_sigterm(tmp_path):
-    folder = tmp_path / "two"
-    with pair(command(folder, quick_settings("tiny", *DEFAULT))) as processes:
+@pytest.fixture(scope="module")
+def killed(llama_folder, tmp_path_factory):
+    """A run whose second process stalled and was later killed, with the first's status and text."""
+    folder = tmp_path_factory.mktemp("killed")
+    with pair(command(folder, quick_settings(llama_folder, *SETTINGS))) as processes:
         reach(folder, 1, processes)
         processes[1].send_signal(signal.SIGSTOP)
         time.sleep(1)
         processes[1].send_signal(signal.SIGCONT)
-        reach(folder, 5, processes)
+        reach(folder, 4, processes)
         processes[1].kill()
         (status,), (output,) = ends(processes[:1], seconds=60)
-    assert status != 0
+    return folder, status, output
+
+
+@pytest.mark.slow
+def test_two_processes_train_as_one_does_through_a_stall_and_a_sigkill(
+    killed, llama_folder, tmp_path
+):
+    folder, status, output = killed
+    assert status == 1
     assert "another process has stopped" in output
 
-    with pair(command(folder, quick_settings("tiny", *DEFAULT))) as processes:
-        reach(folder, len(RunFolder(folder).metrics.rows()) + 2, processes)
-        processes[1].terminate()  # one alone, and not the one that logs
-        statuses, outputs = ends(processes)
-    rows = RunFolder(folder).metrics.rows()
-    assert statuses == [143, 143], outputs
-    assert "Resuming after step" in outputs[0]
-    assert f"with step {len(rows)} saved" in outputs[0]
-
+    rows, copy = RunFolder(folder).metrics.rows(), shutil.copytree(folder, tmp_path / "two")
     changes = f"Run.steps = {len(rows) + 2}", "Run.checkpoint_every = 0"
-    config = quick_config("tiny", *DEFAULT, *changes)
-    alone, resumed_alone = (train(config, x).metrics for x in (tmp_path / "one", folder))
-    assert outcomes(resumed_alone) == outcomes(alone)
-    assert resumed_alone[: len(rows)] == rows
-    assert [row["allocator"] for row in rows[3:]] == ["until_solved"] * (len(rows) - 3)
+    config = quick_config(llama_folder, *SETTINGS, *changes)
+    alone, resumed_alone = (train(config, x).metrics for x in (tmp_path / "one", copy))
+    assert resumed_alone[:2] == rows[:2]  # with their times, so it did not start again
+    for log, expected in ((rows, alone[:-2]), (resumed_alone, alone)):
+        assert outcomes(log) == outcomes(expected)
+        norms = [[row["grad_norm"] for row in x] for x in (log, expected)]
+        assert norms[0] == pytest.approx(norms[1], rel=1e-3)
     assert len({tuple(row["group_sizes"]) for row in alone}) > 2
-    norms = [[row["grad_norm"] for row in x] for x in (resumed_alone, alone)]
-    assert norms[0] == pytest.approx(norms[1], rel=1e-3)
 
 
 @pytest.fixture(scope="module")
@@ -84,9 +87,25 @@ def from_python(llama_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
     in_two_processes.refitting(llama_folder, folder / "refitting", steps=3)
     with pair([sys.executable, "-m", in_two_processes.__name__, llama_folder, folder]) as processes:
+        reach(folder / "endless", 3, processes)
+        processes[1].terminate()  # one alone, and not the one that logs
         statuses, outputs = ends(processes)
-    assert statuses == [0, 0], outputs
+    assert statuses == [143, 143], outputs
     return folder, outputs
+
+
+@pytest.mark.slow
+def test_a_sigterm_to_one_process_saves_the_last_step_of_both(from_python, llama_folder, tmp_path):
+    folder, outputs = from_python
+    rows = RunFolder(folder / "endless").metrics.rows()
+    assert f"with step {len(rows)} saved" in outputs[0]
+    resumed, alone = (
+        in_two_processes.endless(llama_folder, x, len(rows) + 2).metrics
+        for x in (folder / "endless", tmp_path)
+    )
+    assert resumed[:-2] == rows
+    assert outcomes(resumed) == outcomes(alone)
+    assert [row["allocator"] for row in rows] == ["uniform"] + ["until_solved"] * (len(rows) - 1)
 
 
 @pytest.mark.slow
@@ -132,15 +151,17 @@ def test_bad_flags_are_refused_before_connecting(tmp_path, flags, cause):
 @pytest.mark.slow
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="it needs Linux")
 def test_a_save_that_fails_on_one_process_stops_both_long_before_orbaxs_deadline(
-    llama_folder, tmp_path
+    killed, llama_folder, tmp_path
 ):
-    words = command(tmp_path / "run", quick_settings(llama_folder, *DEFAULT))
-    words[words.index("adaroll_jax")] = "tests.scripted"
-    with pair(words) as processes:
-        reach(tmp_path / "run", 3, processes)
+    folder = shutil.copytree(killed[0], tmp_path / "run")
+    with pair(
+        scripted_command(command(folder, quick_settings(llama_folder, *SETTINGS)))
+    ) as processes:
+        reach(folder, len(RunFolder(folder).metrics.rows()) + 1, processes)
         resource.prlimit(processes[1].pid, resource.RLIMIT_FSIZE, (1000, 1000))
         statuses, outputs = ends(processes, seconds=90)
     assert statuses == [1, 1], outputs
+    assert "Resuming after step" in outputs[0]
     assert all("cannot save a checkpoint" in output for output in outputs)
 
 

@@ -17,7 +17,7 @@ from adaroll_solver.allocation.driver import AllocatorStep
 from tests.grpo import naive
 from tests.grpo.test_loss import gradient_of
 from tests.models import load_reference
-from tests.runs import by_chance, quick_config, untimed
+from tests.runs import by_chance, quick_config, untimed, without_checkpoints
 from tests.scripted import ScriptedDecoding
 from tests.training.test_trainer import start
 
@@ -180,7 +180,8 @@ def test_a_run_that_was_stored_under_the_first_defaults_keeps_them(
         )
         return train(config, tmp_path / folder)
 
-    unbroken = run("unbroken", 6, *then, "Allocation.focus = 3.0")
+    with without_checkpoints():
+        unbroken = run("unbroken", 6, *then, "Allocation.focus = 3.0")
     run("old", 2, *then, "Allocation.focus = 3.0")
     with pytest.raises(InputError, match="holds a run with Allocation"):
         run("old", 4, now)  # today those would have been chosen
@@ -189,14 +190,15 @@ def test_a_run_that_was_stored_under_the_first_defaults_keeps_them(
         run("old", 4, "Allocation.strategy = 'spo'")
     caplog.clear()
     run("old", 4, now)
-    assert untimed(run("old", 6, now)) == untimed(unbroken)
+    with without_checkpoints():
+        assert untimed(run("old", 6, now)) == untimed(unbroken)
     assert "no effect" not in caplog.text
 
 
 def test_a_seed_that_is_added_to_an_old_comparison_follows_its_arm(
     llama_folder, tmp_path, scripted
 ):
-    compare({"arm": quick_config(llama_folder)}, tmp_path, seeds=1)
+    compare({"arm": quick_config(llama_folder, ONE_SAVE)}, tmp_path, seeds=1)
     as_stored_under_the_first_defaults(tmp_path / "arm/seed-0")
-    compare({"arm": quick_config(llama_folder, AUTO)}, tmp_path, seeds=2)
+    compare({"arm": quick_config(llama_folder, ONE_SAVE, AUTO)}, tmp_path, seeds=2)
     assert RunFolder(tmp_path / "arm/seed-1").config().allocation.strategy == "adaroll"
