@@ -50,9 +50,11 @@ def read_architecture(config: Json) -> Architecture:
     config = family.defaults | config
     if config.get("quantization_config"):
         raise InputError("its weights are quantised; use the unquantised model")
-    for key, required in (family.required | _REQUIRED).items():
-        if (given := (config | rope_settings(config)).get(key)) not in (None, required):
-            raise InputError(f"its {key} is {given!r}; only {required!r} loads")
+    by_kind = [x for x in (config.get("rope_parameters") or {}).values() if isinstance(x, dict)]
+    for settings in (config, rope_settings(config), *by_kind):
+        for key, required in (family.required | _REQUIRED).items():
+            if (given := settings.get(key)) not in (None, required):
+                raise InputError(f"its {key} is {given!r}; only {required!r} loads")
     try:
         fields = family.differences(config)
         heads, positions = config["num_attention_heads"], config["max_position_embeddings"]

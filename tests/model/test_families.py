@@ -36,6 +36,7 @@ from tests.models import (
 TOKENS = np.random.default_rng(0).integers(4, 21, size=(2, 2 * delta_rule.CHUNK + 11))
 # They share a start. One is longer than a chunk after that, and one has no token of its own.
 PROMPTS = [[*TOKENS[0, :9].tolist(), *TOKENS[1, n : 2 * n].tolist()] for n in (1, 3, 68)]
+PARTIAL = {"partial_rotary_factor": 0.5}
 
 
 @pytest.fixture(scope="module")
@@ -182,6 +183,7 @@ def test_gemma_in_the_published_models_spelling_loads(folders, tmp_path):
     [
         ("gemma3_text", {"model_type": "gemma3"}, "reads images"),
         ("gemma3_text", {"attn_logit_softcapping": 50}, "softcapping"),
+        ("gemma3_text", {"rope_parameters": {"full_attention": PARTIAL}}, "partial_rotary_factor"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
         ("qwen3_5_text", {"model_type": "qwen3_5_moe"}, "qwen3_5_moe"),
