@@ -1,6 +1,6 @@
 """How a config names a user's object: "module:name"."""
 
-import importlib
+import importlib.util
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -16,9 +16,9 @@ def is_reference(name: str) -> bool:
 def import_named(what: str, name: str) -> Any:
     """The object at "module:attribute"."""
     module, _, attribute = current_name(name).partition(":")
-    if "" not in sys.path:  # the working folder, which comes last so that it hides nothing
-        sys.path.append("")
     try:
+        if module not in sys.modules and not importlib.util.find_spec(module.partition(".")[0]):
+            sys.path.append("")  # the working folder
         return getattr(importlib.import_module(module), attribute)
     except Exception as error:  # importing runs the user's code
         raise InputError(f"{what} {name!r} cannot be imported: {first_line(error)}") from error
