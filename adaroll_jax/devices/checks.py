@@ -44,7 +44,7 @@ def kernels() -> Verdict:
     mesh, errors = make_mesh(Mesh()), dict[str, float]()
     for head_size in (64, 128, 256):
         chosen = choose_kernels("auto", jnp.dtype("bfloat16"), head_size, mesh, mesh)
-        if chosen != Kernels():
+        if chosen.cache is not attention.plain_cache_attention:
             found = kernel_errors(chosen, head_size, 2 * mesh.size)
             errors |= {f"{name} at {head_size}": error for name, error in found.items()}
     if not errors:

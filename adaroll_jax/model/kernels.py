@@ -1,5 +1,6 @@
-"""Accelerators' attention kernels, which keep no scores and read only the live cache."""
+"""Each device's attention kernels. An accelerator's keep no scores, and read only live keys."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
@@ -19,6 +20,7 @@ from adaroll_jax.model.attention import (
 from adaroll_jax.model.sharding import sharding
 
 TILE = 128
+SHORTEST_BLOCK, MOST_BLOCKS = 256, 5  # of queries, on a CPU. Each block is compiled.
 Implementation = Literal["cudnn", "xla"]  # XLA's version of the same call runs on any device
 
 
@@ -45,6 +47,8 @@ def choose_kernels(
     obstacle = _why_not_cudnn(device, dtype, head_size)
     if name == "cudnn" and obstacle:
         raise InputError(f"Model.attention = 'cudnn' needs {obstacle}: use 'plain'")
+    if name == "auto" and device.platform == "cpu":
+        return Kernels(blocked_attention)
     if name == "plain" or obstacle:
         return Kernels()
     fused = Kernels(
@@ -66,6 +70,18 @@ def _why_not_cudnn(device: jax.Device, dtype: jnp.dtype, head_size: int) -> str:
     if head_size > largest or head_size % 8:
         return "heads of a multiple of 8, up to 128 on Ampere or Ada, and up to 256 from Hopper on"
     return ""
+
+
+def blocked_attention(queries: jax.Array, spans: Sequence[Span]) -> jax.Array:
+    """Long rows go in blocks of queries, which skip the keys that come after them."""
+    (own, visible), *earlier = spans
+    length, parts = queries.shape[2], []
+    blocks = min(max(length // SHORTEST_BLOCK, 1), MOST_BLOCKS)
+    for start, end in itertools.pairwise(length * n // blocks for n in range(blocks + 1)):
+        seen = [Span(KeyValues(*(x[:, :, :end] for x in own)), visible[:, start:end, :end])]
+        seen += [Span(x, mask if mask.shape[1] == 1 else mask[:, start:end]) for x, mask in earlier]
+        parts.append(plain_attention(queries[:, :, start:end], seen))
+    return jnp.concatenate(parts, axis=2)
 
 
 def cudnn_attention(

@@ -9,27 +9,29 @@ import pytest
 from adaroll_jax import InputError, Mesh
 from adaroll_jax.model.attention import Context, KeyValues, attend_rows, plain_attention
 from adaroll_jax.model.decoder import decoding_weights, next_logits
-from adaroll_jax.model.kernels import cudnn_attention, splash_attention
+from adaroll_jax.model.kernels import blocked_attention, cudnn_attention, splash_attention
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.sampling.slots.pool import empty_pool
 from tests.models import load, logits_of, write_model
 
 
-def attention_and_gradients(kernel, head_size=8):
+def attention_and_gradients(kernel, window=None):
     """Of packed rows after prompts, one of them empty."""
     rng = np.random.default_rng(0)
 
     def key_values(rows, length):
-        keys, values = rng.normal(size=(2, rows, 2, length, head_size)).astype(np.float32)
+        keys, values = rng.normal(size=(2, rows, 2, length, 8)).astype(np.float32)
         return KeyValues(keys, values)
 
     def total(queries, own, stored):
         prompt = Context(stored, jnp.array([6, 0, 3]), jnp.array([1, 0, 1]))
         offsets = jnp.array([[0, 1, 2, 3, 4], [0, 1, 0, 1, 2], [0, 0, 1, 0, 0]])
-        attended, _ = attend_rows(queries, own, offsets=offsets, prompt=prompt, kernel=kernel)
+        attended, _ = attend_rows(
+            queries, own, offsets=offsets, prompt=prompt, kernel=kernel, window=window
+        )
         return jnp.sin(attended).sum(), attended
 
-    queries = rng.normal(size=(3, 4, 5, head_size)).astype(np.float32)
+    queries = rng.normal(size=(3, 4, 5, 8)).astype(np.float32)
     return jax.jit(jax.grad(total, (0, 1, 2), has_aux=True))(
         queries, key_values(3, 5), key_values(2, 6)
     )
@@ -40,6 +42,15 @@ def test_the_call_that_reaches_cudnn_equals_plain_attention():
         partial(cudnn_attention, mesh=make_mesh(Mesh()), implementation="xla")
     )
     chex.assert_trees_all_close(fused, attention_and_gradients(plain_attention), atol=1e-5)
+
+
+def test_blocks_of_queries_equal_plain_attention(monkeypatch):
+    monkeypatch.setattr("adaroll_jax.model.kernels.SHORTEST_BLOCK", 2)
+    for window in (None, 3):
+        found, expected = (
+            attention_and_gradients(x, window) for x in (blocked_attention, plain_attention)
+        )
+        chex.assert_trees_all_close(found, expected, atol=1e-5)
 
 
 def long_rows_and_gradients():
