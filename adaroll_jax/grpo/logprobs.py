@@ -66,11 +66,15 @@ def _scores(
     hidden: jax.Array,
     tokens: jax.Array,
 ) -> jax.Array:
-    rows, length = tokens.shape
+    rows, length, size = hidden.shape
 
     def score(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
         hidden, tokens = chunk
-        return distribution.log_prob(network.bind(params).logits(hidden), tokens)
+        if not network.on_cpu:
+            return distribution.log_prob(network.bind(params).logits(hidden), tokens)
+        # As one matrix behind a barrier, or XLA copies the logits' gradient to transpose it.
+        logits = jax.lax.optimization_barrier(network.bind(params).logits(hidden.reshape(-1, size)))
+        return distribution.log_prob(logits.reshape(*tokens.shape, -1), tokens)
 
     # Chunks are runs of positions, which keeps each device's rows where they are.
     logits = rows * length * network.shape.vocab_size

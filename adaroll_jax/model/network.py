@@ -15,6 +15,13 @@ from adaroll_jax.model.settings import LORA_TARGETS, Model
 from adaroll_jax.model.sharding import weight_shardings
 from adaroll_jax.model.transformer import Transformer
 
+_CPU_UPDATE_OPTIONS = {
+    # The products' library would also take the sums over tokens, and is many times slower at them.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # Without this, the optimiser copies its moments before it updates them.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+}
+
 
 class Network:
     """Everything about a model but its weights, which sampler and update take as an argument."""
@@ -33,6 +40,7 @@ class Network:
         platform, self.memory = mesh.devices.flat[0].platform, memory or device_memory(mesh)
         self.on_cpu = platform == "cpu"
         self.compiler_options = _gpu_options(settings) if platform == "gpu" else None
+        self.update_options = _CPU_UPDATE_OPTIONS if self.on_cpu else self.compiler_options
         usual = "float32" if self.on_cpu else "bfloat16"
         self.dtype = jnp.dtype(usual if settings.dtype == "auto" else settings.dtype)
         targets = tuple(LORA_TARGETS[name] for name in settings.lora_targets or LORA_TARGETS)

@@ -36,6 +36,8 @@ class TokenDistribution:
         return _log_softmax_at(scaled, tokens)
 
     def _scaled(self, logits: jax.Array) -> jax.Array:
+        if logits.shape[-1] == self.vocab_size:
+            return logits / self.temperature
         real = jnp.arange(logits.shape[-1]) < self.vocab_size
         return jnp.where(real, logits / self.temperature, -jnp.inf)
 
@@ -77,5 +79,6 @@ def _draw(key: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _log_softmax_at(logits: jax.Array, tokens: jax.Array) -> jax.Array:
-    picked = jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0]
+    # A gather's gradient is a scatter, which would take a pass of its own over the logits.
+    picked = jnp.where(jnp.arange(logits.shape[-1]) == tokens[..., None], logits, 0).sum(axis=-1)
     return picked - jax.nn.logsumexp(logits, axis=-1)
