@@ -10,7 +10,7 @@ from adaroll_jax.base.progress import Progress
 from adaroll_jax.config.components import Objects
 from adaroll_jax.training.trainer import Trainer
 from tests.grpo import naive
-from tests.model.families import write_family
+from tests.model.families import rounding, write_family
 from tests.models import WORDS, load_reference
 from tests.runs import quick_config, untimed
 from tests.training.test_trainer import take_step
@@ -49,8 +49,10 @@ def folder(request, llama_folder, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def stepped(folder):
-    trainer = Trainer(quick_config(folder, *SETTINGS), Objects(data=ROWS, environment=ThreeTurns))
+def stepped(folder, llama_folder):
+    # Each size of the pool is compiled, and one family is enough to show that it may shrink.
+    config = quick_config(folder, *SETTINGS, f"Sampling.halvings = {int(folder == llama_folder)}")
+    trainer = Trainer(config, Objects(data=ROWS, environment=ThreeTurns))
     state, seen = trainer.initial_state(Progress()), {"prefilled": 0}
     programs = trainer.collector.sampler._engine.inner.programs
 
@@ -86,8 +88,7 @@ def test_log_probabilities_and_the_gradient_equal_a_naive_pass(stepped, folder, 
         losses.append(-advantage * logprobs.mean())
     torch.stack(losses).mean().backward()
     expected = naive.gradient_of(reference, trainer.model.network, tmp_path)
-    largest = np.abs(expected["embed"]["embedding"]).max()
-    chex.assert_trees_all_close(seen["gradient"], expected, atol=5e-5 * largest, rtol=1e-3)
+    chex.assert_trees_all_close(seen["gradient"], expected, atol=rounding(trainer.model), rtol=1e-3)
     assert seen["metrics"]["logprob_gap"] < 2e-5
     assert not seen["metrics"].get("routing_gap")
     assert rollouts.length.tolist() == rollouts.mask.sum(axis=1).tolist()

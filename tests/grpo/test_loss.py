@@ -1,9 +1,5 @@
 import dataclasses
-import os
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import chex
 import jax
@@ -221,10 +217,3 @@ def test_single_rollouts_shorter_than_their_prompts_fill_their_micro_batches():
         plan_bundles(prompts, np.arange(64), np.full(64, 4), width=4, micro_batch=16, devices=1)
     )
     assert sum(bundle.used for bundle in bundles) == 4
-
-
-@pytest.mark.slow
-def test_every_device_count_gives_the_same_rollouts_and_gradient(llama_folder):
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
-    command = [sys.executable, "-m", "tests.grpo.on_eight_devices", llama_folder]
-    assert subprocess.run(command, env=environment, cwd=Path(__file__).parents[2]).returncode == 0

@@ -1,9 +1,22 @@
-"""A small random model of each family whose layers differ from Llama's."""
+"""A small random model of each family whose layers differ from Llama's, and a step of it."""
 
 import json
 import shutil
 
-from tests.models import write_model
+import jax
+import numpy as np
+
+from adaroll_jax import Objective
+from adaroll_jax.grpo.experience import Experience
+from adaroll_jax.grpo.gradient import Gradient
+from adaroll_jax.model import delta_rule
+from adaroll_jax.sampling.distribution import TokenDistribution
+from tests.models import WORDS, make_sampler, sample, write_model
+
+TOKENS = np.random.default_rng(0).integers(4, 21, size=(2, 2 * delta_rule.CHUNK + 11))
+# They share a start. One is longer than a chunk after that, and one has no token of its own.
+PROMPTS = [[*TOKENS[0, :9].tolist(), *TOKENS[1, n : 2 * n].tolist()] for n in (1, 3, 68)]
+LENGTHS = [75, 40, 1, 2, 30, 3]  # so rows are packed, and a chunk's edge falls inside a rollout
 
 DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 16}
 DELTA |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
@@ -31,8 +44,35 @@ FAMILIES = {
 }
 
 
+def rounding(model):
+    """In a gradient. The recurrent model's has large entries, and a recurrence adds up errors."""
+    return 3e-4 if model.network.shape.delta else 2e-5
+
+
 def write_family(folder, family, **changes):
     return write_model(folder, family, **FAMILIES[family] | changes)
+
+
+class Stepped:
+    """Groups of 6, 1 and 4 rollouts, and their gradient."""
+
+    def __init__(self, model, params):
+        distribution, shape = TokenDistribution(len(WORDS)), model.network.shape
+        sampler = make_sampler(model, distribution, (23,), max_new_tokens=80, decode_steps=80)
+        prompts, self.rollouts = sample(
+            sampler, params, PROMPTS, np.array([6, 1, 4]), limit=lambda g, n: LENGTHS[(g + n) % 6]
+        )
+        rows = [getattr(self.rollouts, x) for x in ("group_id", "tokens", "mask", "logprobs")]
+        credit = np.linspace(-1, 2, 11), np.full(11, 1 / 11)
+        self.batch = Experience(prompts, *rows, *credit, routes=self.rollouts.routes)
+        kl = 0.1 if shape.unrotated_layers else 0  # so that one family runs a reference too
+        self.step = Gradient(model.network, distribution, Objective(kl=kl), 2)
+        self.metrics, self.gradient, _ = self.step(params, params if kl else None, self.batch)
+
+    def arrays(self):
+        return jax.tree.leaves(
+            (self.batch.tokens, self.batch.logprobs, self.metrics, self.gradient)
+        )
 
 
 def edited(source, folder, changes, without=()):

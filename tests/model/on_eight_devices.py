@@ -1,38 +1,25 @@
-"""A program, since the number of devices is fixed when JAX starts."""
+"""Saves what each family's step gives on a mesh. JAX fixes its number of devices as it starts."""
 
 import re
 import sys
+from pathlib import Path
 
-import chex
 import jax
 import numpy as np
 
-from adaroll_jax import Mesh, Model, Objective, Sampling
+from adaroll_jax import Mesh, Model, Sampling
 from adaroll_jax.model.base_model import open_model
 from adaroll_jax.model.mesh import make_mesh
-from adaroll_jax.model.sharding import MESH_AXES
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.slots.programs import Programs
-from tests.grpo import naive
-from tests.grpo.test_loss import gradient_of
-from tests.models import WORDS, make_sampler, sample
+from tests.model.families import Stepped
+from tests.models import load
 
-
-def results(mesh, pieces, decode_tensor=None):
-    model = open_model(Model(source=sys.argv[1], decode_tensor=decode_tensor), mesh)
-    params = model.load_params()
-    weight = max(jax.tree.leaves(params["layers"]), key=np.size)
-    assert weight.addressable_shards[0].data.size * pieces == weight.size
-    sampler = make_sampler(model, TokenDistribution(len(WORDS)), slots=8)
-    prompts = [[0, 4, 5, 6, 7, 8, 9, 9, 3, *ids] for ids in naive.PROMPTS]  # with a shared start
-    padded, rollouts = sample(sampler, params, prompts, 3, room=3)
-    step = gradient_of(
-        model.network, Objective(name="dapo", kl=0.1 * ("brief" not in sys.argv)), micro_batch=8
-    )
-    gradient = step(
-        params, params, naive.random_batch([7, 1, 2, 5])._replace(prompts=padded).experience()
-    )[:2]
-    return jax.device_get((rollouts.tokens, rollouts.logprobs, gradient))
+# The family, the mesh, the pieces of a weight, and the devices of a replica in decoding.
+CASES = [
+    *((x, Mesh(data=2, tensor=2), 4, 2) for x in ("qwen3_5_text", "qwen3_moe", "smollm3")),
+    ("smollm3", Mesh(), 8, None),
+]
 
 
 def collectives_in_decoding():
@@ -46,14 +33,9 @@ def collectives_in_decoding():
 
 
 if __name__ == "__main__":
-    meshes = [(Mesh(data=2, tensor=2), 4, 2), (Mesh(), 8, None)]
-    if "brief" in sys.argv:
-        meshes.pop()
-    else:
-        assert 1 <= (count := collectives_in_decoding()) <= 4, count
-    one = results(jax.sharding.Mesh(np.reshape(jax.devices()[:1], (1, 1, 1)), MESH_AXES), pieces=1)
-    for mesh, pieces, sharing in meshes:
-        many = results(make_mesh(mesh), pieces, sharing)
-        chex.assert_trees_all_close(
-            many, one, atol=1e-4 if "brief" in sys.argv else 1e-5, rtol=1e-4
-        )
+    assert 1 <= (count := collectives_in_decoding()) <= 4, count
+    for name, mesh, pieces, sharing in CASES:
+        model, params = load(Path(sys.argv[1], name), mesh, decode_tensor=sharing)
+        weight = max(jax.tree.leaves(params["layers"]), key=np.size)
+        assert weight.addressable_shards[0].data.size * pieces == weight.size
+        np.savez(Path(sys.argv[1], f"{name}-{pieces}.npz"), *Stepped(model, params).arrays())

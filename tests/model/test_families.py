@@ -1,5 +1,6 @@
 """Each family against transformers."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -16,13 +17,23 @@ import transformers
 from adaroll_jax import InputError, Model, Objective
 from adaroll_jax.grpo.experience import Experience
 from adaroll_jax.grpo.gradient import Gradient
-from adaroll_jax.model import delta_rule, lora
+from adaroll_jax.model import lora
 from adaroll_jax.model.known_shapes import QWEN_3_5_2B
 from adaroll_jax.model.network import Network
 from adaroll_jax.runs.export import write_model as write_out
 from adaroll_jax.sampling.distribution import TokenDistribution
 from tests.grpo import naive
-from tests.model.families import DELTA, FAMILIES, edited, write_family
+from tests.model import on_eight_devices
+from tests.model.families import (
+    DELTA,
+    FAMILIES,
+    PROMPTS,
+    TOKENS,
+    Stepped,
+    edited,
+    rounding,
+    write_family,
+)
 from tests.models import (
     WORDS,
     load,
@@ -33,20 +44,26 @@ from tests.models import (
     write_tokenizer,
 )
 
-TOKENS = np.random.default_rng(0).integers(4, 21, size=(2, 2 * delta_rule.CHUNK + 11))
-# They share a start. One is longer than a chunk after that, and one has no token of its own.
-PROMPTS = [[*TOKENS[0, :9].tolist(), *TOKENS[1, n : 2 * n].tolist()] for n in (1, 3, 68)]
 PARTIAL = {"partial_rotary_factor": 0.5}
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return {name: write_family(tmp_path_factory.mktemp(name), name) for name in FAMILIES}
+    parent = tmp_path_factory.mktemp("families")
+    return {name: write_family(parent / name, name) for name in FAMILIES}
+
+
+loaded = functools.cache(load)
+
+
+@functools.cache
+def stepped(folder):
+    return Stepped(*loaded(folder))
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def family(request, folders):
-    return (folder := folders[request.param]), *load(folder)
+    return (folder := folders[request.param]), *loaded(folder)
 
 
 def assert_logits_match(reference, network, params):
@@ -58,7 +75,9 @@ def assert_logits_match(reference, network, params):
 def test_logits_and_greedy_text_equal_those_of_transformers(family):
     (_, model, params), reference = family, load_reference(family[0])
     assert_logits_match(reference, model.network, params)
-    sampler = make_sampler(model, TokenDistribution(24, temperature=0), stop_ids=(2,))
+    sampler = make_sampler(
+        model, TokenDistribution(24, temperature=0), stop_ids=(2,), decode_steps=8
+    )
     _, rollouts = sample(sampler, params, PROMPTS, 1)
     for index, prompt in enumerate(PROMPTS):
         ids = torch.tensor([prompt])
@@ -68,33 +87,25 @@ def test_logits_and_greedy_text_equal_those_of_transformers(family):
 
 @pytest.mark.slow
 def test_the_sampler_the_update_and_transformers_agree_on_packed_unequal_groups(family, tmp_path):
-    (folder, model, params), distribution = family, TokenDistribution(len(WORDS))
-    lengths = [75, 1, 2, 40, 30, 3]  # so rows are packed, and a chunk's edge falls inside a rollout
-    sampler = make_sampler(model, distribution, stop_ids=(23,), max_new_tokens=80)
-    prompts, rollouts = sample(
-        sampler, params, PROMPTS, np.array([6, 1, 4]), limit=lambda g, n: lengths[(g + n) % 6]
-    )
-    advantages, reference, losses = np.linspace(-1, 2, 11), load_reference(folder), []
+    (folder, model, params), own_step = family, stepped(family[0])
+    rollouts, batch, metrics = own_step.rollouts, own_step.batch, own_step.metrics
+    reference, losses = load_reference(folder), []
     for index, group in enumerate(rollouts.group_id):
         prompt, reply = PROMPTS[group], rollouts.completion(index)
         logits = reference(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
         own = logits[:, : len(WORDS)].log_softmax(-1)[range(len(reply)), reply]
         np.testing.assert_allclose(rollouts.logprobs[index, : len(reply)], own.detach(), atol=3e-4)
-        losses.append(-advantages[index] * own.mean())
+        losses.append(-batch.advantages[index] * own.mean())
     torch.stack(losses).mean().backward()
-    rows = (rollouts.group_id, rollouts.tokens, rollouts.mask, rollouts.logprobs)
-    batch = Experience(prompts, *rows, advantages, np.full(11, 1 / 11), routes=rollouts.routes)
-    step = Gradient(model.network, distribution, Objective(), 2)
-    metrics, gradient, _ = step(params, None, batch)
     expected = naive.gradient_of(reference, model.network, tmp_path)
-    chex.assert_trees_all_close(gradient, expected, atol=1e-4, rtol=2e-3)
-    assert len(prompts.shared) >= 9
+    chex.assert_trees_all_close(own_step.gradient, expected, atol=rounding(model), rtol=1e-3)
+    assert len(batch.prompts.shared) >= 9
     assert metrics["logprob_gap"] < 2e-5
     assert metrics.get("routing_gap") == (0 if model.network.shape.routing else None)
     if model.network.shape.routing:  # the last layer's experts change places
         router = {"kernel": (x := params["layers"]["router"]["kernel"]).at[1].set(x[1, :, ::-1])}
         moved = params | {"layers": params["layers"] | {"router": router}}
-        assert 0.3 < step(moved, None, batch)[0]["routing_gap"] < 0.55
+        assert 0.3 < own_step.step(moved, None, batch)[0]["routing_gap"] < 0.55
 
 
 def test_the_export_and_the_adapter_load_in_transformers_and_here(family, tmp_path):
@@ -137,12 +148,14 @@ def test_a_base_in_bfloat16_gives_the_sampler_and_the_update_like_figures(name, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_moe", "smollm3"])
-def test_eight_devices_give_what_one_gives(folders, name):
-    flags = f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=8"
-    command = [sys.executable, "-m", "tests.grpo.on_eight_devices", folders[name], "brief"]
-    root = Path(__file__).parents[2]
-    subprocess.run(command, env=os.environ | {"XLA_FLAGS": flags}, cwd=root, check=True)
+def test_eight_devices_give_what_one_gives(folders):
+    parent, root = folders["smollm3"].parent, Path(__file__).parents[2]
+    command = [sys.executable, "-m", on_eight_devices.__name__, parent]
+    subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"}, cwd=root, check=True)
+    for name, _, pieces, _ in on_eight_devices.CASES:
+        many = list(np.load(parent / f"{name}-{pieces}.npz").values())
+        within = 1e-5 if name == "smollm3" else rounding(loaded(folders[name])[0])
+        chex.assert_trees_all_close(many, stepped(folders[name]).arrays(), atol=within, rtol=1e-4)
 
 
 def test_the_text_part_of_a_model_that_reads_images_loads_and_exports(tmp_path):

@@ -19,7 +19,7 @@ from adaroll_jax.sampling.prompts import prefill, prefill_shared
 from examples import calculator
 from tests.models import load, load_reference, logits_of, make_sampler, sample
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
+pytestmark = pytest.mark.slow
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
