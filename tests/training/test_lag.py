@@ -1,7 +1,6 @@
 """Sampling that runs a step ahead of the update."""
 
 import os
-import subprocess
 import sys
 import threading
 
@@ -17,13 +16,12 @@ from adaroll_jax.grpo.gradient import Gradient
 from adaroll_jax.model.weights import checksum
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.sampling.distribution import TokenDistribution
-from experiments.robustness.kill_and_resume import started
 from tests.grpo import naive
 from tests.models import WORDS, load_reference
 from tests.runs import by_chance, quick_config, untimed, without_checkpoints
 from tests.scripted import ScriptedEngine, ScriptedGradient
 from tests.training import in_two_processes, with_a_lag
-from tests.training.test_processes import ends, outcomes
+from tests.training.test_processes import ends, outcomes, pair
 
 LAG = "Run.lag = 1"
 
@@ -139,8 +137,7 @@ def test_devices_that_only_sample_give_the_run_of_one_and_resume_exactly(
 ):
     words = [sys.executable, "-m", with_a_lag.__name__, llama_folder, tmp_path]
     devices = os.environ | {"JAX_NUM_CPU_DEVICES": str(4 // processes)}
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with started(*[words] * processes, env=devices, **output) as running:
+    with pair(words, processes, env=devices) as running:
         statuses, outputs = ends(running)
     assert not any(statuses), outputs
     assert "Resuming after step 2" in outputs[0]

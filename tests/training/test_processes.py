@@ -1,6 +1,8 @@
 """Two real processes on loopback, with one CPU device each."""
 
 import argparse
+import contextlib
+import os
 import resource
 import shutil
 import signal
@@ -24,9 +26,22 @@ SETTINGS = [*in_two_processes.SETTINGS, "Allocation.strategy = 'until_solved'", 
 SETTINGS += ["Sampling.max_new_tokens = 1", "Optimizer.micro_batch = 2"]  # one shape of update
 
 
-def pair(words):
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return started(words, words, cwd=Path(__file__).parents[2], **output)
+def schedule_as(policy):
+    """For this thread and the processes that it starts, where the system allows it."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, getattr(os, policy), os.sched_param(0))
+
+
+@contextlib.contextmanager
+def pair(words, count=2, **options):
+    """Their threads preempt no other on waking. With few cores, collectives are then faster."""
+    options |= {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    schedule_as("SCHED_BATCH")
+    try:
+        with started(*[words] * count, cwd=Path(__file__).parents[2], **options) as processes:
+            yield processes
+    finally:
+        schedule_as("SCHED_OTHER")
 
 
 def ends(processes, seconds=300):
