@@ -99,10 +99,8 @@ def _chat_of(row: Any, origin: str) -> _Chat:
     elif prompt and completion:
         # Without a chat template, a space that starts the completion parts it from the prompt.
         reply = (row.untrimmed if isinstance(row, TableRow) else row)[completion[0]]
-        opening, rest = (
-            _turns(row[prompt[0]], prompt[0], origin),
-            _turns(reply, "completion", origin),
-        )
+        opening = _turns(row[prompt[0]], prompt[0], origin)
+        rest = _turns(reply, "completion", origin)
         if not isinstance(reply, list | tuple):
             rest = [Turn("assistant", rest[0].content)]
     else:

@@ -33,10 +33,8 @@ def read_source(
         own = Columns(replace(data, question_column=None, answer_column=None), text_version)
         questions = _questions(Split(source, arithmetic_rows()), own, rewards)
         return {"train": [replace(x, is_tinys=True) for x in questions]}
-    columns, needed = (
-        Columns(data, text_version),
-        2 if not rewards else 0 if rewards.environment else 1,
-    )
+    columns = Columns(data, text_version)
+    needed = 2 if not rewards else 0 if rewards.environment else 1
     splits = open_splits(source, columns.header_names()[:needed], name, data.encoding)
     return {split: _questions(rows, columns, rewards) for split, rows in splits.items()}
 

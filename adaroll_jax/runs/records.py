@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from adaroll_jax.base.errors import InputError, first_line
-from adaroll_jax.base.paths import write_text
+from adaroll_jax.base.paths import naming, write_text
 
 FORMAT_VERSION = 1
 
@@ -21,12 +21,14 @@ def read_record(
     """None if there is no such file. `check` raises if an entry is missing or cannot be used."""
     if not path.exists():
         return None
+    with naming(path, "read"):  # a file that cannot be read may well be whole
+        text = path.read_bytes()
     try:
-        record = json.loads(path.read_bytes())
+        record = json.loads(text)
         if (version := record["format_version"]) == FORMAT_VERSION:
             check(record)
             return record
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({first_line(error)}): {remedy}") from None
     raise InputError(
         f"{path} has format version {version!r}, and this release reads version "

@@ -125,7 +125,7 @@ def test_a_failed_background_save_ends_the_run_before_the_next(llama_folder, tmp
     longer = quick_config(llama_folder, *changes, "Run.steps = 19")
     # The limit is below the largest array, however the arrays are grouped into files.
     with files_limited_to(10_000), pytest.raises(OSError, match="cannot save a checkpoint"):
-        train(longer, tmp_path, callbacks=[lambda _: time.sleep(0.7)])  # or the steps outrun it
+        train(longer, tmp_path, callbacks=[lambda _: time.sleep(1.5)])  # or the steps outrun it
     assert len(RunFolder(tmp_path).metrics.rows()) < 10
     assert "9" in saved_steps(tmp_path)
 

@@ -69,9 +69,8 @@ def csv_rows(
             logger.warning("%s has a quote that takes in whole lines: is it a stray one?", origin)
         row = TableRow((name, x) for name, x in zip(header, cells, strict=False) if name.strip())
         written = _next_row(csv.reader(body[first : reader.line_num], delimiter=delimiter), origin)
-        if (
-            is_padded or not written or _trimmed(written) != _trimmed(cells)
-        ):  # padding before a quote
+        # The two readings differ by more than spaces if there is padding before a quote.
+        if is_padded or not written or _trimmed(written) != _trimmed(cells):
             written = cells
         row.delimiter, row.untrimmed = delimiter, dict(zip(header, written, strict=False))
         yield origin, row
