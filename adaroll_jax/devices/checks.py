@@ -44,11 +44,11 @@ def kernels() -> Verdict:
     mesh, errors = make_mesh(Mesh()), dict[str, float]()
     for head_size in (64, 128, 256):
         chosen = choose_kernels("auto", jnp.dtype("bfloat16"), head_size, mesh, mesh)
-        if chosen.cache is not attention.plain_cache_attention:
+        if chosen != Kernels():
             found = kernel_errors(chosen, head_size, 2 * mesh.size)
             errors |= {f"{name} at {head_size}": error for name, error in found.items()}
     if not errors:
-        return True, "these devices have no fused kernel, so there is nothing to compare"
+        return True, "these devices have no kernel of their own, so there is nothing to compare"
     failed = [f"{name} by {x:.1%}" for name, x in errors.items() if not x < TOLERANCE]
     if failed:
         return False, f"these differ from plain attention: {', '.join(failed)}"

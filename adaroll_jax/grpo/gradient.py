@@ -34,7 +34,7 @@ class Gradient:
     ) -> None:
         self._objective, self._micro_batch = objective, micro_batch
         self._network, self._own_anchor = network, is_stale or objective.rule().exact_ratio
-        jit = partial(jit, compiler_options=network.update_options)
+        jit = partial(jit, compiler_options=network.compiler_options)
         self._devices = row_devices(network.mesh)
         everywhere = sharding(network.mesh, (), ())
         gradient = lora.split(network.param_shardings)[0]

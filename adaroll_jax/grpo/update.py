@@ -68,7 +68,7 @@ class Update:
             self._apply,
             out_shardings=(layout._replace(frozen=None), None),
             donate_argnums=0,
-            compiler_options=network.update_options,
+            compiler_options=network.compiler_options,
         )
 
     def learn(self, learner: Learner, experience: Experience) -> tuple[Learner, dict[str, float]]:

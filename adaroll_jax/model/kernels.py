@@ -1,6 +1,7 @@
 """Each device's attention kernels. An accelerator's keep no scores, and read only live keys."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
@@ -17,10 +18,12 @@ from adaroll_jax.model.attention import (
     plain_attention,
     plain_cache_attention,
 )
+from adaroll_jax.model.products import product
 from adaroll_jax.model.sharding import sharding
 
 TILE = 128
 SHORTEST_BLOCK, MOST_BLOCKS = 256, 5  # of queries, on a CPU. Each block is compiled.
+LANES = 16  # the numbers in a CPU's widest vector
 Implementation = Literal["cudnn", "xla"]  # XLA's version of the same call runs on any device
 
 
@@ -48,7 +51,7 @@ def choose_kernels(
     if name == "cudnn" and obstacle:
         raise InputError(f"Model.attention = 'cudnn' needs {obstacle}: use 'plain'")
     if name == "auto" and device.platform == "cpu":
-        return Kernels(blocked_attention)
+        return Kernels(blocked_attention, unpacked_cache_attention)
     if name == "plain" or obstacle:
         return Kernels()
     fused = Kernels(
@@ -82,6 +85,20 @@ def blocked_attention(queries: jax.Array, spans: Sequence[Span]) -> jax.Array:
         seen += [Span(x, mask if mask.shape[1] == 1 else mask[:, start:end]) for x, mask in earlier]
         parts.append(plain_attention(queries[:, :, start:end], seen))
     return jnp.concatenate(parts, axis=2)
+
+
+def unpacked_cache_attention(queries: jax.Array, cache: KeyValues, lengths: jax.Array) -> jax.Array:
+    """A CPU's product would repack all the keys for a few queries, so a loop takes the scores."""
+    rows, heads, width, size = cache.keys.shape
+    grouped = queries.astype(jnp.float32).reshape(rows, heads, -1, 1, size) * size**-0.5
+    keys, step = cache.keys[:, :, None], math.gcd(size, LANES)
+    terms = (grouped[..., n : n + step] * keys[..., n : n + step] for n in range(0, size, step))
+    scores = jnp.sum(sum(terms), axis=-1)  # in two stages, since XLA would write out a longer sum
+    weights = jax.nn.softmax(
+        jnp.where(jnp.arange(width) < lengths[:, None, None, None], scores, -1e30)
+    )
+    mixed = product("rkgs,rksd->rkgd", weights.astype(queries.dtype), cache.values)
+    return mixed.astype(queries.dtype).reshape(queries.shape)
 
 
 def cudnn_attention(

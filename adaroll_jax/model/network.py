@@ -15,8 +15,8 @@ from adaroll_jax.model.settings import LORA_TARGETS, Model
 from adaroll_jax.model.sharding import weight_shardings
 from adaroll_jax.model.transformer import Transformer
 
-_CPU_UPDATE_OPTIONS = {
-    # The products' library would also take the sums over tokens, and is many times slower at them.
+_CPU_OPTIONS: dict[str, bool | int | str] = {
+    # The products' library would also take the sums, and is many times slower at some of them.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     # Without this, the optimiser copies its moments before it updates them.
     "xla_cpu_copy_insertion_use_region_analysis": True,
@@ -39,8 +39,7 @@ class Network:
         self.shape, self.mesh, self.remat = shape, mesh, settings.remat
         platform, self.memory = mesh.devices.flat[0].platform, memory or device_memory(mesh)
         self.on_cpu = platform == "cpu"
-        self.compiler_options = _gpu_options(settings) if platform == "gpu" else None
-        self.update_options = _CPU_UPDATE_OPTIONS if self.on_cpu else self.compiler_options
+        self.compiler_options = {"cpu": _CPU_OPTIONS, "gpu": _gpu_options(settings)}.get(platform)
         usual = "float32" if self.on_cpu else "bfloat16"
         self.dtype = jnp.dtype(usual if settings.dtype == "auto" else settings.dtype)
         targets = tuple(LORA_TARGETS[name] for name in settings.lora_targets or LORA_TARGETS)
@@ -90,9 +89,9 @@ class Network:
         return Transformer(make, self.remat, self.kernels.rows, self.mesh)
 
 
-def _gpu_options(settings: Model) -> dict[str, bool | int]:
+def _gpu_options(settings: Model) -> dict[str, bool | int | str]:
     # XLA would join the weights of products that share an input, again for every decoded token.
-    options: dict[str, bool | int] = {"xla_gpu_dot_merger_threshold_mb": 0}
+    options: dict[str, bool | int | str] = {"xla_gpu_dot_merger_threshold_mb": 0}
     if settings.deterministic:  # or a GPU adds some things up in the order that its threads finish
         options["xla_gpu_exclude_nondeterministic_ops"] = True
         # XLA then tunes nothing, and cuBLAS is faster than Triton with an untuned tile.

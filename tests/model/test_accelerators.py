@@ -14,7 +14,11 @@ from adaroll_jax import Mesh, Objective, Sampling
 from adaroll_jax.devices.targets import SLICES
 from adaroll_jax.grpo.gradient import Gradient
 from adaroll_jax.model.attention import KeyValues
-from adaroll_jax.model.kernels import cudnn_cache_attention, paged_attention
+from adaroll_jax.model.kernels import (
+    cudnn_cache_attention,
+    paged_attention,
+    unpacked_cache_attention,
+)
 from adaroll_jax.model.known_shapes import LLAMA_3_2_3B
 from adaroll_jax.model.lora import split
 from adaroll_jax.model.mesh import fewest_that_hold, make_mesh
@@ -111,8 +115,12 @@ def cache_attention_inputs():
     return queries, KeyValues(keys, values), np.array([1, 130, 256], np.int32)
 
 
+def on_a_cpu(*arrays, mesh):
+    return unpacked_cache_attention(*arrays)
+
+
 @pytest.mark.parametrize(
-    "kernel", [paged_attention, partial(cudnn_cache_attention, implementation="xla")]
+    "kernel", [paged_attention, partial(cudnn_cache_attention, implementation="xla"), on_a_cpu]
 )
 def test_a_kernel_over_the_cache_equals_a_loop_over_the_live_positions(kernel, monkeypatch):
     queries, cache, lengths = cache_attention_inputs()
@@ -122,7 +130,8 @@ def test_a_kernel_over_the_cache_equals_a_loop_over_the_live_positions(kernel, m
         keys, values = (x[row, head // 2, : lengths[row]] for x in cache)
         weights = np.exp(keys @ queries[row, head, 0] / 128**0.5)
         expected = weights @ values / weights.sum()
-        np.testing.assert_allclose(found[row, head, 0], expected, atol=0.02)  # a TPU's is bfloat16
+        within = 0.02 if kernel is paged_attention else 1e-5  # a TPU's is bfloat16
+        np.testing.assert_allclose(found[row, head, 0], expected, atol=within)
 
 
 def test_the_paged_kernel_lowers_for_a_tpu():
