@@ -33,11 +33,20 @@ def _compile_each_program_once(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _trace_each_program_once():
-    """Runs share one `Reuse`, unless a test passes its own, and their optimiser's programs."""
+    """Runs share one `Reuse`, unless a test passes its own, their optimiser and their policy."""
     from adaroll_jax.grpo.update import Update
+    from adaroll_solver import solve_policy
     from tests.runs import REUSE
 
-    earlier = {}
+    earlier, policies = {}, {}
+
+    def solved(*arguments, **options):
+        try:
+            return policies[key := (arguments, *options.items())]
+        except KeyError:
+            return policies.setdefault(key, solve_policy(*arguments, **options))
+        except TypeError:  # a prior for each question is no key
+            return solve_policy(*arguments, **options)
 
     def sharing(network, distribution, objective, optimizer, *, transformation, **options):
         given = (network, distribution, objective, optimizer)
@@ -51,6 +60,7 @@ def _trace_each_program_once():
             patch.setattr(f"adaroll_jax.{module}.Reuse", lambda: REUSE)
         patch.setattr("adaroll_jax.inference.language_model.Reuse", lambda: REUSE)
         patch.setattr("adaroll_jax.training.trainer.Update", sharing)
+        patch.setattr("adaroll_solver.allocation.adaroll.solve_policy", solved)
         yield
 
 

@@ -1,22 +1,18 @@
 import contextlib
-import functools
 import itertools
 
 import pytest
 
 from adaroll_jax import train
-from adaroll_solver import solve_policy
 from tests.cli.commands import without_pictures
 from tests.runs import quick_config, without_checkpoints
 
 ROWS = [{"question": f"{n}+{n}", "n": n, "digits": [n % 10, 7]} for n in range(30)]
 NO_EVALUATION = "Run.eval_every = 0"
-solved_once = functools.cache(solve_policy)
 
 
 @pytest.fixture(autouse=True)
-def _without_work_that_nothing_checks(monkeypatch):
-    monkeypatch.setattr("adaroll_solver.allocation.adaroll.solve_policy", solved_once)
+def _without_work_that_nothing_checks():
     with without_pictures():
         yield
 
