@@ -90,6 +90,8 @@ def blocked_attention(queries: jax.Array, spans: Sequence[Span]) -> jax.Array:
 def unpacked_cache_attention(queries: jax.Array, cache: KeyValues, lengths: jax.Array) -> jax.Array:
     """A CPU's product would repack all the keys for a few queries, so a loop takes the scores."""
     rows, heads, width, size = cache.keys.shape
+    if queries.shape[1] == heads:  # for a single query, the product repacks nothing
+        return plain_cache_attention(queries, cache, lengths)
     grouped = queries.astype(jnp.float32).reshape(rows, heads, -1, 1, size) * size**-0.5
     keys, step = cache.keys[:, :, None], math.gcd(size, LANES)
     terms = (grouped[..., n : n + step] * keys[..., n : n + step] for n in range(0, size, step))
