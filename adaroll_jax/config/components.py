@@ -79,6 +79,13 @@ def optimizer_of(settings: Optimizer, given: Any = None) -> optax.GradientTransf
     return made
 
 
+def follows_schedule(settings: Optimizer, given: Any = None) -> bool:
+    """An optimiser that is already made has a learning rate of its own."""
+    if given is None and settings.name != "adamw":
+        given = import_named("Optimizer.name", settings.name)
+    return given is None or callable(given)
+
+
 def callbacks_of(config: Config, objects: Objects = NO_OBJECTS) -> list[Callable[..., Any]]:
     """The settings' first. A class that the settings name is made with no arguments."""
     named = [import_named("Run.callbacks", name) for name in config.run.callbacks]

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import math
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -58,21 +57,20 @@ class Config(Settings):
 
     def replace(self, settings: Mapping[str, Any]) -> Self:
         """A copy with other settings, as in `config.replace({"Run.steps": 10})`."""
-        return self.from_bindings(self.bindings() | dict(settings))
+        return self.from_bindings(overridden(self.bindings(), settings))
 
-    def resolved(self, *, has_adapters: bool, questions: int = 0) -> Self:
-        """With the settings that follow from the model and the number of training questions.
+    def resolved(self, *, has_adapters: bool, schedule_step: int = 0) -> Self:
+        """With the settings that follow from the model and from the run's length.
 
-        A schedule's end becomes a setting of its own, so that extending a run cannot move it.
+        A schedule's end becomes a setting of its own, so that extending a run cannot move it. An
+        end before the schedule's start, which is after `schedule_step`, was an earlier run's.
         """
-        steps, changes = self.run.steps, dict[str, Any]()
-        if self.run.epochs and questions:
-            steps = math.ceil(self.run.epochs * questions / self.allocation.batch_size)
-        if self.optimizer.learning_rate is None:
+        optimizer, changes = self.optimizer, dict[str, Any]()
+        if optimizer.learning_rate is None:
             changes["Optimizer.learning_rate"] = LORA_RATE if has_adapters else RATE
-        if self.optimizer.schedule != "constant" and not self.optimizer.decay_steps:
-            changes["Optimizer.decay_steps"] = max(steps, 1)
-        return self.replace(changes | {"Run.steps": steps})
+        if optimizer.schedule != "constant" and (optimizer.decay_steps or 0) <= schedule_step:
+            changes["Optimizer.decay_steps"] = max(self.run.steps, schedule_step + 1)
+        return self.replace(changes)
 
     def to_gin(self) -> str:
         """A config file that gives this config."""
@@ -86,6 +84,12 @@ class Config(Settings):
 SECTIONS: dict[str, type[Settings]] = typing.get_type_hints(Config)  # by their field in Config
 _FIELDS = {x.__name__: [own.name for own in dataclasses.fields(x)] for x in SECTIONS.values()}
 _NAMES = [f"{section}.{own}" for section, fields in _FIELDS.items() for own in fields]
+
+
+def overridden(bindings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A new number of steps also replaces the earlier epochs, which would otherwise hide it."""
+    counted = [section for section in ("Run", "WarmStart") if f"{section}.steps" in changes]
+    return {**bindings, **{f"{section}.epochs": None for section in counted}, **changes}
 
 
 def check_setting(name: str) -> None:

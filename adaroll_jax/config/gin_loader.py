@@ -15,7 +15,7 @@ from gin import config_parser
 
 from adaroll_jax.base.errors import InputError, as_input_error, check_name, first_line
 from adaroll_jax.base.paths import any_path, in_bucket, plain_newlines, read_text, user_path
-from adaroll_jax.config.config import Config, check_setting
+from adaroll_jax.config.config import Config, check_setting, overridden
 from adaroll_jax.config.presets import PRESETS, preset_names
 
 DEEPEST = 100  # levels of includes, or of macros and brackets
@@ -109,13 +109,14 @@ class _Reader(config_parser.ParserDelegate):
         lines = [overrides] if isinstance(overrides, str) else list(overrides)
         if isinstance(overrides, Mapping) or not all(isinstance(line, str) for line in lines):
             raise InputError(f'overrides must be lines like "Run.steps = 9", not {overrides!r:.80}')
+        earlier, self._bindings = self._bindings, {}
         for override in lines:
             self.parse(plain_newlines(override), f"--gin_param {override[:200]!r}", Path())
         # To gin, "steps = 10" defines a macro. Unused, it is a setting that lacks its class.
         for unused in sorted(self._macros.keys() - self._used_macros):
             with as_input_error(f"nothing uses the macro %{unused}, and "):
                 check_setting(unused)
-        return Config.from_bindings(self._resolve(self._bindings))
+        return Config.from_bindings(self._resolve(overridden(earlier, self._bindings)))
 
     def _resolve(self, value: Any, within: tuple[str, ...] = ()) -> Any:
         if len(within) > DEEPEST:

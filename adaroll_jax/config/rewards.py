@@ -1,6 +1,7 @@
 """From the ways in which rewards, tools and environments are given, to the objects of a run."""
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from adaroll_jax.base.errors import InputError, check_name
@@ -13,6 +14,7 @@ from adaroll_jax.rewards.scoring import Rewards
 
 RewardFunction = Callable[..., Any] | str  # or its "module:function"
 RewardFunctions = RewardFunction | Sequence[RewardFunction] | Mapping[str, RewardFunction]
+RewardWeights = Mapping[str, float] | Sequence[float]  # by name, or in the rewards' order
 
 
 def make_rules(
@@ -35,12 +37,8 @@ def make_rewards(
     rules: Rules | None = None,
 ) -> Rewards:
     """Those that are given, or else the settings', or else an environment's or the maths grader."""
-    if given is not None:
-        functions = named_rewards(given)
-    elif data.reward is not None:
-        functions = named_rewards(data.reward, "Data.reward")
-    else:
-        functions = {} if rules and rules.environment else {"maths": grade}
+    functions = reward_functions(data, given, has_environment=bool(rules and rules.environment))
+    data = dataclasses.replace(data, reward_weights=named_weights(data.reward_weights, functions))
     rewards = Rewards(functions, data, calls, rules)
     remedy = " If the run was passed its rewards in Python, repeat that call." * (given is None)
     for name in filter(None, [*data.reward_weights, data.success]):
@@ -49,6 +47,29 @@ def make_rewards(
         except InputError as error:
             raise InputError(f"{error}{remedy}") from None
     return rewards
+
+
+def reward_functions(
+    data: Data, given: RewardFunctions | None, *, has_environment: bool
+) -> dict[str, Any]:
+    """By name. An environment's own reward is not among them."""
+    if given is not None:
+        return named_rewards(given)
+    if data.reward is not None:
+        return named_rewards(data.reward, "Data.reward")
+    return {} if has_environment else {"maths": grade}
+
+
+def named_weights(weights: RewardWeights, functions: Mapping[str, Any]) -> Any:
+    """A list, which is how TRL takes them, has a weight for each function in turn."""
+    if isinstance(weights, Mapping | str) or not isinstance(weights, Iterable):
+        return weights  # for `Data` to check
+    if len(weights := list(weights)) not in (0, len(functions)):
+        raise InputError(
+            f"reward_weights is a list of {len(weights)}, and the reward functions are "
+            f"{list(functions)}. Give a weight for each, or a dict of weights by name."
+        )
+    return dict(zip(functions, weights, strict=False))
 
 
 def named_rewards(given: RewardFunctions, what: str = "rewards") -> dict[str, Any]:

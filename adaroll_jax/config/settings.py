@@ -1,11 +1,17 @@
 """A run's length and schedule, and its supervised warm start."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from adaroll_jax.base.settings import AS_TUPLE, Name, Reference, Settings
+
+
+def steps_for(rows: float, batch_size: int) -> int:
+    """Those that ask at least so many rows. The rounding is because 1.1 * 100 is above 110."""
+    return math.ceil(round(rows, 6) / batch_size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +48,12 @@ class WarmStart(Settings):
 
     source: Name | None = None  # of the demonstrations, as Data.source takes it
     steps: NonNegativeInt = 0  # at most
+    epochs: PositiveFloat | None = None  # in place of steps: passes over the demonstrations
     # It stops at this training accuracy, so that seeds start level.
     until_accuracy: Annotated[float, Field(gt=0, le=1)] = 1.0
     batch_size: PositiveInt = 64
     learning_rate: NonNegativeFloat | None = None  # None: one that suits the model
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self.steps or self.epochs)

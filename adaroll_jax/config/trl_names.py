@@ -6,7 +6,7 @@ OUR_NAMES = {
     "gradient_accumulation_steps": "Allocation.batch_size, which counts a whole step's questions",
     "per_device_train_batch_size": "Optimizer.micro_batch, which changes only the memory",
     "max_steps": "Run.steps",
-    "num_train_epochs": "Run.epochs",
+    "num_train_epochs": "Run.epochs, or WarmStart.epochs for fine-tuning",
     "save_steps": "Run.checkpoint_every",
     "save_total_limit": "Run.keep_checkpoints",
     "eval_steps": "Run.eval_every",

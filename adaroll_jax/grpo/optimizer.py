@@ -1,5 +1,8 @@
 """The learning rate's schedule, AdamW, and clipping."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -19,13 +22,41 @@ def learning_rates(settings: Optimizer) -> optax.Schedule:
     if updates <= warmup:
         raise InputError(
             f"the {settings.schedule} schedule would end after {updates} updates, within "
-            f"Optimizer.warmup_steps = {warmup}. Lower that, or raise Optimizer.decay_steps."
+            f"Optimizer.warmup_steps = {warmup}. Set Optimizer.warmup_steps = {updates - 1} or "
+            "less, or raise Optimizer.decay_steps."
         )
     if settings.schedule == "linear":
         falling = optax.linear_schedule(peak, peak * settings.final_rate_ratio, updates - warmup)
     else:
         falling = optax.cosine_decay_schedule(peak, updates - warmup, settings.final_rate_ratio)
     return optax.join_schedules([rising, falling], [warmup])
+
+
+def reaches_zero(settings: Optimizer, steps: int) -> bool:
+    """Whether the decay leaves a rate of 0 for some of a run's steps."""
+    falls_to_zero = settings.schedule != "constant" and not settings.final_rate_ratio
+    ends_early = (settings.decay_steps or steps) < steps
+    return falls_to_zero and ends_early and settings.learning_rate != 0
+
+
+def has_schedule(state: optax.OptState) -> bool:
+    """Whether the optimiser counts its schedule's updates apart from its other state."""
+    return any(map(_is_schedule, jax.tree.leaves(state, _is_schedule)))
+
+
+def with_schedule_count(state: optax.OptState, least: int, most: int) -> optax.OptState:
+    """Moves the optimiser to within these updates of its schedule, and keeps its moments."""
+
+    def moved(node: Any) -> Any:
+        if not _is_schedule(node):
+            return node
+        return node._replace(count=jnp.clip(node.count, least, most))
+
+    return jax.tree.map(moved, state, is_leaf=_is_schedule)
+
+
+def _is_schedule(node: object) -> bool:
+    return isinstance(node, optax.ScaleByScheduleState)
 
 
 def clipped(

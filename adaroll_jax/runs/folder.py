@@ -68,7 +68,7 @@ class Record(NamedTuple):
     base: dict[str, Any] | None = None  # as `BaseModel.description` gives it
     revision: str | None = None  # of a hub's model
     reward_edits: int = 0  # the resumes at which a reward's code had changed
-    started_from: dict[str, Any] | None = None  # a branch's "run" and "step"
+    started_from: dict[str, Any] | None = None  # a branch's `Origin`, with its "run" and "step"
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -133,9 +133,7 @@ class RunFolder:
         if not self.has_checkpoint() and not logged:
             return  # it failed before its first step, perhaps for a setting that must now change
 
-        branch = (
-            f"To change it, branch it: use a new folder, with Run.start_from = {str(self.path)!r}."
-        )
+        branch = f"To change it, {self.how_to_branch(config)}."
         if sorted(record.passed()) != sorted(now.passed()):
             raise InputError(
                 f"{self.path} holds a run that was passed {_listed(record)} in Python, and this "
@@ -180,6 +178,11 @@ class RunFolder:
                 f"{self.path} has logged {logged} steps but has no checkpoint, and starting again "
                 "would erase them. Put its checkpoints back, or choose another folder."
             )
+
+    def how_to_branch(self, config: Config) -> str:
+        """A remedy. If this run is itself a branch, `config` may name a step of its parent's."""
+        step = " and Run.start_step = None" * (config.run.start_step is not None)
+        return f"branch it: use a new folder, with Run.start_from = {str(self.path)!r}{step}"
 
     def check_base(self, now: dict[str, Any]) -> None:
         """A later release may describe more of a model, so only what both describe is compared."""

@@ -77,8 +77,9 @@ class Journal:
             folder.held_out.unlink()
 
     @_on_leader
-    def has_warm_start(self) -> bool:
-        return any(self._folder.warm_start.glob("*"))
+    def starts_from_checkpoint(self) -> bool:
+        """Whether the first weights are a parent's, or those of the warm start."""
+        return bool(self._record.started_from) or any(self._folder.warm_start.glob("*"))
 
     @_on_leader
     def drop_warm_start(self) -> None:

@@ -17,6 +17,8 @@ class Lineage(NamedTuple):
     rows: list[str]  # in the allocator's order, each as "question:answer"
     inherited: list[str]  # the questions that earlier runs trained on
     demonstrated: Sequence[str] = ()  # those that this run was fine-tuned on
+    # Of the demonstrations that this run or an earlier one learnt last: "tokens" and "file".
+    learnt: dict[str, str] | None = None
 
     @classmethod
     def of(cls, training: Sequence[Question], inherited: set[str]) -> Self:
@@ -29,7 +31,9 @@ class Lineage(NamedTuple):
     @classmethod
     def read(cls, path: Path) -> Self | None:
         record = read_record(path, lambda x: "".join(x["rows"] + x["inherited"]))
-        return record and cls(record["rows"], record["inherited"], record.get("demonstrated", ()))  # type: ignore[return-value]
+        if record is None:
+            return None
+        return cls(**{name: x for name, x in record.items() if name in cls._fields})
 
     def trained(self) -> set[str]:
         return {row.partition(":")[0] for row in self.rows}.union(self.inherited, self.demonstrated)

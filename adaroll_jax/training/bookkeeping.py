@@ -85,7 +85,7 @@ class Bookkeeper:
     def begin(self, state: RunState, callbacks: Sequence[Callable[[Step], Any]]) -> None:
         """Makes up for what was left undone when `state` was saved. The leader runs `callbacks`."""
         # Weights that came from a folder are saved at once, so that the run no longer needs it.
-        self._must_save = not self.has_state and (state.step > 0 or self.journal.has_warm_start())
+        self._must_save = not self.has_state and self.journal.starts_from_checkpoint()
         self.state, self.has_state, self._callbacks = state, True, callbacks
         if self._unlogged:
             snapshot = self._unlogged.pop("_snapshot", None)

@@ -2,18 +2,28 @@
 
 import dataclasses
 import logging
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import optax
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.migrations import current_name
 from adaroll_jax.base.paths import resolved
+from adaroll_jax.config.config import Config
 from adaroll_jax.config.settings import Run
+from adaroll_jax.data.demonstrations import Demonstrations
+from adaroll_jax.data.sources import Source
+from adaroll_jax.grpo.optimizer import has_schedule, reaches_zero, with_schedule_count
+from adaroll_jax.grpo.settings import Optimizer
+from adaroll_jax.model.network import Params
 from adaroll_jax.runs.checkpoints import Checkpoints, RunState
 from adaroll_jax.runs.folder import SCORING, Record, RunFolder
 from adaroll_jax.runs.lineage import Lineage
 from adaroll_jax.runs.stored_model import find_run, saved_step
+from adaroll_jax.training.origin import Origin, Start, file_digest
 from adaroll_jax.training.trainer import Trainer
 from adaroll_solver.allocation.protocol import State
 
@@ -22,7 +32,7 @@ logger = logging.getLogger(__name__)
 _OF_REWARDS = ("Data.reward", "Data.reward_weights", "Data.success", "Objective.overlong_tokens")
 
 
-class Parent:
+class Parent(Start):
     """The run and the step that `Run.start_from` and `Run.start_step` name."""
 
     def __init__(self, run: Run, own: RunFolder) -> None:
@@ -32,18 +42,67 @@ class Parent:
         if resolved(own.path).is_relative_to(resolved(folder.path)):
             raise InputError(f"a branch needs a folder of its own, outside {folder.path}")
         self.folder, self.step = folder, saved_step(folder, run.start_step)
-        self.lineage, self._record = Lineage.read(folder.lineage), folder.record()
+        self.lineage, self._config = Lineage.read(folder.lineage), folder.config()
+        # Settings that the parent's release lacked ran at their defaults.
+        self._record = folder.record()._replace(settings=self._config.bindings())
+        super().__init__(Origin.of(self._record), self.lineage and self.lineage.learnt)
 
-    def origin(self) -> dict[str, Any]:
-        return {"run": str(resolved(self.folder.path)), "step": self.step}
+    def demonstrations(
+        self, config: Config, source: Source, read: Callable[[], Demonstrations]
+    ) -> Demonstrations | None:
+        """None if they and their settings are only the parent's again. Its file may be gone."""
+        own, before = config.warm_start, self._config.warm_start
+        is_inherited = isinstance(source, str) and source == before.source
+        if is_inherited and not own.is_wanted:
+            return None
+        if dataclasses.replace(own, source=before.source) != before:
+            return self._noted(read(), source)
+        file, earlier_file = file_digest(source), self.learnt.get("file")
+        is_same_source = file == earlier_file if file and earlier_file else is_inherited
+        if is_same_source:
+            return None
+        # A parent of an earlier release has their fingerprint only at the end of its own.
+        earlier_tokens = self.learnt.get("tokens", self._record.data_fingerprint)
+        shown = self._noted(read(), source)
+        return None if earlier_tokens.endswith(shown.fingerprint()) else shown
+
+    def origin(self, config: Config, rows: list[str], *, fine_tunes: bool) -> Origin:
+        """The epochs and the schedule each go on if they are unchanged, or else start here."""
+        step, batch_size = self.step, self._config.allocation.batch_size
+        origin = self._origin._replace(
+            run=str(resolved(self.folder.path)), step=step, fine_tunes=fine_tunes
+        )
+        if self.lineage and self.lineage.rows != rows:
+            origin = origin._replace(rows_step=step, rows_asked=0)
+        elif config.allocation.batch_size != batch_size:
+            asked = origin.rows_asked + (step - origin.rows_step) * batch_size
+            origin = origin._replace(rows_step=step, rows_asked=asked)
+
+        config = origin.resolved(config, has_adapters=False, questions=len(rows))
+        self._check_length(config, origin, len(rows))
+        is_same = _schedule(config.optimizer) == _schedule(self._config.optimizer)
+        goes_on = is_same and not fine_tunes and not reaches_zero(config.optimizer, step + 1)
+        return origin if goes_on else origin._replace(schedule_step=step)
+
+    def _check_length(self, config: Config, origin: Origin, questions: int) -> None:
+        """A branch needs no step if it fine-tunes, or records the rows that its parent did not."""
+        run, least = config.run, self.step + bool(self.lineage and not origin.fine_tunes)
+        if run.steps >= least:
+            return
+        if not run.epochs:
+            raise InputError(
+                f"Run.steps = {run.steps} leaves no step to take, since a branch counts on from "
+                f"step {self.step}, where it starts. Set Run.steps = {least} or more."
+            )
+        asked = origin.rows_asked + (self.step - origin.rows_step) * config.allocation.batch_size
+        raise InputError(
+            f"Run.epochs = {run.epochs:g} leaves no step to take, since {self.folder.path} has "
+            f"made {asked / questions:.3g} passes over these rows, and a branch counts on from "
+            f"them. Set Run.epochs = {math.floor(asked / questions) + 1}, for example."
+        )
 
     def check(self, trainer: Trainer, now: Record) -> None:
         self.folder.check_base(trainer.model.description())
-        if trainer.config.run.steps < self.step:
-            raise InputError(
-                f"Run.steps = {trainer.config.run.steps} must be at least {self.step}, since a "
-                "branch counts on from the step that it starts at"
-            )
         has_same_rows = self._record.data_fingerprint.startswith(trainer.rows_fingerprint())
         if self.lineage is None and not has_same_rows:
             raise InputError(
@@ -54,21 +113,56 @@ class Parent:
         if trainer.model.network.lora and alpha != earlier_alpha:
             raise InputError("a branch keeps Model.lora_alpha, since that scales what was learnt")
 
+    def rollouts(self, trainer: Trainer) -> int:
+        """Those that were generated up to the branch. Every process reads them together."""
+        with Checkpoints(self.folder.checkpoints, keep=None) as saved:
+            estimate = self.step * trainer.collector.allocator.budget  # for an earlier release's
+            spent = saved.notes(self.step).get("rollouts", estimate)
+        run = trainer.config.run
+        if 0 < run.rollouts <= spent and run.steps > self.step:
+            raise InputError(
+                f"Run.rollouts = {run.rollouts} leaves no step to take, since a branch counts on "
+                f"from its parent's {spent}. Set Run.rollouts = {spent + run.rollouts}, for "
+                f"another {run.rollouts}."
+            )
+        return spent
+
+    def weights(self, trainer: Trainer) -> Params:
+        with Checkpoints(self.folder.checkpoints, keep=None, base=trainer.model) as saved:
+            return saved.weights(self.step, trainer.model.network)
+
     def state(self, trainer: Trainer, now: Record) -> RunState:
         """What the parent lacks, or holds in another form, starts as in a new run."""
-        with Checkpoints(self.folder.checkpoints, keep=None, base=trainer.model) as saved:
-            state = trainer.state_from(saved.weights(self.step, trainer.model.network))
+        state = trainer.state_from(self.weights(trainer))
+        with Checkpoints(self.folder.checkpoints, keep=None) as saved:
             kept = saved.parts(self.step, trainer.state_shapes())
-            estimate = self.step * trainer.collector.allocator.budget  # for an earlier release's
-            rollouts = saved.notes(self.step).get("rollouts", estimate)
-        if "optimizer" not in kept or self._differs(now, "optimizer", "Optimizer.name"):
-            logger.warning("The optimiser differs from the earlier run's, so it starts afresh.")
+        if self._differs(now, "optimizer", "Optimizer.name"):
             kept.pop("optimizer", None)
+        kept["optimizer"] = self._optimizer(trainer, kept.get("optimizer"), state.learner.optimizer)
         allocator, behind = kept.pop("allocator"), kept.pop("behind", state.behind)
         if self._differs(now, "allocator", "Allocation.strategy"):
             allocator = {}
         allocator = self._carried_over(allocator, trainer, now)
-        return RunState(self.step, state.learner._replace(**kept), allocator, rollouts, behind)
+        learner = state.learner._replace(**kept)
+        return state._replace(learner=learner, allocator=allocator, behind=behind)
+
+    def _optimizer(
+        self, trainer: Trainer, kept: optax.OptState | None, fresh: optax.OptState
+    ) -> optax.OptState:
+        """The parent's state or a fresh one, at the branch's place in its schedule."""
+        settings, steps = trainer.config.optimizer, self.step - trainer.origin.schedule_step
+        updates = steps * settings.updates * settings.minibatches
+        decays = settings.schedule != "constant"
+        is_scheduled = trainer.follows_schedule and bool(decays or settings.warmup_steps)
+        if is_scheduled and not steps and not has_schedule(fresh):
+            kept = None  # its place in the schedule cannot be told from the rest of its state
+        if kept is None:
+            logger.warning("The earlier run's optimiser cannot go on, so this one starts afresh.")
+            return (
+                with_schedule_count(fresh, updates, updates) if is_scheduled and decays else fresh
+            )
+        # It may have made fewer updates than that, since it skips a gradient that is not finite.
+        return with_schedule_count(kept, 0, updates) if is_scheduled else kept
 
     def _differs(self, now: Record, role: str, setting: str) -> bool:
         kinds = (
@@ -107,5 +201,12 @@ class Parent:
     def _has_other_rewards(self, now: Record) -> bool:
         before = self._record
         roles = [*before.objects.keys() ^ now.objects.keys(), *now.edited_since(before)]
-        settings = [name for name in _OF_REWARDS if before.settings.get(name) != now.settings[name]]
+        settings = [name for name in _OF_REWARDS if before.settings[name] != now.settings[name]]
         return any(role.startswith(SCORING) for role in roles) or bool(settings)
+
+
+def _schedule(settings: Optimizer) -> tuple[Any, ...]:
+    """All that shapes the rate over the steps. A new peak only scales it."""
+    rise = (settings.name, settings.warmup_steps, settings.updates, settings.minibatches)
+    decay = (settings.schedule, settings.decay_steps, settings.final_rate_ratio)
+    return rise if settings.schedule == "constant" else rise + decay

@@ -36,7 +36,8 @@ def record_of(trainer: Trainer) -> Record:
     fingerprint += trainer.demonstrations.fingerprint() if trainer.demonstrations else ""
     revision = trainer.model.folder.revision if trainer.model.folder else None
     record = Record(trainer.config.bindings(), fingerprint, described, trainer.text_version)
-    return record._replace(base=trainer.model.description(), revision=revision)
+    origin = trainer.origin._asdict() if trainer.origin.run else None
+    return record._replace(base=trainer.model.description(), revision=revision, started_from=origin)
 
 
 def rows_to_store(trainer: Trainer) -> list[Row]:

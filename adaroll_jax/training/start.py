@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from adaroll_jax.base import hosts
@@ -14,14 +14,21 @@ from adaroll_jax.base.progress import Progress
 from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.components import Objects, callbacks_of
 from adaroll_jax.config.config import Config
-from adaroll_jax.config.rewards import RewardFunctions, named_rewards
+from adaroll_jax.config.rewards import (
+    RewardFunctions,
+    RewardWeights,
+    named_rewards,
+    named_weights,
+    reward_functions,
+)
 from adaroll_jax.data.settings import ARITHMETIC
 from adaroll_jax.data.sources import Source
 from adaroll_jax.grpo.advantage import Advantage
+from adaroll_jax.grpo.optimizer import reaches_zero
 from adaroll_jax.inference.language_model import LanguageModel
 from adaroll_jax.model.settings import TINY
-from adaroll_jax.runs.checkpoints import Checkpoints
-from adaroll_jax.runs.folder import Record, RunFolder
+from adaroll_jax.runs.checkpoints import Checkpoints, RunState
+from adaroll_jax.runs.folder import Record, RunFolder, saved_steps
 from adaroll_jax.runs.journal import Journal
 from adaroll_jax.runs.lineage import Lineage
 from adaroll_jax.runs.stored_model import open_stored
@@ -31,6 +38,7 @@ from adaroll_jax.training.branch import Parent
 from adaroll_jax.training.callbacks import Reporting, Step
 from adaroll_jax.training.health import check_learning
 from adaroll_jax.training.loop import run_loop
+from adaroll_jax.training.origin import Origin, Start
 from adaroll_jax.training.record import record_of, rows_to_store
 from adaroll_jax.training.result import Result
 from adaroll_jax.training.trackers import check_trackers, trackers
@@ -47,7 +55,7 @@ def train(
     demonstrations: Source | None = None,
     start_from: str | os.PathLike[str] | None = None,
     rewards: RewardFunctions | None = None,
-    reward_weights: Mapping[str, float] | None = None,
+    reward_weights: RewardWeights | None = None,
     success: str | None = None,
     tools: Sequence[Callable[..., Any]] | None = None,
     environment: Callable[[Any], Any] | None = None,
@@ -69,10 +77,11 @@ def train(
         workdir: the run's folder, local or gs://.
         data: the training rows: dicts or a `datasets.Dataset`, with any columns.
         eval_data: the held-out rows, or a dict that gives each of several sets a name.
-        demonstrations: chats, or prompts with completions, to fine-tune on before step 0.
+        demonstrations: chats, or prompts with completions, to fine-tune on before RL.
         start_from: another run's folder, whose checkpoint this run starts from.
         rewards: a function, a list of them, or a dict of them by name.
-        reward_weights: each reward's weight in the sum, by name. It is 1 where left out.
+        reward_weights: each reward's weight in the sum, as a list in the rewards' order, or by
+            name. It is 1 where left out.
         success: the name of the reward that must reach 1. By default it is the environment's, or
             the maths grader, or the only reward. Otherwise none is assumed.
         tools: typed functions with docstrings, which the model may call between its replies.
@@ -99,8 +108,11 @@ def train(
     prepare_jax()
     if rewards is not None:
         rewards = named_rewards(rewards)
+    weights = config.data.reward_weights if reward_weights is None else reward_weights
+    has_environment = bool(environment or environment_factory or config.data.environment)
+    functions = reward_functions(config.data, rewards, has_environment=has_environment)
     plain = {
-        "Data.reward_weights": reward_weights,
+        "Data.reward_weights": named_weights(weights, functions),
         "Data.success": success,
         "Run.start_from": start_from,
     }
@@ -143,21 +155,58 @@ def _prepared(
     parent = Parent(config.run, folder) if config.run.start_from and not has_begun else None
 
     # A run reads its rows and its model as it did when it began, or as its parent did.
-    inherited = set[str]()
+    inherited, start = set[str](), parent or Start()
     if parent and parent.lineage:
         inherited = parent.lineage.trained()
-    elif has_begun and (own := Lineage.read(folder.lineage)):
-        inherited = set(own.inherited)
+    elif has_begun:
+        own = Lineage.read(folder.lineage) or Lineage([], [])
+        inherited, start = set(own.inherited), Start(Origin.of(folder.record()), own.learnt)
     as_begun = (parent.folder if parent else folder).as_begun(config)
-    trainer = Trainer(config, objects, reuse, *as_begun, frozenset(inherited))
+    trainer = Trainer(config, objects, reuse, *as_begun, frozenset(inherited), start)
 
     record = record_of(trainer)
     if parent:
         parent.check(trainer, record)
-        record = record._replace(started_from=parent.origin())
-    elif has_begun:
-        record = record._replace(started_from=folder.record().started_from)
+    elif not has_begun:
+        _check_warm_start(trainer)
+    if trainer.follows_schedule:
+        _check_rates(trainer.config, folder)
     return trainer, folder, record, parent, callbacks
+
+
+def _check_warm_start(trainer: Trainer) -> None:
+    """That of "tiny" is its preset's stand-in for pretraining, which no user has asked for."""
+    has_answers = any(question.answer for question in trainer.training.questions)
+    is_asked_for = trainer.config.warm_start.is_wanted and trainer.model.folder
+    if is_asked_for and not (trainer.demonstrations or has_answers):
+        raise InputError(
+            "The warm start has nothing to learn, since there are no demonstrations and no row "
+            "has an answer. Give some, or set WarmStart.steps = 0."
+        )
+
+
+def _check_rates(config: Config, folder: RunFolder) -> None:
+    """Refuses steps after the learning rate has decayed to 0, unless a run began with them."""
+    steps = config.run.steps
+    if not folder.has_checkpoint():
+        if reaches_zero(config.optimizer, steps):
+            raise InputError(
+                f"The learning rate would be 0 after step {config.optimizer.decay_steps} of "
+                f"{steps}. Set Optimizer.decay_steps = {steps}, or raise "
+                "Optimizer.final_rate_ratio."
+            )
+        return
+    before = folder.config()
+    is_extended = (steps, config.run.rollouts) != (before.run.steps, before.run.rollouts)
+    has_steps_left = steps > max(saved_steps(folder.checkpoints), default=0)
+    if is_extended and has_steps_left and reaches_zero(before.optimizer, steps):
+        warmup = before.optimizer.warmup_steps
+        raise InputError(
+            f"The learning rate of {folder.path} is 0 after step {before.optimizer.decay_steps}, "
+            f"so further steps would learn nothing. To go on with a new schedule, "
+            f"{folder.how_to_branch(config)}. Give it Optimizer.decay_steps = {steps}"
+            f"{' and Optimizer.warmup_steps = 0' if warmup else ''}."
+        )
 
 
 def _run(
@@ -168,6 +217,9 @@ def _run(
     callbacks: list[Callable[[Step], Any]],
 ) -> Result:
     config = trainer.config
+    if parent:
+        origin = trainer.origin._replace(rollouts=parent.rollouts(trainer))
+        record = record._replace(started_from=origin._asdict())
     with contextlib.ExitStack() as stack:
         stack.enter_context(trainer.rewards)
         journal = Journal(folder, config, record, stack)
@@ -180,24 +232,24 @@ def _run(
         if is_resumed:
             journal.warn_of_edits()
         if books.is_finished():
-            limit = "rollouts" if books.has_spent_rollouts() else "steps"
+            length = "epochs" if config.run.epochs else "steps"
+            limit = "rollouts" if books.has_spent_rollouts() else length
             progress.say(f"Already at step {step}: raise Run.{limit} to go on")
         else:
             if is_resumed:
                 progress.say(f"Resuming after step {step}")
             elif journal.rows(1)[0]:
                 progress.say("There is no checkpoint to resume from: starting again")
+            if parent and config.run.steps == parent.step:
+                progress.say(f"The branch takes no RL step, since it starts at step {parent.step}")
             journal.begin(step if is_resumed else None, rows_to_store(trainer), trainer.lineage)
             reporting = Reporting(progress, own_rewards=trainer.rewards.reads_rows)
             tracking = hosts.together(
                 lambda: trackers(stack, config, folder.path, step) if hosts.is_leader() else []
             )
-            if is_resumed:
-                state = books.state
-            elif parent:
-                state = parent.state(trainer, record)
-            else:
-                state = trainer.initial_state(progress, folder)
+            state = books.state
+            if not is_resumed:
+                state = _first_state(trainer, folder, record, parent, progress)
             run_loop(trainer, state, books, [reporting, *tracking, *callbacks], progress)
             journal.drop_warm_start()
         metrics, evaluations = journal.rows(step := books.state.step)
@@ -205,6 +257,19 @@ def _run(
     run, objects = RunFolder(resolved(folder.path)), trainer.objects
     load = functools.partial(_model, config, run, step, objects, saved.weights_checksum)
     return Result(metrics, evaluations, load, hosts.on_leader(folder.warm_start_log.rows))
+
+
+def _first_state(
+    trainer: Trainer, folder: RunFolder, record: Record, parent: Parent | None, progress: Progress
+) -> RunState:
+    """A branch that fine-tunes takes only its parent's weights, as the rest would not suit it."""
+    origin = Origin.of(record)
+    if parent and not origin.fine_tunes:
+        state = parent.state(trainer, record)
+    else:
+        weights = functools.partial(parent.weights, trainer) if parent else None
+        state = trainer.initial_state(progress, folder, weights)
+    return state._replace(step=origin.step, rollouts=origin.rollouts)
 
 
 def _model(

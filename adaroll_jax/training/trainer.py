@@ -1,6 +1,7 @@
 """The parts of a run, made from its config and joined."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 
 from adaroll_jax.base.errors import InputError
@@ -14,13 +15,16 @@ from adaroll_jax.config.components import (
     Objects,
     allocator_of,
     check_objective,
+    follows_schedule,
     optimizer_of,
     why_groups_are_needed,
 )
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.idle_settings import idle_settings
-from adaroll_jax.config.rewards import make_rewards, make_rules
-from adaroll_jax.data.demonstrations import read_demonstrations
+from adaroll_jax.config.rewards import make_rewards, make_rules, named_weights
+from adaroll_jax.data.demonstrations import Demonstrations, read_demonstrations
+from adaroll_jax.data.question import Question
+from adaroll_jax.data.sources import Source
 from adaroll_jax.data.splits import split_questions
 from adaroll_jax.data.task import Task
 from adaroll_jax.grpo.update import Update
@@ -36,6 +40,7 @@ from adaroll_jax.runs.lineage import Lineage
 from adaroll_jax.sampling.sampler import Sampler, made_engine
 from adaroll_jax.training.collect import Collector
 from adaroll_jax.training.handover import Handover
+from adaroll_jax.training.origin import Start
 from adaroll_jax.training.warm_start import WarmStarter, answers_of
 from adaroll_solver import Allocator
 from adaroll_solver.allocation.auto import Auto
@@ -55,6 +60,7 @@ class Trainer:
         text_version: int = TEXT_VERSION,
         revision: str | None = None,
         inherited: frozenset[str] = frozenset(),
+        start: Start | None = None,
     ) -> None:
         """`inherited` are the rows that the runs before a branch trained on."""
         self.objects, self.text_version, self.signals = objects, text_version, Signals()
@@ -65,7 +71,8 @@ class Trainer:
         rules = make_rules(data, calls, objects.tools, objects.environment)
         self.rewards = make_rewards(data, objects.rewards, calls, rules)
         if isinstance(allocator, Auto):
-            count = sum(data.reward_weights.get(x, 1) != 0 for x in self.rewards.by_name)
+            weights = named_weights(data.reward_weights, self.rewards.functions)
+            count = sum(weights.get(x, 1) != 0 for x in self.rewards.by_name)
             count = count if self.rewards.success else len(self.rewards.by_name)
             allocator.groups_needed = why_groups_are_needed(config.objective, objects, count)
         elif self.rewards.success is None and type(allocator) is not Uniform:
@@ -86,27 +93,24 @@ class Trainer:
         encode = partial(Task.encode, tokenizer=model.tokenizer, data=data, rules=rules)
         self.training, held_out = encode(training), {name: encode(x) for name, x in sets.items()}
         self.lineage = Lineage.of(self.training.questions, set(inherited))
-        config = config.resolved(
-            has_adapters=bool(model.network.lora), questions=len(self.training)
-        )
-        self.config, self.optimizer = config, optimizer_of(config.optimizer, objects.optimizer)
+        start = start or Start()
         if (source := objects.demonstrations) is None:
             source = config.warm_start.source
         self.demonstrations = None
-        if source is not None and config.run.start_from:
-            logger.warning("A branch does not fine-tune, so its demonstrations are not read.")
-        elif source is not None:
-            if not config.warm_start.steps:
-                raise InputError("there are demonstrations, but WarmStart.steps is 0: raise it")
-            self.demonstrations = read_demonstrations(
-                source,
-                model.tokenizer,
-                data,
-                rules,
-                positions=model.network.shape.max_positions,
-                reserved=[question for x in sets.values() for question in x],
-            )
-            self.lineage = self.lineage._replace(demonstrated=self.demonstrations.questions)
+        if source is not None:
+            reserved = [question for x in sets.values() for question in x]
+            read = partial(self._read_demonstrations, config, source, reserved)
+            self.demonstrations = start.demonstrations(config, source, read)
+        demonstrated = self.demonstrations.questions if self.demonstrations else ()
+        self.lineage = self.lineage._replace(demonstrated=demonstrated, learnt=start.learnt)
+
+        self.origin = start.origin(config, self.lineage.rows, fine_tunes=bool(self.demonstrations))
+        self.config = config = self.origin.resolved(
+            config, has_adapters=bool(model.network.lora), questions=len(self.training)
+        )
+        schedule = self.origin.schedule(config.optimizer)
+        self.optimizer = optimizer_of(schedule, objects.optimizer)
+        self.follows_schedule = follows_schedule(schedule, objects.optimizer)
         engine = None if objects.engine is None else made_engine(objects.engine, sampled, sampling)
         tasks = [self.training, *held_out.values()]
         sampler = partial(
@@ -143,7 +147,7 @@ class Trainer:
             model.network,
             self.collector.sampler.distribution,
             config.objective,
-            config.optimizer,
+            schedule,
             transformation=self.optimizer,
             is_stale=config.run.lag > 0,
             reuse=reuse,
@@ -154,12 +158,19 @@ class Trainer:
         tasks = [self.training, *self.held_out.sets.values()]
         return "".join(task.fingerprint(self.text_version) for task in tasks)
 
-    def initial_state(self, progress: Progress, folder: RunFolder | None = None) -> RunState:
-        """The warm start keeps its log and its checkpoints in `folder`."""
-        if not self.config.warm_start.steps:
+    def initial_state(
+        self,
+        progress: Progress,
+        folder: RunFolder | None = None,
+        load_params: Callable[[], Params] | None = None,
+    ) -> RunState:
+        """The warm start, from `load_params` if given, keeps its log and state in `folder`."""
+        if not self.config.warm_start.is_wanted:
             return self.state_from(self.model.load_params())
         shown = self.demonstrations or answers_of(self.training, self.model)
-        starter = WarmStarter(self.model, shown, self.config, self._reuse, self.signals)
+        starter = WarmStarter(
+            self.model, shown, self.config, self._reuse, self.signals, load_params
+        )
         is_worth_saving = self.demonstrations or self.model.folder
         return self.state_from(starter.weights(folder if is_worth_saving else None, progress))
 
@@ -172,6 +183,23 @@ class Trainer:
         """What a checkpoint is restored into."""
         behind = self.handover.shapes if self.config.run.lag else None
         return RunState(0, self.update.learner_shapes, self.collector.initial_state, behind=behind)
+
+    def _read_demonstrations(
+        self, config: Config, source: Source, reserved: list[Question]
+    ) -> Demonstrations:
+        if not config.warm_start.is_wanted:
+            raise InputError(
+                "there are demonstrations, but WarmStart.steps is 0: raise it, or set "
+                "WarmStart.epochs"
+            )
+        return read_demonstrations(
+            source,
+            self.model.tokenizer,
+            config.data,
+            self.training.rules,
+            positions=self.model.network.shape.max_positions,
+            reserved=reserved,
+        )
 
     def _warn_of_settings(self, allocator: Allocator) -> None:
         given = self.config.bindings()

@@ -1,9 +1,9 @@
 """Supervised fine-tuning before step 0. A demonstration is experience whose advantage is 1."""
 
 import contextlib
-import logging
+import dataclasses
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from adaroll_jax.base.randomness import Stream
 from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.base.signals import Signals
 from adaroll_jax.config.config import Config
+from adaroll_jax.config.settings import steps_for
 from adaroll_jax.data.demonstrations import Demonstration, Demonstrations
 from adaroll_jax.data.task import Task
 from adaroll_jax.grpo.experience import Experience
@@ -28,8 +29,6 @@ from adaroll_jax.runs.logs import Log, Row, write_rows
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import Prompts, pad_rows
 from adaroll_solver.allocation.protocol import batch_at
-
-logger = logging.getLogger(__name__)
 
 RANDOM_RATE = 3e-3  # which would wipe out what a pretrained model knows
 PRETRAINED_RATE, LORA_RATE = 2e-5, 2e-4
@@ -56,17 +55,23 @@ class WarmStarter:
         config: Config,
         reuse: Reuse,
         signals: Signals,
+        load_params: Callable[[], Params] | None = None,
     ) -> None:
+        """`load_params` gives the weights to start from, if they are not the model's own."""
+        self._load_params = load_params or model.load_params
         self._model, self._shown, self._reuse, self._signals = model, shown, reuse, signals
         self._settings, self._run = config.warm_start, config.run
+        if epochs := self._settings.epochs:
+            steps = steps_for(epochs * len(shown.training), self._settings.batch_size)
+            self._settings = dataclasses.replace(self._settings, steps=steps)
         self._micro_batch, every = config.optimizer.micro_batch, shown.training + shown.held_out
         self._longest = [max((len(x[part]) for x in every), default=0) for part in (0, 1)]
 
     def weights(self, folder: RunFolder | None, progress: Progress) -> Params:
         """The log and the checkpoints go to `folder`, unless this only gives "tiny" its start."""
-        if not self._shown.training:
-            logger.warning("The warm start is left out, since no row has an answer to learn.")
-            return self._model.load_params()
+        if not self._shown.training:  # which is refused, unless this is the start of "tiny"
+            progress.say("No row has an answer to learn, so the model starts from random weights")
+            return self._load_params()
         if folder:
             return self._learn(folder, progress)
         # Most of a run of "tiny" is its warm start, so a comparison's arms share a seed's.
@@ -114,7 +119,7 @@ class WarmStarter:
             shapes = RunState(0, update.learner_shapes, _NO_ALLOCATOR)
             found = saved.restore(shapes) if saved else None
             notes = saved.notes(found.step) if saved and found else {}
-            state = found or RunState(0, update.init(self._model.load_params()), _NO_ALLOCATOR)
+            state = found or RunState(0, update.init(self._load_params()), _NO_ALLOCATOR)
             recent = deque[float](notes.get("recent", ()), ACCURACY_WINDOW)
             if folder:
                 stack.enter_context(self._signals.deferred())

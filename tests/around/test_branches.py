@@ -69,8 +69,8 @@ def test_beliefs_follow_their_rows_and_nothing_trained_on_is_held_out(run, tmp_p
     ]
     assert 0 < new.allocator["counts"].sum() < old["counts"].sum()
 
-    run("c", *more, data=ROWS[70:90], start_from=tmp_path / "b")
-    for steps in (5, 6):  # a resume holds out the same rows
+    run("c", *more, "Run.steps = 6", data=ROWS[70:90], start_from=tmp_path / "b")
+    for steps in (7, 8):  # a resume holds out the same rows
         result = run(
             "d",
             f"Run.steps = {steps}",
@@ -96,7 +96,7 @@ def test_a_refused_resume_says_how_to_branch_and_the_branch_takes_any_change(run
     run("c", "Run.steps = 6", "Allocation.strategy = 'curriculum'", optimizer=optax.lion, **start)
     assert "starts afresh" in caplog.text
     for name, change, cause in [
-        ("d", "Run.steps = 2", "must be at least 5"),
+        ("d", "Run.steps = 2", "Set Run.steps = 6 or more"),
         ("d", "Run.start_step = 1", "none of step 1"),
         ("a/inside", "Run.steps = 6", "a folder of its own"),
     ]:

@@ -298,6 +298,7 @@ CHANGES = [
     (weights, "Optimizer.decay_steps = 1", *DECAYING),
     (weights, "Optimizer.final_rate_ratio = 0.5", *DECAYING),
     (first_weights, WARM),
+    (first_weights, "WarmStart.epochs = 0.5"),
     (first_weights, "WarmStart.until_accuracy = 1e-9", WARM),
     (first_weights, "WarmStart.batch_size = 4", WARM),
     (first_weights, "WarmStart.learning_rate = 0.1", WARM),
