@@ -40,7 +40,8 @@ class Data(Settings):
     chat_template_kwargs: Options = field(default_factory=dict, hash=False)
     max_prompt_tokens: PositiveInt = 512  # longer prompts are left out, with a warning
     reward: Reference | NamedRewards | None = field(default=None, hash=False)  # None: maths
-    reward_weights: dict[Name, float] = field(default_factory=dict, hash=False)  # 1 if left out
+    # By name, and 1 if left out; or a list in the rewards' order, which `make_rewards` names.
+    reward_weights: dict[Name, float] | list[float] = field(default_factory=dict, hash=False)
     success: Name | None = None  # the reward that must reach 1; None: the evident one, if any
     reward_seconds: PositiveFloat | None = None  # for one call of a user's reward; None: 60
     # Calls that run at once, in threads. None: plain ones run in the main thread, one at a time.

@@ -12,7 +12,7 @@ from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.components import NO_OBJECTS, Objects
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.gin_loader import override_config
-from adaroll_jax.config.rewards import RewardFunctions, make_rules
+from adaroll_jax.config.rewards import RewardFunctions, RewardWeights, make_rules
 from adaroll_jax.data.cells import chat_of
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.settings import QUESTION
@@ -91,7 +91,7 @@ class LanguageModel:
         data: Source,
         *,
         rewards: RewardFunctions | None = None,
-        reward_weights: Mapping[str, float] | None = None,
+        reward_weights: RewardWeights | None = None,
         success: str | None = None,
         tools: Sequence[Callable[..., Any]] | None = None,
         environment: Callable[[Any], Any] | None = None,

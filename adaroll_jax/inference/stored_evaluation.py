@@ -8,7 +8,12 @@ from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.components import Objects
 from adaroll_jax.config.config import Config
-from adaroll_jax.config.rewards import make_rewards, make_rules, named_rewards
+from adaroll_jax.config.rewards import (
+    RewardWeights,
+    make_rewards,
+    make_rules,
+    named_rewards,
+)
 from adaroll_jax.data.reading import read_split
 from adaroll_jax.data.settings import Data
 from adaroll_jax.data.sources import Source
@@ -31,7 +36,7 @@ def evaluation_of_rows(
     objects: Objects,
     *,
     how_to_give: str,
-    weights: Mapping[str, float] | None = None,
+    weights: RewardWeights | None = None,
     success: str | None = None,
     samples: int | None = None,
     temperature: float | None = None,
@@ -61,7 +66,7 @@ def _with_weights(
     run: RunFolder | None,
     objects: Objects,
     how_to_give: str,
-    weights: Mapping[str, float] | None,
+    weights: RewardWeights | None,
     success: str | None,
 ) -> Data:
     """Rewards that are given take the weights and the success of the settings' of the same name.
@@ -91,7 +96,7 @@ def _with_weights(
         raise InputError(f"{error}. {how_to_give}") from None
     if environment or data.environment:
         names = {ENVIRONMENT: None, **names}
-    if run or functions:
+    if (run or functions) and isinstance(data.reward_weights, dict):
         kept = {name: x for name, x in data.reward_weights.items() if name in names}
         own = data.success if data.success in names else None
         if weights is None and (dropped := [x for x in data.reward_weights if x not in kept]):
@@ -101,5 +106,7 @@ def _with_weights(
                 " or ".join(map(repr, dropped)),
             )
         data = dataclasses.replace(data, reward_weights=kept, success=own)
-    weights = data.reward_weights if weights is None else dict(weights)
-    return dataclasses.replace(data, reward_weights=weights, success=success or data.success)
+    if weights is not None:
+        own_weights = dict(weights) if isinstance(weights, Mapping) else list(weights)
+        data = dataclasses.replace(data, reward_weights=own_weights)
+    return dataclasses.replace(data, success=success or data.success)

@@ -97,6 +97,7 @@ class Rewards:
         self.has_maths_grader = len(self.signatures) < len(functions)
         self.reads_rows = bool(self.signatures or self.environment)  # a user's code does
 
+        assert isinstance(settings.reward_weights, dict), "make_rewards names those of a list"
         self._weights = {name: settings.reward_weights.get(name, 1.0) for name in self.by_name}
         self._is_named = settings.success is not None
         self.success = settings.success or self._evident_success()

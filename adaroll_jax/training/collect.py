@@ -22,6 +22,7 @@ from adaroll_jax.rewards.protocol import TrainerState
 from adaroll_jax.sampling.sampler import Sampler
 from adaroll_jax.sampling.scheduler import Rollouts
 from adaroll_jax.training.metrics import check_allocators_names, rollout_metrics
+from adaroll_jax.training.origin import Origin
 from adaroll_solver import Allocator, Feedback, Outcomes, TrainingSet
 from adaroll_solver.allocation.driver import AllocatorStep, initial_state
 from adaroll_solver.allocation.protocol import State
@@ -53,6 +54,7 @@ class Collector:
         objective: Objective,
         advantage: Advantage | None,
         reuse: Reuse,
+        origin: Origin,
     ) -> None:
         self.allocator, self.sampler, self.task = allocator, sampler, task
         self._run, self._allocation, self._objective = run, allocation, objective
@@ -62,6 +64,8 @@ class Collector:
             run.seed,
             prompt_tokens=np.array([len(x) - 1 - self._prompts.shared for x in task.prompts]),
             rollout_tokens=max(sampler.settings.max_new_tokens / 2, 1),
+            first_step=origin.rows_step,
+            asked=origin.rows_asked,
         )
         self.initial_state = initial_state(allocator, self.questions)
         # A user's function may have changed since an earlier run, so its program is not shared.

@@ -141,6 +141,7 @@ class Trainer:
             allocation=config.allocation,
             objective=config.objective,
             advantage=objects.advantage,
+            origin=self.origin,
             reuse=reuse,
         )
         self.update = Update(

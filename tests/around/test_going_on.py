@@ -120,6 +120,26 @@ def test_epochs_count_passes_over_the_present_rows(run):
     assert len(longer.metrics) == 4
 
 
+@pytest.mark.parametrize("strategy", ["uniform", "adaroll"])
+def test_a_pass_asks_each_row_once_across_branches(run, strategy):
+    steps, new = [], ROWS[20:40]
+    given = {"eval_data": HELD_OUT, "callbacks": [steps.append]}
+    chosen = f"Allocation.strategy = {strategy!r}"
+    run("a", chosen, "Run.steps = 2", data=ROWS[:12], eval_data=HELD_OUT)
+    run("b", chosen, "Run.steps = 4", data=new, start_from="a", **given)
+    run(
+        "c",
+        chosen,
+        "Run.epochs = 1",
+        "Allocation.batch_size = 6",
+        data=new,
+        start_from="b",
+        **given,
+    )
+    asked = [prompt for step in steps for prompt in {x["prompt"] for x in step.rollouts}]
+    assert sorted(asked) == sorted(row["question"] for row in new)
+
+
 def test_a_branch_that_can_take_no_step_says_why(run):
     run("a")
     with pytest.raises(InputError, match=r"counts on from step 4.*Run.steps = 5"):
@@ -222,6 +242,9 @@ def test_a_list_of_weights_is_in_the_order_of_the_rewards(run):
     rewards = [lambda response: 1, lambda response: 10]
     result = run("a", "Run.steps = 1", rewards=rewards, reward_weights=[2, 0.5])
     assert result.metrics[0]["reward"] == 7
+    named = run("c", "Run.steps = 1", "Data.reward_weights = [2, 0.5]", rewards=rewards)
+    assert untimed(named) == untimed(result)
+    assert result.model.evaluate(HELD_OUT, reward_weights=(3, 1))["reward"] == 13
     with pytest.raises(InputError, match=r"a list of 1.*'reward', 'reward_2'"):
         run("b", rewards=rewards, reward_weights=[2])
 

@@ -30,16 +30,21 @@ class TrainingSet:
         prompt_tokens: the prompt tokens that are computed when a question's group opens, as one
             number for each question or one for all.
         rollout_tokens: a guess at a rollout's length, for use until some have been seen.
+        first_step: `shuffled` counts steps from this one, for a run that took up its questions or
+            its batch size after it.
+        asked: how many questions of the order had been asked by then.
     """
 
     size: int
     seed: int = 0
     prompt_tokens: np.ndarray | float = 0.0
     rollout_tokens: float = 1.0
+    first_step: int = 0
+    asked: int = 0
 
     def shuffled(self, step: int, count: int) -> np.ndarray:
         """The questions that plain GRPO would ask at `step`, if it asked `count` in each step."""
-        return batch_at(self.seed, _ORDER_STREAM, step, count, self.size)
+        return self.in_order(self.asked + (step - 1 - self.first_step) * count, count)
 
     def in_order(self, start: int, count: int) -> np.ndarray:
         """The `count` questions that follow the first `start` in plain GRPO's order."""
