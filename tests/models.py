@@ -8,7 +8,9 @@ import tokenizers
 import torch
 import transformers
 
-from adaroll_jax import Mesh, Model, Sampling, Tally
+from adaroll_jax import Data, Mesh, Model, Sampling, Tally
+from adaroll_jax.data.question import Question
+from adaroll_jax.data.rendering import Renderer
 from adaroll_jax.model.base_model import open_model
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.sampling.engine import Request
@@ -71,6 +73,12 @@ def write_model(folder, family="llama", *, dtype=torch.float32, shard_size="1GB"
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)
     return folder
+
+
+def encode_prompts(tokenizer, texts, *, chat, earlier=()):
+    """Each text as the user's turn, with any control tokens that it spells."""
+    questions = [Question(text, "", "", earlier_turns=tuple(earlier)) for text in texts]
+    return Renderer(tokenizer, Data(chat=chat, control_tokens=True)).prompts(questions)
 
 
 def load(source, mesh=None, **settings):

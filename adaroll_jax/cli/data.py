@@ -41,6 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
         optional = {
             "earlier_turns": [turn.as_message() for turn in question.earlier_turns],
             "later_turns": [turn.as_message() for turn in question.later_turns],
+            "template_kwargs": question.template_kwargs,
             "other_answers": question.other_answers,
             "started_reply": question.started_reply,
         }

@@ -18,16 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--deadline", metavar="SECONDS", type=float, help="for one answer (5, or 60 with --reward)")
     add("--workers", metavar="K", type=int, default=2, help="processes for algebra (default: 2)")
     add("--strict", action="store_true", help="read only a marked answer, such as a boxed one")
-    options.add_encoding(parser)
-    options.add_answer_lists(parser)
+    options.add_reading(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from adaroll_jax.config.rewards import make_rewards
     from adaroll_jax.data.files.json_rows import json_text, with_numbers
     from adaroll_jax.data.files.rows import file_rows
-    from adaroll_jax.data.layouts import read_response
     from adaroll_jax.data.question import Question
+    from adaroll_jax.data.reader import Reader, read_response
     from adaroll_jax.data.settings import Data
     from adaroll_jax.inference.held_out import for_json
     from adaroll_jax.rewards.protocol import Reply, TrainerState
@@ -38,15 +37,18 @@ def run(arguments: argparse.Namespace) -> None:
         limits |= dict.fromkeys(["grading_seconds", "reward_seconds"], arguments.deadline)
     rewards = make_rewards(Data(reward=arguments.reward, strict_grading=arguments.strict, **limits))
     file = existing_file(arguments.file)
-    if not (rows := list(file_rows(file, ["response"], ["answer"], encoding=arguments.encoding))):
+    reading = options.given(arguments, "encoding", "as_written")
+    # A model may write anything, so its response is not checked for damage.
+    data = Data(**reading, answer_lists=arguments.answer_lists, ignore_columns=("response",))
+    if not (rows := list(file_rows(file, ["response"], ["answer"], **reading))):
         raise InputError(f"{arguments.file} holds no row")
     replies = {}  # all are read before any is printed
     for index, (origin, row) in enumerate(rows):
-        response, answer, *others = read_response(row, origin, arguments.answer_lists)
-        if answer:
+        response, gold = read_response(row, origin, Reader(data))
+        if gold.answer:
             whole = with_numbers(row) if arguments.reward else None
             question = Question(
-                "", answer, origin, other_answers=tuple(others), row=whole, from_file=True
+                "", gold.answer, origin, other_answers=gold.others, row=whole, from_file=True
             )
             replies[index] = Reply(question, response, [])
 

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 PICTURES = (".png", ".svg", ".pdf")
 # The settings of Data that `add_columns` has options for.
-COLUMNS = ("question_column", "answer_column", "prompt", "encoding", "answer_lists")
+COLUMNS = (
+    *("question_column", "answer_column", "ignore_columns", "prompt"),
+    *("encoding", "answer_lists", "as_written"),
+)
 UTILITY_HELP = "a utility's name, U1 to U6, or module:name for one of your own"
 
 
@@ -60,9 +63,13 @@ def add_encoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", metavar="NAME", help="of a text file, such as cp1252")
 
 
-def add_answer_lists(parser: argparse.ArgumentParser) -> None:
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_encoding(parser)
     described = "whether any entry of a listed answer is right, or only all together"
-    parser.add_argument("--answer-lists", choices=["any", "all"], help=described)
+    add("--answer-lists", choices=["any", "all"], help=described)
+    described = "trust rows that a spreadsheet, a stray quote or a lost backslash may have changed"
+    add("--as-written", action="store_const", const=True, help=described)
 
 
 def add_columns(parser: argparse.ArgumentParser, default_split: str) -> None:
@@ -70,8 +77,9 @@ def add_columns(parser: argparse.ArgumentParser, default_split: str) -> None:
     for what in ("question", "answer"):
         add(f"--{what}-column", metavar="NAME", help="if it has an unusual name; a.b is nested")
     add("--prompt", metavar="TEXT", help="as Data.prompt: '{body} {question}'")
-    add_encoding(parser)
-    add_answer_lists(parser)
+    described = "a column that is no part of the question; may be repeated"
+    add("--ignore-column", dest="ignore_columns", metavar="NAME", action="append", help=described)
+    add_reading(parser)
     add("--split", metavar="NAME", help=f"of a hub data set (default: {default_split}, if any)")
     parser.set_defaults(default_split=default_split)
 

@@ -1,7 +1,9 @@
-"""Finding a column in a row, and reading its value as text or as a chat."""
+"""Finding a column in a row, and reading its value as text or as JSON."""
 
+import functools
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -10,19 +12,9 @@ import numpy as np
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.data.files.json_rows import with_numbers
 from adaroll_jax.data.files.rows import column_name, is_blank
-from adaroll_jax.model.chat import Turn
 
 _STRUCTURED_NAMES = {"prompt", "messages", "conversations", "reward_model", "ground_truth"}
 _WRITTEN_OUT = re.compile(r"""\s*+(?P<list>\[?)\s*+\{\s*+(['"])(?P<key>\w+)\2\s*:""")
-_ROLES = {
-    "system": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "tool": "tool",
-}
-_OF_TOOLS = ("tool_calls", "tool_call_id", "name")
 
 
 def check_is_row(row: Any, origin: str) -> None:
@@ -35,9 +27,20 @@ def check_is_row(row: Any, origin: str) -> None:
 
 def present(row: Mapping[str, Any], groups: Sequence[Sequence[str]]) -> list[str]:
     """The row's columns from the first group of names that has any."""
-    names = {key: column_name(key) for key in row if isinstance(key, str)}
-    found = ([key for key, name in names.items() if name in group] for group in groups)
-    return next(filter(None, found), [])
+    keys = _keys_by_name(tuple(row))
+    for group in groups:
+        if found := [key for name in group for key in keys.get(name, ())]:
+            return found
+    return []
+
+
+@functools.lru_cache(maxsize=256)
+def _keys_by_name(keys: tuple[Any, ...]) -> dict[str, list[str]]:
+    by_name: dict[str, list[str]] = {}
+    for key in keys:
+        if isinstance(key, str):
+            by_name.setdefault(column_name(key), []).append(key)
+    return by_name
 
 
 def find(
@@ -52,7 +55,8 @@ def find(
     for groups in path:
         keys = present(row, groups) if isinstance(row, Mapping) else []
         if len(keys) != 1:
-            has = ", ".join(map(str, keys or row)) if isinstance(row, Mapping) and row else "none"
+            columns = row if isinstance(row, Mapping) else {}
+            has = ", ".join(str(key) for key in columns if key in keys or not keys) or "none"
             remedy = f"Name the right one in Data.{what}_column, or with --{what}-column."
             raise InputError(
                 f"{origin} must have one {named or what!r} field; it has {has[:200]}. "
@@ -62,7 +66,24 @@ def find(
     return keys[0], row
 
 
-def as_text(value: Any, name: str, origin: str, *, may_be_a_chat: bool = False) -> str:
+def is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | np.ndarray)
+
+
+def is_empty(value: Any) -> bool:
+    return len(value) == 0 if is_list(value) or isinstance(value, Mapping) else is_blank(value)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Each text, number or other plain value that a cell holds, at any depth."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def as_text(value: Any, name: str, origin: str) -> str:
     if not isinstance(value, str) and is_blank(value):
         return ""
     if not isinstance(value, str | Number) or _may_be_rounded(value):
@@ -72,8 +93,10 @@ def as_text(value: Any, name: str, origin: str, *, may_be_a_chat: bool = False) 
             "give that file as the source."
         )
     found = _WRITTEN_OUT.match(text := str(value))
-    is_a_chat = may_be_a_chat and found and found["list"] and found["key"] in ("role", "content")
-    if is_a_chat or (found and column_name(name) in _STRUCTURED_NAMES):
+    is_a_chat = found and found["list"] and found["key"] in ("role", "content")
+    if (is_a_chat and column_name(name) == "completion") or (
+        found and column_name(name) in _STRUCTURED_NAMES
+    ):
         raise InputError(
             f"{origin}: {name!r} is an object written out as text, as saving to CSV leaves it. "
             "Use the JSON Lines or Parquet file."
@@ -87,56 +110,23 @@ def as_listed_text(value: Any, name: str, origin: str) -> str:
     """For a prompt: numbers in a list share a line, and any other entry has one of its own."""
     if isinstance(value, Mapping):
         return "\n".join(f"{k}: {as_listed_text(x, name, origin)}" for k, x in value.items())
-    if not isinstance(value, list | tuple | np.ndarray):
+    if not is_list(value):
         return as_text(value, name, origin)
     entries = [as_listed_text(entry, name, origin) for entry in value]
     return (", " if all(re.fullmatch(r"-?[\d.]+", x) for x in entries) else "\n").join(entries)
 
 
-def chat_of(
-    value: Any, name: str, origin: str, *, strip: bool = False
-) -> tuple[list[Turn], str | None]:
-    """The turns up to the user's or a tool's last, and the reply to that if there is one."""
-    turns = turns_of(value, name, origin)
-    is_reply = len(turns) > 1 and turns[-1].role == "assistant"
-    reply = turns.pop().content if is_reply else None
-    if turns[-1].role not in ("user", "tool") or all(turn.role != "user" for turn in turns):
-        raise InputError(f"{origin}: {name!r} must end with the user's question, or a reply to it")
-    return [x._replace(content=x.content.strip()) if strip else x for x in turns], reply
+def as_structure(value: Any, name: str, origin: str) -> Any:
+    """A list or an object, which may be stored as JSON text."""
+    if not isinstance(value := with_numbers(value), str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        raise InputError(f"{origin}: {name!r} must be valid JSON, not {value!r:.60}") from None
 
 
 def _may_be_rounded(value: Any) -> bool:
     if isinstance(value, np.float32):
         return bool(abs(value) >= 2**24)
     return isinstance(value, float) and abs(value) >= 2**53
-
-
-def turns_of(value: Any, name: str, origin: str) -> list[Turn]:
-    """Plain text is one turn of the user's."""
-    if not isinstance(value, list | tuple):
-        is_a_reply = column_name(name) == "completion"  # which may be any other JSON
-        return [Turn("user", as_text(value, name, origin, may_be_a_chat=is_a_reply))]
-    turns = []
-    for message in value:
-        fields = message if isinstance(message, Mapping) else {}
-        role = _ROLES.get(str(fields.get("role", fields.get("from"))).lower())
-        if role is None or not {"content", "value", "tool_calls"} & fields.keys():
-            raise InputError(
-                f"{origin}: {name!r} must be text, or messages that each have a 'content' and the "
-                f"'role' system, user, assistant or tool, but holds {str(message)[:60]}"
-            )
-        content = fields.get("content", fields.get("value"))
-        parts = content if isinstance(content, list) else [content]
-        text = "".join(as_text(_text_of_part(x, name, origin), name, origin) for x in parts)
-        more = {key: with_numbers(fields[key]) for key in _OF_TOOLS if fields.get(key)}
-        calls = more.get("tool_calls", [])
-        if not (isinstance(calls, list) and all(isinstance(call, Mapping) for call in calls)):
-            raise InputError(f"{origin}: 'tool_calls' must be a list of objects, not {calls!r:.60}")
-        turns.append(Turn(role, text, more if more and (calls or role == "tool") else None))
-    return turns or [Turn("user", "")]
-
-
-def _text_of_part(part: Any, name: str, origin: str) -> Any:
-    if isinstance(part, Mapping) and part.get("type") != "text":
-        raise InputError(f"{origin}: {name!r} holds a part that is not text: {str(part)[:60]}")
-    return part.get("text") if isinstance(part, Mapping) else part

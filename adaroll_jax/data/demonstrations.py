@@ -1,33 +1,31 @@
-"""Chats, and prompts with completions, as the tokens that fine-tuning learns."""
+"""Chats with their replies, as the tokens that fine-tuning learns."""
 
-import contextlib
+import collections
 import dataclasses
 import hashlib
 import json
-import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from adaroll_jax.base.errors import InputError, warn_of
-from adaroll_jax.base.thinking import is_thinking
-from adaroll_jax.data.cells import as_text, check_is_row, present, turns_of
-from adaroll_jax.data.files.csv_rows import TableRow
-from adaroll_jax.data.files.json_rows import with_numbers
-from adaroll_jax.data.identity import row_key
+from adaroll_jax.data import layouts
+from adaroll_jax.data.answers import Gold
+from adaroll_jax.data.cells import check_is_row
+from adaroll_jax.data.chats import Chat
+from adaroll_jax.data.checks import Read
+from adaroll_jax.data.identity import part_of, row_key
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.settings import QUESTION, Data, placeholders
+from adaroll_jax.data.reader import Reader, check_size
+from adaroll_jax.data.rendering import Renderer
+from adaroll_jax.data.settings import Data
 from adaroll_jax.data.sources import Source, open_splits
-from adaroll_jax.data.task import encode_chats
-from adaroll_jax.episodes.call_format import in_plain_text
 from adaroll_jax.episodes.rules import Rules
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.model.tokenizer import Tokenizer
 
-logger = logging.getLogger(__name__)
-
-CHAT_NAMES = ["messages", "conversations"]
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 64
+_OPEN_THINKING = re.compile(r"<think>\s*\Z")
 
 
 class Demonstration(NamedTuple):
@@ -49,12 +47,6 @@ class Demonstrations(NamedTuple):
         return hashlib.sha256(json.dumps(self).encode()).hexdigest()
 
 
-class _Chat(NamedTuple):
-    opening: Question  # the turns before the first that is learnt
-    rest: list[Turn]
-    tools: str  # the row's own schemas, as JSON
-
-
 def read_demonstrations(
     source: Source,
     tokenizer: Tokenizer,
@@ -64,130 +56,163 @@ def read_demonstrations(
     positions: int,
     reserved: Iterable[Question],
 ) -> Demonstrations:
-    """A chat that opens with one of the `reserved` questions is left out."""
-    splits = open_splits(source, [[*CHAT_NAMES, "prompt"]], "demonstrations", data.encoding)
-    rows = splits["train"].rows if "train" in splits else []
-    chats = [_chat_of(row, origin) for origin, row in rows]
-    barred = {row_key(question) for question in reserved}
-    keys = [row_key(chat.opening) for chat in chats]
-    leaked = [x.opening.origin for x, key in zip(chats, keys, strict=True) if key in barred]
+    """A chat that answers one of the `reserved` questions is left out."""
+    barred, chats, leaked, questions = set(map(row_key, reserved)), [], [], set[str]()
+    for chat in _read_chats(source, Reader(data, for_fine_tuning=True, for_the_grader=False)):
+        if barred.isdisjoint(keys := _keys(chat)):
+            chats.append((keys[-1], chat))
+            questions.update(keys)
+        else:
+            leaked.append(chat.origin)
     warn_of(leaked, "Left out %d demonstrations of held-out questions")
-    if not (usable := sorted(set(keys) - barred)):
+    if not chats:
         raise InputError("there is no demonstration to train on")
-    apart = set(usable[: min(int(HELD_OUT_SHARE * len(usable)), MOST_HELD_OUT)])
-    if len(names := set(placeholders(data.prompt))) == 1:
-        prompt = data.prompt.replace(f"{{{names.pop()}}}", QUESTION)
-    else:
-        logger.warning("Data.prompt names several columns, so the demonstrations do without it.")
-        prompt = QUESTION
-    data = dataclasses.replace(data, prompt=prompt)
-    sets: tuple[list[_Chat], list[_Chat]] = [], []
-    for chat, key in zip(chats, keys, strict=True):
-        if key not in barred:
-            sets[key in apart].append(chat)
-    training, held_out = (list(_encoded(x, tokenizer, data, rules, positions)) for x in sets)
-    return Demonstrations(training, held_out, usable)
+
+    sizes = collections.Counter(key for key, _ in chats)
+    apart = set(part_of(sizes, sorted(sizes), HELD_OUT_SHARE, MOST_HELD_OUT))
+    renderer = Renderer(tokenizer, data, rules.schemas if rules else ())
+    training, held_out = (
+        _encoded([chat for key, chat in chats if (key in apart) == is_apart], renderer, positions)
+        for is_apart in (False, True)
+    )
+    return Demonstrations(training, held_out, sorted(questions))
 
 
-def _chat_of(row: Any, origin: str) -> _Chat:
-    check_is_row(row, origin)
-    chat, prompt, completion = (present(row, [x]) for x in (CHAT_NAMES, ["prompt"], ["completion"]))
-    if chat and row[chat[0]] is not None:
-        turns = _turns(row[chat[0]], chat[0], origin)
-        at = next((n for n, turn in enumerate(turns) if turn.role == "assistant"), len(turns))
-        opening, rest = turns[:at], turns[at:]
-    elif prompt and completion:
-        # Without a chat template, a space that starts the completion parts it from the prompt.
-        reply = (row.untrimmed if isinstance(row, TableRow) else row)[completion[0]]
-        opening = _turns(row[prompt[0]], prompt[0], origin)
-        rest = _turns(reply, "completion", origin)
-        if not isinstance(reply, list | tuple):
-            rest = [Turn("assistant", rest[0].content)]
-    else:
-        raise InputError(
-            f"{origin} must have 'messages', or a 'prompt' and a 'completion'; it has "
-            f"{', '.join(map(str, row))[:200]}"
-        )
-    if (system := present(row, [["system"]])) and all(x.role != "system" for x in opening):
-        text = as_text(row[system[0]], "system", origin)
-        opening = [Turn("system", text)] * bool(text) + opening
-    if any(x.role == "assistant" and not (x.content or x.more) for x in rest):
-        raise InputError(f"{origin} has an empty reply of the assistant's")
-    has_reply = any(x.role == "assistant" for x in rest[:1])
-    if not has_reply or not any(turn.role == "user" and turn.content for turn in opening):
-        raise InputError(f"{origin} must have a user's turn, and then a reply of the assistant's")
-    tools = row.get("tools") or ""
-    tools = tools if isinstance(tools, str) else json.dumps(with_numbers(tools))
-    return _Chat(Question.of_chat(opening, "", origin), rest, tools)
+def in_few_passes(
+    replies: Iterable[tuple[list[int], list[int]]], origin: str, positions: int
+) -> list[Demonstration]:
+    """A chat's replies share one pass, unless the template rewrites earlier turns, as Qwen3's does.
+
+    Each of `replies` is a prompt, and the tokens to learn after it.
+    """
+    made: list[Demonstration] = []
+    for prompt, reply in replies:
+        if len(prompt) + len(reply) > positions:
+            raise InputError(f"{origin} passes the model's {positions} positions")
+        earlier = made[-1].prompt + made[-1].tokens if made else None
+        if earlier and prompt[: len(earlier)] == earlier:
+            given = prompt[len(earlier) :]
+            made[-1].tokens.extend(given + reply)
+            made[-1].is_own.extend([False] * len(given) + [True] * len(reply))
+        else:
+            made.append(Demonstration(prompt, reply, [True] * len(reply)))
+    return made
 
 
-def _turns(value: Any, name: str, origin: str) -> list[Turn]:
-    """Thinking that is stored apart goes before its reply, which is where a model writes it."""
-    turns = turns_of(value, name, origin)
-    for at, message in enumerate(value if isinstance(value, list | tuple) else []):
-        if message.get("weight") in (0, "0"):
-            raise InputError(f"{origin} has a message of weight 0, but every reply is learnt")
-        if thought := message.get("reasoning_content") or message.get("thinking"):
-            thinking = f"<think>\n{as_text(thought, name, origin)}\n</think>\n\n"
-            turns[at] = turns[at]._replace(content=thinking + turns[at].content)
-    return turns
+def _read_chats(source: Source, reader: Reader) -> list[Chat]:
+    asked = [
+        *reader.header_names()[0],
+        *(x for group in layouts.DEMONSTRATION_NAMES for x in group),
+    ]
+    splits = open_splits(source, [asked], "demonstrations", reader.data)
+    reads, empty, unwanted = [], [], []
+    for origin, row in splits["train"].rows if "train" in splits else []:
+        check_is_row(row, origin)
+        chat = reader.chat(row, origin)
+        check_size(origin, *(turn.content for turn in chat.turns))
+        if not (replies := chat.replies()):
+            unwanted.append(origin)
+            continue
+        if (asked_at := chat.last_question(replies[0])) is None:
+            raise InputError(f"{origin} must have a user's turn, and then a reply")
+        question, last = chat.turns[asked_at].content, chat.turns[replies[-1]]
+        if len(replies) > 1 and any(_is_empty(chat.turns[at]) for at in replies):
+            raise InputError(f"{origin} has an empty reply of the assistant's")
+        if not question.strip() or _is_empty(last) or reader.is_a_gap(row, question, last.content):
+            empty.append(origin)
+            continue
+        reader.check_for_damage(row, origin, question, last.content)
+        # Two rows may give one prompt different replies, so these are no golds to tell them apart.
+        reads.append(Read(reader.cells(row), chat, Gold()))
+    reader.check(reads)
+    warn_of(empty, "Left out %d demonstrations with an empty question or reply")
+    warn_of(unwanted, "Left out %d demonstrations that are marked as not to be learnt")
+    return [read.chat for read in reads]
 
 
-def _encoded(
-    chats: list[_Chat], tokenizer: Tokenizer, data: Data, rules: Rules | None, positions: int
-) -> Iterator[Demonstration]:
+def _is_empty(reply: Turn) -> bool:
+    return not (reply.content.strip() or reply.calls)
+
+
+def _keys(chat: Chat) -> list[str]:
+    """Of each question that it answers, alone and after its earlier turns. The whole comes last."""
+    asked = dict.fromkeys(chat.last_question(at) for at in chat.replies())
+    questions = [chat.question(at + 1) for at in asked if at is not None]
+    questions.insert(0, chat.question(chat.replies()[0]))
+    alone = [dataclasses.replace(q, earlier_turns=()) for q in questions if q.earlier_turns]
+    return list(map(row_key, alone + questions))
+
+
+def _encoded(chats: list[Chat], renderer: Renderer, positions: int) -> list[Demonstration]:
     """Each reply is learnt after the prompt that sampling would give it."""
-    by_tools: dict[str, list[tuple[_Chat, int]]] = {}
-    for chat in chats:
-        replies = [(chat, at) for at, turn in enumerate(chat.rest) if turn.role == "assistant"]
-        by_tools.setdefault(chat.tools, []).extend(replies)
-    for tools, replies in by_tools.items():
-        encode = partial(encode_chats, schemas=_schemas(tools, replies[0][0]))
-        prompts, wholes = (
-            encode([_up_to(x, at + n) for x, at in replies], tokenizer, data, rules, finished=n > 0)
-            for n in (0, 1)
+    texts = [text for chat in chats for pair in _rendered(chat, renderer) for text in pair]
+    prompts, tokenizer = iter(renderer.encode(texts[::2])), renderer.tokenizer
+    endings = iter(tokenizer.encode(texts[1::2], add_special_tokens=False))
+
+    def tokens() -> tuple[list[int], list[int]]:
+        prompt, ending = next(prompts), next(endings)
+        if not renderer.has_template:
+            return prompt, _up_to_its_stop(ending, tokenizer)
+        # The prompt's last token may merge with the reply's start, as two line breaks do.
+        shared = len(prompt)
+        while ending[:shared] != prompt[:shared]:
+            shared -= 1
+        return ending[:shared], _up_to_its_stop(ending[shared:], tokenizer)
+
+    passes = (in_few_passes([tokens() for _ in x.replies()], x.origin, positions) for x in chats)
+    return [demonstration for of_a_chat in passes for demonstration in of_a_chat]
+
+
+def _rendered(chat: Chat, renderer: Renderer) -> Iterator[tuple[str, str]]:
+    """Each reply's prompt. Then the chat up to its end, or with no template the reply alone."""
+    origin, asked = chat.origin, chat.last_question(chat.replies()[0])
+    for at in chat.replies():
+        before, reply = chat.question(at, asked), Turn(*renderer.literal(chat.turns[at], origin))
+        if not renderer.data.as_written and renderer.tokenizer.ends_with_marked_stop(reply.content):
+            raise InputError(
+                f"{origin} has a reply that ends with the model's stop token, which would be "
+                "learnt as plain text. Remove it, or set Data.control_tokens = True."
+            )
+        prompt = renderer.text(before)
+        if renderer.has_template:
+            whole = renderer.text(chat.question(at + 1, asked), finished=True)
+            yield prompt, _checked(prompt, whole, reply, origin)
+        else:
+            yield prompt, renderer.dialogue(before).as_shown([reply])[0].content
+
+
+def _checked(prompt: str, whole: str, reply: Turn, origin: str) -> str:
+    """Refuses a reply that the template does not write as the model would have generated it."""
+    opened = _OPEN_THINKING.search(prompt)
+    if opened and whole.startswith(start := prompt[: opened.start()]):
+        written = whole.removeprefix(start)
+        if "</think>" not in written:
+            # DeepSeek-R1's opens the thinking in a prompt, and strips it from a finished reply.
+            inline = reply.content.rpartition("</think>")[0].strip().removeprefix("<think>")
+            return f"{prompt}{(reply.reasoning or inline).strip()}\n</think>\n\n{written.lstrip()}"
+    if not whole.startswith(prompt):
+        if reply.reasoning or "</think>" in reply.content:
+            raise InputError(
+                f"{origin} has a reply with reasoning, but the chat template closes the thinking "
+                'before the reply. Set Data.chat_template_kwargs = {"enable_thinking": True}, or '
+                "remove the reasoning."
+            )
+        raise InputError(
+            f"{origin}: the chat template writes this reply after another text than the prompt "
+            "that asks for it, so the model could never generate it"
         )
-        made: list[Demonstration] = []
-        for (chat, at), prompt, whole in zip(replies, prompts, wholes, strict=True):
-            reply = _reply(chat.rest[at], prompt, whole, tokenizer)
-            if len(prompt) + len(reply) > positions:
-                raise InputError(f"{chat.opening.origin} passes the model's {positions} positions")
-            # Turns share one pass, unless the template rewrites earlier ones, as Qwen3's does.
-            earlier = made[-1].prompt + made[-1].tokens if at else None
-            if earlier and prompt[: len(earlier)] == earlier:
-                given = prompt[len(earlier) :]
-                made[-1].tokens.extend(given + reply)
-                made[-1].is_own.extend([False] * len(given) + [True] * len(reply))
-            else:
-                made.append(Demonstration(prompt, reply, [True] * len(reply)))
-        yield from made
+    if reply.reasoning.strip() not in whole.removeprefix(prompt):
+        raise InputError(
+            f"{origin} has a reply with reasoning, which the model's chat template leaves out. To "
+            "learn it, put it into the reply's content, as the model should write it. Otherwise "
+            "add its field to Data.ignore_columns."
+        )
+    return whole
 
 
-def _schemas(tools: str, chat: _Chat) -> list[dict[str, Any]]:
-    with contextlib.suppress(ValueError):
-        schemas = json.loads(tools or "[]")
-        if isinstance(schemas, list) and all(isinstance(x, dict) for x in schemas):
-            return schemas
-    raise InputError(f"{chat.opening.origin}: 'tools' must be a list of JSON schemas")
-
-
-def _up_to(chat: _Chat, end: int) -> Question:
-    later = (*chat.opening.later_turns, *chat.rest[:end])
-    return dataclasses.replace(chat.opening, later_turns=later)
-
-
-def _reply(turn: Turn, prompt: list[int], whole: list[int], tokenizer: Tokenizer) -> list[int]:
-    """As the template writes it, up to its stop token. Failing that, it is its text and a stop."""
-    written, last = [], len(prompt) - 1
-    if whole[:last] == prompt[:last] and whole[last:]:
-        # The prompt's last token may have merged with the reply's start, as two line breaks do.
-        own, merged = (tokenizer.backend.decode([x[last]], False) for x in (prompt, whole))
-        if merged.startswith(own):
-            written = tokenizer.encode_piece(merged.removeprefix(own)) + whole[last + 1 :]
-    if stops := [at for at, token in enumerate(written) if token in tokenizer.stop_ids]:
-        return written[: stops[-1] + 1]
-    text = in_plain_text(turn).content
-    if tokenizer.opens_thinking(prompt):
-        closing = "\n</think>\n\n" * is_thinking(text, opened=True)
-        text = closing + text.removeprefix("<think>").lstrip("\n")
-    return tokenizer.encode_replies([text])[0]
+def _up_to_its_stop(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
+    """The first stop token that no text follows ends a reply. One is added if there is none."""
+    for at, token in enumerate(tokens):
+        if token in tokenizer.stop_ids and not tokenizer.decode_reply(tokens[at:]).strip():
+            return tokens[: at + 1]
+    return [*tokens, tokenizer.stop_ids[0]]

@@ -1,7 +1,7 @@
 """A question, as every source gives it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from adaroll_jax.model.chat import Turn
@@ -20,6 +20,7 @@ class Question:
     fields: tuple[tuple[str, str], ...] = ()  # the other columns that `Data.prompt` names, as text
     started_reply: str = ""  # which the model continues
     later_turns: tuple[Turn, ...] = ()  # calls that followed the question, and their results
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # with the row's own "tools"
     other_answers: tuple[str, ...] = ()  # any of which is right too
     # The next three tell the grader how it was asked.
     is_tinys: bool = False  # the built-in task, asked of the built-in model, which writes scraps
@@ -33,8 +34,9 @@ class Question:
     is_episode: bool = False  # of an environment, whose rows may share a prompt and yet differ
 
     @classmethod
-    def of_chat(cls, turns: list[Turn], answer: str, origin: str, **details: Any) -> Self:
-        """The user's last turn is what is asked."""
-        at = max(index for index, turn in enumerate(turns) if turn.role == "user")
-        details |= {"earlier_turns": tuple(turns[:at]), "later_turns": tuple(turns[at + 1 :])}
-        return cls(turns[at].content, answer, origin, **details)
+    def of_chat(cls, turns: list[Turn], origin: str, asked: int | None = None, **more: Any) -> Self:
+        """The turn at `asked` is the question. By default that is the user's last."""
+        if asked is None:
+            asked = max(index for index, turn in enumerate(turns) if turn.role == "user")
+        more |= {"earlier_turns": tuple(turns[:asked]), "later_turns": tuple(turns[asked + 1 :])}
+        return cls(turns[asked].content, "", origin, **more)

@@ -56,6 +56,9 @@ class Data(Settings):
     encoding: Name | None = None  # of text files; None: UTF-8 or UTF-16
     question_column: Name | None = None  # None: found by its usual names
     answer_column: Name | None = None
+    # Columns, and fields of messages, that play no part in a chat. Rewards still get them.
+    ignore_columns: Annotated[tuple[Name, ...], AS_TUPLE] = ()
+    as_written: bool = False  # trust a row that a spreadsheet or a lost backslash may have changed
     answer_lists: Literal["any", "all"] | None = None  # which entries of a listed answer to give
     # An answer that algebra cannot settle in this time is wrong.
     grading_seconds: Annotated[float, Field(gt=0, le=3600)] = 5.0

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.base.paths import plainly_named, user_path
 from adaroll_jax.base.references import import_named, is_reference
-from adaroll_jax.data.files.rows import Rows, dataset_rows, file_rows
+from adaroll_jax.data.files.rows import Rows, arrow_row, dataset_rows, file_rows
+from adaroll_jax.data.settings import Data
 
 # A name as `Data.source` takes it, rows, or a mapping from "train" and "test" to rows.
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]] | Mapping[str, Any]
@@ -30,7 +31,7 @@ class Split(NamedTuple):
 
 
 def open_splits(
-    source: Source, headers: Sequence[Sequence[str]], name: str, encoding: str | None = None
+    source: Source, headers: Sequence[Sequence[str]], name: str, data: Data
 ) -> dict[str, Split]:
     """A file's one split is "train". `headers` are `file_rows`'s; `name` is for messages."""
     if not isinstance(source, str | os.PathLike):
@@ -41,7 +42,8 @@ def open_splits(
         return _memory_splits(found() if callable(found) else found, reference)
     path = user_path(source)
     if path.is_file():
-        return {"train": Split(source, file_rows(path, *headers, encoding=encoding))}
+        rows = file_rows(path, *headers, encoding=data.encoding, as_written=data.as_written)
+        return {"train": Split(source, rows)}
     name, _, subset = source.partition(":")
     if path.is_dir():
         name, subset = source, ""
@@ -69,7 +71,8 @@ def _memory_split(rows: Any, name: str) -> Split:
             f"{name} must be a list of dicts or a datasets.Dataset, not a {type(rows).__name__}. "
             'A pandas table gives such a list with to_dict("records").'
         )
-    held = list(itertools.islice(rows, MOST_ROWS + 1))
+    features = getattr(rows, "features", None)
+    held = [arrow_row(row, features) for row in itertools.islice(rows, MOST_ROWS + 1)]
     if len(held) > MOST_ROWS:
         raise InputError(f"{name} has more than {MOST_ROWS:,} rows, which is the limit")
     numbered = ((f"{name} row {number}", row) for number, row in enumerate(held, start=1))

@@ -30,6 +30,7 @@ _FUNCTION_END = re.compile(r"\s*</function>")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as its template writes them
 _RESULT_TAG = re.compile("<(?=/?tool_response>)")
 _PROBE = {"name": "probe_name", "arguments": {"probe_key": "probe_value"}}
+PROBE_SCHEMA = {"type": "function", "function": {"name": "probe_name", "parameters": {}}}
 
 
 class Call(NamedTuple):
@@ -47,6 +48,7 @@ class CallFormat:
     opening: str = PLAIN_OPENING
     in_template: bool = False  # otherwise tools are offered and answered in plain text
     tagged: dict[str, Any] | None = None  # if calls are in tags, the tools' parameters by name
+    margin: str = ""  # inside the tags, where the template offers tools but writes no call
 
     @classmethod
     def of(cls, template: ChatTemplate | None, schemas: Sequence[dict[str, Any]]) -> Self:
@@ -65,6 +67,8 @@ class CallFormat:
         if re.search(r"<tool_call>\s*<function=probe_name>\s*<parameter=probe_key>", written):
             tools = (schema.get("function", schema) for schema in schemas)
             return cls(PLAIN_OPENING, True, {x["name"]: x.get("parameters", {}) for x in tools})
+        if "probe_name" not in written and '<tool_call>\n{"name"' in offering.prompt(hello):
+            return cls(PLAIN_OPENING, True, margin="\n")  # SmolLM3's calls are in a reply's text
         logger.warning(
             "The chat template's calls are in an unknown form, so tools use the plain format."
         )
@@ -121,13 +125,12 @@ def _probe_reply(template: ChatTemplate) -> str:
         return ""
 
 
-def in_plain_text(turn: Turn) -> Turn:
-    """A prompt's call or result, where no template writes those."""
-    if turn.role == "tool":
-        return CallFormat().results([turn.content])[0]
-    calls = (x.get("function", x) for x in (turn.more or {}).get("tool_calls", ()))
-    written = (f"<tool_call>{json.dumps(x, ensure_ascii=False)}</tool_call>" for x in calls)
-    return Turn(turn.role, turn.content + "".join(written))
+def with_calls_as_text(turn: Turn, margin: str = "") -> Turn:
+    """For a template that does not write calls."""
+    calls = (json.dumps(x.get("function", x), ensure_ascii=False) for x in turn.calls)
+    written = (f"<tool_call>{margin}{call}{margin}</tool_call>" for call in calls)
+    others = {key: x for key, x in (turn.more or {}).items() if key != "tool_calls"}
+    return Turn(turn.role, margin.join(filter(None, [turn.content, *written])), others or None)
 
 
 def _read_call(text: str, start: int) -> tuple[Call, int]:

@@ -1,36 +1,69 @@
-"""The tokens that carry a conversation from the end of one reply to the start of the next."""
+"""How a conversation is written for one model, with one set of tools."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from adaroll_jax.data.settings import Data
-from adaroll_jax.episodes.call_format import CallFormat, writes_calls
+from adaroll_jax.episodes.call_format import (
+    PROBE_SCHEMA,
+    CallFormat,
+    with_calls_as_text,
+    writes_calls,
+)
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.model.tokenizer import Tokenizer
 
 
 class Dialogue:
-    """Only the new turns are rendered, so the tokens that were sampled are never encoded again."""
+    """`variables` are a row's own for the chat template. Without one, each turn is a paragraph."""
 
-    def __init__(self, tokenizer: Tokenizer, data: Data, schemas: Sequence[dict[str, Any]]) -> None:
-        self.tokenizer = tokenizer
-        self._template = tokenizer.template(data.chat_template_kwargs) if data.chat else None
-        self._without_tools = self._template
-        self.call_format = CallFormat.of(self._template, schemas)
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        data: Data,
+        schemas: Sequence[dict[str, Any]],
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.tokenizer, variables = tokenizer, data.chat_template_kwargs | dict(variables or {})
+        self._template = self._without_tools = tokenizer.template(variables) if data.chat else None
+        self.call_format = self._format_for(schemas)
         self.offer = self.call_format.offer(schemas)
-        self.template_kwargs = dict(data.chat_template_kwargs)
         if self._template and self.call_format.in_template:
             self._template = self._template.with_tools(schemas)
-            self.template_kwargs["tools"] = list(schemas)
 
-    @cached_property
-    def shows_calls(self) -> bool:
-        """Whether the template is left to write a prompt's own calls and results."""
-        return bool(self._without_tools and not self.offer and writes_calls(self._without_tools))
+    def prompt(self, turns: Sequence[Turn], started: str = "") -> str:
+        """Up to where the assistant's reply begins, or goes on from what it has `started`."""
+        if self._template:
+            return self._template.prompt(turns, started)
+        return "\n\n".join([turn.content for turn in turns] + [started] * bool(started))
+
+    def whole(self, turns: Sequence[Turn]) -> str:
+        return self._template.whole(turns) if self._template else self.prompt(turns)
+
+    def as_shown(self, turns: Sequence[Turn]) -> list[Turn]:
+        """A row's turns. Calls and results that the template would drop go into their text."""
+        if self._template is None:
+            turns = list(map(_with_reasoning_as_text, turns))
+        if not any(turn.calls or turn.role == "tool" for turn in turns) or self._shows_calls:
+            return list(turns)
+        form = CallFormat() if self.offer else self._format_for([PROBE_SCHEMA])
+        shown = []
+        for are_results, group in itertools.groupby(turns, lambda turn: turn.role == "tool"):
+            if not are_results:
+                shown += [with_calls_as_text(turn, form.margin) for turn in group]
+            elif self.tokenizer.has_earlier_tools:
+                shown += [CallFormat().results([turn.content])[0] for turn in group]
+            else:
+                shown += form.results([turn.content for turn in group])
+        return shown
 
     def between(self, last_token: int, turns: Sequence[Turn]) -> list[int]:
-        """What follows a reply that ended with `last_token`. The turns' content stays text."""
+        """What follows a reply that ended with `last_token`. The turns' content stays text.
+
+        Only the new turns are rendered, so the tokens that were sampled are never encoded again.
+        """
         turns = [Turn(x.role, self.tokenizer.as_foreign_text(x.content)) for x in turns]
         if turns[0].role == "tool":
             turns = self.call_format.results([turn.content for turn in turns])
@@ -39,3 +72,16 @@ class Dialogue:
         ids = self.tokenizer.encode_piece(self._template.after_a_reply(turns))
         stops = self.tokenizer.stop_ids
         return ids[1:] if last_token in stops and ids[0] in stops else ids  # closed only once
+
+    @cached_property
+    def _shows_calls(self) -> bool:
+        return bool(self._without_tools and not self.offer and writes_calls(self._without_tools))
+
+    def _format_for(self, schemas: Sequence[dict[str, Any]]) -> CallFormat:
+        found = CallFormat.of(self._without_tools, schemas)
+        return CallFormat() if found.margin and self.tokenizer.has_earlier_tools else found
+
+
+def _with_reasoning_as_text(turn: Turn) -> Turn:
+    thinking = f"<think>\n{turn.reasoning}\n</think>\n\n" * bool(turn.reasoning)
+    return turn._replace(content=thinking + turn.content)

@@ -6,15 +6,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.machine import prepare_jax
 from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.components import NO_OBJECTS, Objects
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.gin_loader import override_config
 from adaroll_jax.config.rewards import RewardFunctions, RewardWeights, make_rules
-from adaroll_jax.data.cells import chat_of
-from adaroll_jax.data.question import Question
+from adaroll_jax.data.reader import read_prompt
 from adaroll_jax.data.settings import QUESTION
 from adaroll_jax.data.sources import Source
 from adaroll_jax.data.task import Task
@@ -74,7 +72,8 @@ class LanguageModel:
             return []
         data = dataclasses.replace(config.data, prompt=QUESTION, environment=None)
         with contextlib.closing(Calls(data.reward_workers)) as calls:
-            questions, rules = _as_questions(listed), make_rules(data, calls, self._objects.tools)
+            questions = [read_prompt(x, f"prompt {n}", data) for n, x in enumerate(listed, start=1)]
+            rules = make_rules(data, calls, self._objects.tools)
             task = Task.of_all(questions, self._model.tokenizer, data, rules)
             sampling = StandaloneEvaluation(
                 self._model, config, task, None, 1, temperature, self._reuse
@@ -181,16 +180,3 @@ def evaluate(
 
 def _loaded(model: LanguageModel | str | os.PathLike[str]) -> LanguageModel:
     return model if isinstance(model, LanguageModel) else load_model(model)
-
-
-def _as_questions(prompts: Sequence[str | Chat]) -> list[Question]:
-    questions = []
-    for number, prompt in enumerate(prompts, start=1):
-        origin = f"prompt {number}"
-        if not isinstance(prompt, str | list | tuple):
-            raise InputError(f"{origin} must be text or a list of messages, not {prompt!r:.60}")
-        turns, reply = chat_of(prompt, "the chat", origin)
-        questions.append(Question.of_chat(turns, "", origin, started_reply=reply or ""))
-        if not questions[-1].text:
-            raise InputError(f"{origin} must end with text from the user")
-    return questions

@@ -8,16 +8,11 @@ from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.components import Objects
 from adaroll_jax.config.config import Config
-from adaroll_jax.config.rewards import (
-    RewardWeights,
-    make_rewards,
-    make_rules,
-    named_rewards,
-)
+from adaroll_jax.config.rewards import RewardWeights, make_rewards, make_rules, named_rewards
+from adaroll_jax.data.identity import sample_of, without_repeats
 from adaroll_jax.data.reading import read_split
 from adaroll_jax.data.settings import Data
 from adaroll_jax.data.sources import Source
-from adaroll_jax.data.splits import sample_of, without_repeats
 from adaroll_jax.data.task import Task
 from adaroll_jax.episodes.environment import ENVIRONMENT
 from adaroll_jax.inference.evaluation import StandaloneEvaluation

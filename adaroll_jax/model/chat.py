@@ -1,11 +1,14 @@
 """A conversation's turns, and the model's template that makes text of them."""
 
+import copy
 import datetime
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from adaroll_jax.base.errors import InputError, first_line
+
+REASONING = "reasoning_content"
 
 
 class Turn(NamedTuple):
@@ -15,6 +18,14 @@ class Turn(NamedTuple):
     content: str
     # The message's other entries, such as "tool_calls". A "content" here is the text around those.
     more: Mapping[str, Any] | None = None
+
+    @property
+    def calls(self) -> Sequence[Mapping[str, Any]]:
+        return (self.more or {}).get("tool_calls", ())
+
+    @property
+    def reasoning(self) -> str:
+        return (self.more or {}).get(REASONING, "")
 
     def as_text(self) -> dict[str, str]:
         return {"role": self.role, "content": self.content}
@@ -28,6 +39,7 @@ _END_OF_CONTENT = "\ufdd1"  # Unicode keeps this for a program's own use
 _CLOCK = re.compile(r"""strftime_now(?:\((['"])(.*?)\1\))?""")
 _DATE = datetime.datetime(2025, 7, 1)
 _HELLO = Turn("user", "Hello")
+_NO_VARIABLES = {"chat_template", "messages", "add_generation_prompt", "continue_final_message"}
 
 
 class ChatTemplate:
@@ -40,7 +52,7 @@ class ChatTemplate:
         # its own. SmolLM3's just reads it.
         timeless = _CLOCK.sub(lambda x: repr(_DATE.strftime(x[2])) if x[1] else "no_clock", source)
         self._renderer = PreTrainedTokenizerBase(chat_template=timeless)
-        self._source, self._variables = source, {"add_generation_prompt": True, **variables}
+        self._variables = {"add_generation_prompt": True, **variables}
 
     def prompt(self, turns: Sequence[Turn], started: str = "") -> str:
         """Up to where the assistant's reply begins, or goes on from what it has `started`."""
@@ -50,7 +62,9 @@ class ChatTemplate:
         return self._render(turns, add_generation_prompt=False)
 
     def with_tools(self, schemas: Sequence[dict[str, Any]]) -> "ChatTemplate":
-        return ChatTemplate(self._source, self._variables | {"tools": list(schemas)})
+        offering = copy.copy(self)
+        offering._variables = self._variables | {"tools": list(schemas)}
+        return offering
 
     def after_a_reply(self, turns: Sequence[Turn] = ()) -> str:
         """What follows the assistant's last word: its turn's end, or all up to its next reply."""
@@ -81,7 +95,10 @@ class ChatTemplate:
             options = self._variables | variables
             return self._renderer.apply_chat_template(messages, tokenize=False, **options)
         except Exception as error:  # a template can raise whatever its expressions can
-            raise InputError(
-                f"the model's chat template failed: {first_line(error)}. "
-                "Data.chat = False does without it."
-            ) from None
+            raise InputError(f"the model's chat template failed: {first_line(error)}") from None
+
+
+def check_variables(variables: Mapping[str, Any], origin: str) -> None:
+    """A row may set a template's variables, but neither replace it nor steer its renderer."""
+    if names := sorted(_NO_VARIABLES.intersection(variables)):
+        raise InputError(f"{origin}: 'chat_template_kwargs' cannot set {names[0]!r}")

@@ -9,13 +9,12 @@ from adaroll_jax.base.errors import check_name
 from adaroll_jax.base.settings import AS_TUPLE, Name, Settings
 
 TINY = "tiny"
-# The rules by which rows become tokens, and tokens text. A stored run keeps those that it began
-# with. Version 1 held rows out by their last turn alone, kept repeated held-out rows, dropped a
-# started reply, read control tokens in rows, hid special tokens in replies, ran on past the end of
-# a turn and ignored a tied model's stored head. Version 2 let the rewards choose and trim the
-# question's column, joined a listed answer, dropped a prompt's tool calls, ignored an adapter
-# beside the weights, and told rows apart by their identifiers and their system messages.
-TEXT_VERSION = 3
+# The rules by which a model is loaded, text becomes tokens, and tokens text. A stored run and its
+# branches keep those that it began with. Version 1 read control tokens in rows, hid special tokens
+# in replies, ran on past the end of a turn and ignored a tied model's stored head. Version 2
+# ignored an adapter beside the weights. Version 3 gave SmolLM3 the plain format for tools, and made
+# a turn of each result in a prompt.
+TEXT_VERSION = 4
 LORA_TARGETS = {  # a layer's linear maps, by PEFT's names
     **{"q_proj": "query", "k_proj": "key", "v_proj": "value", "o_proj": "output"},
     **{"gate_proj": "gate", "up_proj": "up", "down_proj": "down"},

@@ -19,7 +19,7 @@ import tokenizers
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.base.paths import plainly_named
 from adaroll_jax.base.thinking import opens_thinking
-from adaroll_jax.model.chat import ChatTemplate, Turn
+from adaroll_jax.model.chat import ChatTemplate
 from adaroll_jax.model.families import text_config
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.settings import TEXT_VERSION
@@ -88,47 +88,24 @@ class Tokenizer:
             return None
         return ChatTemplate(self.chat_template, {**self.special_tokens, **variables})
 
+    def encode(self, texts: Sequence[str], *, add_special_tokens: bool) -> list[list[int]]:
+        encode = partial(self.backend.encode_batch, add_special_tokens=add_special_tokens)
+        parts = (list(texts[i : i + TEXTS_AT_ONCE]) for i in range(0, len(texts), TEXTS_AT_ONCE))
+        encoded = [encoding.ids for part in parts for encoding in encode(part)]
+        for index, text in enumerate(texts):
+            if BREAK in text:
+                encoding = self._without_breaks.encode(text, add_special_tokens=add_special_tokens)
+                encoded[index] = encoding.ids
+        return encoded
+
     def encode_piece(self, text: str) -> list[int]:
         """Text from the middle of a conversation. No normaliser can make a control token of it."""
         return self._without_breaks.encode(text, add_special_tokens=False).ids
 
-    def encode_prompts(
-        self,
-        texts: Sequence[str],
-        *,
-        chat: bool,
-        earlier: Sequence[Sequence[Turn]] | None = None,
-        later: Sequence[Sequence[Turn]] | None = None,
-        started: Sequence[str] | None = None,
-        template_kwargs: Mapping[str, Any] | None = None,
-        finished: bool = False,
-    ) -> list[list[int]]:
-        """Each text as a user's turn awaiting a reply, or as the start of a document.
-
-        A text's `earlier` turns come before it. Its `later` ones, and a reply that has `started`,
-        come after it. In a document, each is a paragraph. A chat that is `finished` awaits nothing.
-        """
-        none = [()] * len(texts)
-        chats = [
-            [*before, Turn("user", text), *after]
-            for before, text, after in zip(earlier or none, texts, later or none, strict=True)
-        ]
-        starts = started or [""] * len(chats)
-        if not (template := self.template(template_kwargs or {}) if chat else None):
-            documents = [
-                "\n\n".join([turn.content for turn in turns] + [start] * bool(start))
-                for turns, start in zip(chats, starts, strict=True)
-            ]
-            return self._encode(documents, add_special_tokens=True)
-        rendered = list(
-            map(template.whole, chats) if finished else map(template.prompt, chats, starts)
-        )
-        return self._encode(rendered, add_special_tokens=False)  # the template writes its own BOS
-
     def encode_replies(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text as a finished completion."""
         plain = list(map(self.as_plain_text, texts))
-        return [[*ids, self.stop_ids[0]] for ids in self._encode(plain, add_special_tokens=False)]
+        return [[*ids, self.stop_ids[0]] for ids in self.encode(plain, add_special_tokens=False)]
 
     def decode_reply(self, ids: Sequence[int]) -> str:
         """A completion's text, without stop and padding tokens."""
@@ -143,6 +120,10 @@ class Tokenizer:
     def is_of_bytes(self) -> bool:
         return self.vocab_size == 256 + 1
 
+    @property
+    def has_earlier_tools(self) -> bool:
+        return self.text_version < 4
+
     def fingerprint(self) -> str:
         described = [sorted(self.backend.get_vocab().items()), self.chat_template, self.stop_ids]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
@@ -152,6 +133,14 @@ class Tokenizer:
         if self.text_version == 1 or not self._control_tokens:
             return text
         return self._control_tokens.sub(lambda found: found[0] + BREAK, text)
+
+    def starts_with_control(self, text: str) -> bool:
+        return bool(self._control_tokens and self._control_tokens.match(text))
+
+    def ends_with_marked_stop(self, text: str) -> bool:
+        """For what `as_plain_text` gave."""
+        stops = (self.as_plain_text(self.backend.id_to_token(x) or "") for x in self.stop_ids)
+        return text.rstrip().endswith(tuple(stop for stop in stops if BREAK in stop))
 
     def as_foreign_text(self, text: str) -> str:
         """Marks every added token, since tags such as </tool_response> are often not special."""
@@ -182,16 +171,6 @@ class Tokenizer:
         steps += filter(None, [described["normalizer"]])
         described["normalizer"] = {"type": "Sequence", "normalizers": steps}
         return tokenizers.Tokenizer.from_str(json.dumps(described))
-
-    def _encode(self, texts: Sequence[str], *, add_special_tokens: bool) -> list[list[int]]:
-        encode = partial(self.backend.encode_batch, add_special_tokens=add_special_tokens)
-        parts = (list(texts[i : i + TEXTS_AT_ONCE]) for i in range(0, len(texts), TEXTS_AT_ONCE))
-        encoded = [encoding.ids for part in parts for encoding in encode(part)]
-        for index, text in enumerate(texts):
-            if BREAK in text:
-                encoding = self._without_breaks.encode(text, add_special_tokens=add_special_tokens)
-                encoded[index] = encoding.ids
-        return encoded
 
 
 def _first_characters(tokens: list[str]) -> re.Pattern[str] | None:

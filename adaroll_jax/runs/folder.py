@@ -63,7 +63,8 @@ class Record(NamedTuple):
     settings: dict[str, Any]
     data_fingerprint: str
     objects: dict[str, Described]  # by role, such as "optimizer" or "rewards/tidy"
-    text_version: int  # of the rules by which its rows and tokens are read; see `TEXT_VERSION`
+    text_version: int  # of the rules by which its model and tokens are read; see `TEXT_VERSION`
+    rows_version: int  # of those for its rows; see `data/earlier_rules.py`
     defaults_version: int = DEFAULTS_VERSION
     base: dict[str, Any] | None = None  # as `BaseModel.description` gives it
     revision: str | None = None  # of a hub's model
@@ -75,6 +76,7 @@ class Record(NamedTuple):
         """An entry that the first release did not write has the value that it had then."""
         entries: dict[str, Any] = {"objects": {}, "text_version": 1, "defaults_version": 1}
         entries |= {name: x for name, x in stored.items() if name in cls._fields}
+        entries.setdefault("rows_version", entries["text_version"])
         entries["settings"] = as_they_ran(dict(entries["settings"]), entries["defaults_version"])
         entries["objects"] = {role: dict(x) for role, x in entries["objects"].items()}
         return cls(**entries)

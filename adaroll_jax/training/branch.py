@@ -1,5 +1,6 @@
 """A run that starts from another's checkpoint. The other's folder is only read."""
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -15,6 +16,7 @@ from adaroll_jax.base.paths import resolved
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.settings import Run
 from adaroll_jax.data.demonstrations import Demonstrations
+from adaroll_jax.data.reader import ROWS_VERSION
 from adaroll_jax.data.sources import Source
 from adaroll_jax.grpo.optimizer import has_schedule, reaches_zero, with_schedule_count
 from adaroll_jax.grpo.settings import Optimizer
@@ -46,6 +48,21 @@ class Parent(Start):
         # Settings that the parent's release lacked ran at their defaults.
         self._record = folder.record()._replace(settings=self._config.bindings())
         super().__init__(Origin.of(self._record), self.lineage and self.lineage.learnt)
+
+    def trainer(self, make: Callable[[Start], Trainer]) -> Trainer:
+        """An earlier release's rules for rows serve only for the parent's own rows."""
+        if self.rows_version == ROWS_VERSION or self.lineage is None:
+            return make(self)
+        learnt = self.learnt
+        with contextlib.suppress(InputError):
+            trainer = make(self)
+            if self._has_rows_of(trainer) and not trainer.demonstrations:
+                return trainer
+        self.rows_version, self.learnt = ROWS_VERSION, learnt
+        return make(self)
+
+    def _has_rows_of(self, trainer: Trainer) -> bool:
+        return self._record.data_fingerprint.startswith(trainer.rows_fingerprint())
 
     def demonstrations(
         self, config: Config, source: Source, read: Callable[[], Demonstrations]
@@ -103,8 +120,7 @@ class Parent(Start):
 
     def check(self, trainer: Trainer, now: Record) -> None:
         self.folder.check_base(trainer.model.description())
-        has_same_rows = self._record.data_fingerprint.startswith(trainer.rows_fingerprint())
-        if self.lineage is None and not has_same_rows:
+        if self.lineage is None and not self._has_rows_of(trainer):
             raise InputError(
                 f"{self.folder.path} is from a release that did not record its rows. Branch it "
                 "with the same rows first, and then branch that run with others."

@@ -10,6 +10,7 @@ from adaroll_jax.base.paths import user_path
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.settings import steps_for
 from adaroll_jax.data.demonstrations import Demonstrations
+from adaroll_jax.data.reader import ROWS_VERSION
 from adaroll_jax.data.sources import Source
 from adaroll_jax.grpo.settings import Optimizer
 from adaroll_jax.runs.folder import Record
@@ -49,6 +50,8 @@ class Origin(NamedTuple):
 
 class Start:
     """The start of a new run, or of one that has begun. A new branch's is its `Parent`."""
+
+    rows_version = ROWS_VERSION
 
     def __init__(self, origin: Origin | None = None, learnt: dict[str, str] | None = None) -> None:
         """`learnt` is as `Lineage` holds it, and `demonstrations` brings it up to date."""

@@ -35,7 +35,8 @@ def record_of(trainer: Trainer) -> Record:
     fingerprint = trainer.rows_fingerprint()
     fingerprint += trainer.demonstrations.fingerprint() if trainer.demonstrations else ""
     revision = trainer.model.folder.revision if trainer.model.folder else None
-    record = Record(trainer.config.bindings(), fingerprint, described, trainer.text_version)
+    versions = (trainer.text_version, trainer.rows_version)
+    record = Record(trainer.config.bindings(), fingerprint, described, *versions)
     origin = trainer.origin._asdict() if trainer.origin.run else None
     return record._replace(base=trainer.model.description(), revision=revision, started_from=origin)
 

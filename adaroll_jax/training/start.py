@@ -162,7 +162,10 @@ def _prepared(
         own = Lineage.read(folder.lineage) or Lineage([], [])
         inherited, start = set(own.inherited), Start(Origin.of(folder.record()), own.learnt)
     as_begun = (parent.folder if parent else folder).as_begun(config)
-    trainer = Trainer(config, objects, reuse, *as_begun, frozenset(inherited), start)
+    make = functools.partial(Trainer, config, objects, reuse, *as_begun, frozenset(inherited))
+    if parent or has_begun:
+        start.rows_version = (parent.folder if parent else folder).record().rows_version
+    trainer = parent.trainer(make) if parent else make(start)
 
     record = record_of(trainer)
     if parent:

@@ -22,7 +22,8 @@ from adaroll_jax.config.components import (
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.idle_settings import idle_settings
 from adaroll_jax.config.rewards import make_rewards, make_rules, named_weights
-from adaroll_jax.data.demonstrations import Demonstrations, read_demonstrations
+from adaroll_jax.data.demonstrations import Demonstrations
+from adaroll_jax.data.earlier_rules import readers_of
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.sources import Source
 from adaroll_jax.data.splits import split_questions
@@ -80,8 +81,11 @@ class Trainer:
                 f"The allocator {name_of(allocator)!r} chooses by success, and any of the rewards "
                 f"{', '.join(self.rewards.by_name)} could decide that. Name one in Data.success."
             )
+        start = start or Start()
+        self.rows_version = start.rows_version
+        self._reader, self._demonstrations_reader = readers_of(self.rows_version, data)
         training, sets = split_questions(
-            data, self.rewards, objects.data, objects.eval_data, text_version, inherited
+            self._reader, self.rewards, objects.data, objects.eval_data, inherited
         )
 
         mesh, sampling = make_mesh(config.mesh), config.sampling.under(allocator)
@@ -90,10 +94,11 @@ class Trainer:
         if config.mesh.sampling:
             sampled = open_model(config.model, sampling_mesh(config.mesh), *how)
         self.handover = Handover(model.network, sampled.network)
-        encode = partial(Task.encode, tokenizer=model.tokenizer, data=data, rules=rules)
+        encode = partial(
+            Task.encode, tokenizer=model.tokenizer, data=self._reader.data, rules=rules
+        )
         self.training, held_out = encode(training), {name: encode(x) for name, x in sets.items()}
         self.lineage = Lineage.of(self.training.questions, set(inherited))
-        start = start or Start()
         if (source := objects.demonstrations) is None:
             source = config.warm_start.source
         self.demonstrations = None
@@ -157,7 +162,7 @@ class Trainer:
 
     def rows_fingerprint(self) -> str:
         tasks = [self.training, *self.held_out.sets.values()]
-        return "".join(task.fingerprint(self.text_version) for task in tasks)
+        return "".join(self._reader.fingerprint(task.questions, task.prompts) for task in tasks)
 
     def initial_state(
         self,
@@ -193,7 +198,7 @@ class Trainer:
                 "there are demonstrations, but WarmStart.steps is 0: raise it, or set "
                 "WarmStart.epochs"
             )
-        return read_demonstrations(
+        return self._demonstrations_reader(
             source,
             self.model.tokenizer,
             config.data,

@@ -11,11 +11,9 @@ import trl
 
 from adaroll_jax import Data, InputError, load_model, train
 from adaroll_jax.base.signals import Signals
-from adaroll_jax.base.thinking import spoken
 from adaroll_jax.data.demonstrations import read_demonstrations
 from adaroll_jax.training.trainer import Trainer
 from adaroll_jax.training.warm_start import WarmStarter
-from tests.episodes.test_formats import tokenizers_for
 from tests.grpo import naive
 from tests.models import load, load_reference
 from tests.runs import REUSE, ROWS, quick_config
@@ -74,57 +72,6 @@ def test_the_loss_and_gradient_equal_those_of_sft_trainer(llama_folder, tmp_path
     chex.assert_trees_all_close(
         gradient, naive.as_params(wanted, model.network, tmp_path), atol=1e-5, rtol=1e-3
     )
-
-
-@pytest.mark.parametrize("family", ["qwen2_5", "qwen3", "llama3_1", "qwen3_5_nothink", "smollm2"])
-def test_every_turn_of_the_assistant_is_learnt_with_its_calls_and_no_other(family):
-    call = {"type": "function", "function": {"name": "look_up", "arguments": {"key": "k7"}}}
-    messages = chat("QUESTION", "")["messages"]
-    messages[1]["tool_calls"] = [call]
-    messages += [
-        {"role": "tool", "content": "RESULT"},
-        {"role": "assistant", "content": "add them #### 5"},
-    ]
-    messages += chat("AGAIN", "last")["messages"]
-    tokenizer = tokenizers_for(family)[0]
-    learnt = [
-        token
-        for x in read([{"messages": messages}], tokenizer).training
-        for token, is_own in zip(x.tokens, x.is_own, strict=True)
-        if is_own
-    ]
-    text = tokenizer.decode_reply(learnt)
-    assert [text.count(x) for x in ("look_up", "k7", "add them #### 5", "last")] == [1] * 4
-    assert not any(x in text for x in ("QUESTION", "RESULT", "AGAIN", "assistant"))
-    assert learnt.count(tokenizer.stop_ids[0]) == 3
-
-
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_think", "deepseek_r1_distill"])
-@pytest.mark.parametrize("thought", ["", "add them"])
-def test_a_reply_is_learnt_after_its_thinking(family, thought):
-    tokenizer, row = tokenizers_for(family)[0], chat("2+3", "five")
-    tokenizer.backend.add_tokens(["\n\n"])  # one token, as in Qwen's vocabulary
-    row["messages"][1]["reasoning_content"] = thought
-    (shown,) = read([row], tokenizer).training
-    text = tokenizer.decode_reply(shown.tokens)
-    assert spoken(text, tokenizer.opens_thinking(shown.prompt)).strip() == "five"
-    assert thought in text
-
-
-@pytest.mark.parametrize(
-    ("rows", "cause"),
-    [
-        ([{"question": "1", "answer": "2"}], "row 1 must have 'messages', or a 'prompt'"),
-        ([PAIRS[0], chat("1")], "row 2 must have a user's turn, and then a reply"),
-        ([chat("1 " * 5000, "2")], "passes the model's 4000 positions"),
-        ([chat("1", "2", "3", None)], "row 1 has an empty reply"),
-        ([{"prompt": "1", "completion": "[{'role': 'assistant'}]"}], "written out as text"),
-        ([], "no demonstration"),
-    ],
-)
-def test_a_bad_demonstration_is_named(llama, rows, cause):
-    with pytest.raises(InputError, match=cause):
-        read(rows, llama[0].tokenizer)
 
 
 def test_a_held_out_question_is_not_demonstrated(llama_folder, tmp_path, caplog):

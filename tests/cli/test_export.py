@@ -14,7 +14,7 @@ from adaroll_jax.runs import export
 from adaroll_jax.runs.checkpoints import Checkpoints
 from adaroll_jax.runs.stored_model import find_run, open_stored, stored_config
 from tests.cli.commands import adaroll
-from tests.models import load, load_reference, logits_of, write_model
+from tests.models import encode_prompts, load, load_reference, logits_of, write_model
 from tests.runs import contents, quick_config
 from tests.scripted import scripting
 
@@ -66,7 +66,7 @@ def test_transformers_loads_the_trained_model(kind, full_run, lora_run, tmp_path
         chat = tokenizer.apply_chat_template(
             [{"role": "user", "content": "1+2"}], add_generation_prompt=True
         )
-        assert [chat["input_ids"]] == model.tokenizer.encode_prompts(["1+2"], chat=True)
+        assert [chat["input_ids"]] == encode_prompts(model.tokenizer, ["1+2"], chat=True)
 
 
 def test_an_earlier_step_in_bfloat16_from_a_base_that_has_moved(lora_run, tmp_path):
@@ -94,8 +94,8 @@ def test_tiny_is_exported_with_its_byte_tokenizer(tmp_path):
     logits = logits_of(model.network, params, TOKENS)
     np.testing.assert_allclose(exported_logits(tmp_path / "model"), logits, atol=1e-4)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
-    assert [tokenizer("é 1+2=")["input_ids"]] == model.tokenizer.encode_prompts(
-        ["é 1+2="], chat=True
+    assert [tokenizer("é 1+2=")["input_ids"]] == encode_prompts(
+        model.tokenizer, ["é 1+2="], chat=True
     )
     assert load(tmp_path / "model")[0].tokenizer.stop_ids == model.tokenizer.stop_ids
 

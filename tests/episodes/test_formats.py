@@ -1,18 +1,15 @@
 """Against transformers, with the models' own templates as TRL ships them."""
 
 import dataclasses
-import importlib.util
-from pathlib import Path
 from typing import Literal
 
 import pytest
-import tokenizers
 import transformers
 
 from adaroll_jax import Data
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.reading import read_source
-from adaroll_jax.data.task import Task, encode_chats
+from adaroll_jax.data.task import Task
 from adaroll_jax.episodes.call_format import Call, CallFormat
 from adaroll_jax.episodes.dialogue import Dialogue
 from adaroll_jax.episodes.rules import Rules
@@ -23,15 +20,9 @@ from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.rewards.maths import MathsGrader
 from adaroll_jax.rewards.protocol import Reply, TrainerState
 from adaroll_jax.sampling.stop_strings import StopStrings
+from tests.data.templates import SPECIAL, TAGS, tokenizers_for
+from tests.models import encode_prompts
 
-TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-ENDS = {"qwen2_5": "<|im_end|>", "llama3_1": "<|eot_id|>", "gemma3": "<end_of_turn>"}
-ENDS["qwen3"] = ENDS["qwen3_5_nothink"] = ENDS["qwen3_thinking_2507"] = ENDS["qwen2_5"]
-ENDS["qwen3_5_think"] = ENDS["smollm2"] = ENDS["qwen2_5"]
-ENDS["llama3_2"] = ENDS["llama3_1"]
-ENDS["deepseek_r1_distill"] = "<｜end▁of▁sentence｜>"  # noqa: RUF001
-SPECIAL = [*ENDS.values(), "<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<bos>"]
-TAGS = ["<tool_call>", "</tool_response>"]  # Qwen's are added tokens, and yet not special
 TAGGED = "<tool_call>\n<function={}>\n{}</function>\n</tool_call>"
 
 
@@ -46,17 +37,8 @@ def convert(amounts: list[float], unit: Literal["m", "ft"], exact: bool = False)
     """
 
 
-def tokenizers_for(family):
-    ours, template = Tokenizer.of_bytes(), (TEMPLATES / f"{family}.jinja").read_text()
-    ours.backend.normalizer = tokenizers.normalizers.NFKC()
-    ours.backend.add_special_tokens(SPECIAL)
-    ours.backend.add_tokens(TAGS)
-    stop, special = ours.backend.token_to_id(ENDS[family]), {"bos_token": "<bos>"}
-    theirs = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=ours.backend, chat_template=template, **special
-    )
-    changes = {"stop_ids": (stop,), "chat_template": template, "special_tokens": special}
-    return dataclasses.replace(ours, **changes), theirs
+def encode_chats(questions, tokenizer, data, rules=None):
+    return Task.of_all(questions, tokenizer, data, rules).prompts
 
 
 def test_a_tools_schema_is_the_one_that_transformers_makes():
@@ -245,4 +227,4 @@ def test_the_template_is_not_probed_for_calls_if_no_row_has_one(monkeypatch):
 def test_a_template_may_give_tojson_its_options():
     template = "{{ messages[0].content | tojson(ensure_ascii=False) }}"
     ours = dataclasses.replace(Tokenizer.of_bytes(), chat_template=template)
-    assert ours.decode_reply(ours.encode_prompts(["é"], chat=True)[0]) == '"é"'
+    assert ours.decode_reply(encode_prompts(ours, ["é"], chat=True)[0]) == '"é"'

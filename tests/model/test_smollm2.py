@@ -17,7 +17,7 @@ from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import prefill, prefill_shared
 from examples import calculator
-from tests.models import load, load_reference, logits_of, make_sampler, sample
+from tests.models import encode_prompts, load, load_reference, logits_of, make_sampler, sample
 
 pytestmark = pytest.mark.slow
 
@@ -50,7 +50,7 @@ def reference(folder):
 
 @pytest.fixture(scope="module")
 def prompts(smollm2):
-    return smollm2[0].tokenizer.encode_prompts(QUESTIONS, chat=True)
+    return encode_prompts(smollm2[0].tokenizer, QUESTIONS, chat=True)
 
 
 def test_chat_template(folder, prompts):
@@ -104,7 +104,7 @@ def test_it_calls_the_examples_calculator_and_reports_the_result(smollm2, refere
     dialogue = Dialogue(tokenizer, Data(), [Tool(calculator.multiply).schema])
     *shown, question = (Turn(**message) for message in calculator.row(612, 407)["prompt"])
     earlier = [Turn("system", dialogue.offer), *shown]
-    (tokens,) = tokenizer.encode_prompts([question.content], chat=True, earlier=[earlier])
+    (tokens,) = encode_prompts(tokenizer, [question.content], chat=True, earlier=earlier)
 
     def reply():
         whole = reference.generate(torch.tensor([tokens]), do_sample=False, max_new_tokens=48)

@@ -15,7 +15,7 @@ from adaroll_jax.sampling.prompts import Prompts
 from adaroll_jax.sampling.slots.engine import SlotEngine
 from adaroll_jax.sampling.stop_strings import StopStrings
 from tests.grpo.naive import Batch
-from tests.models import WORDS, load_reference, make_sampler, sample
+from tests.models import WORDS, encode_prompts, load_reference, make_sampler, sample
 
 PROMPTS = [[0, 7, 8, 9, 10, 11], [5], [0, 2, 1, 12]]  # stop tokens inside one, and no prefix in one
 PLAIN = TokenDistribution(len(WORDS))
@@ -139,7 +139,7 @@ def test_a_stop_string_that_never_shows_in_the_text_is_a_stop_token(llama):
 
 def test_a_stop_string_is_found_across_the_bytes_of_a_character_and_across_checks():
     tokenizer = Tokenizer.of_bytes()
-    (ids,) = tokenizer.encode_prompts(["a long start é→x and more"], chat=False)
+    (ids,) = encode_prompts(tokenizer, ["a long start é→x and more"], chat=False)
     stops, end = StopStrings(["é→"], tokenizer), len("a long start é→".encode())
     assert {stops.length(ids, checked) for checked in range(end)} == {end}
     assert stops.length(ids[: end - 1], 3) is None

@@ -69,47 +69,37 @@ ROW = {"question": "1+1", "answer": "2"}
 )
 def test_a_layout_reads_whole_with_no_setting(data, name, content, rows):
     found, errors = data(name, content)
-    assert (found, "warning" in errors) == (rows, len(rows[0]) > 2)  # of a started reply
+    assert (found, "warning" in errors) == (rows, False)
 
 
 @pytest.mark.parametrize(
-    ("row", "column", "prompt", "text"),
+    ("row", "prompt", "text"),
     [
         (
             {"Body": "Al has {x}.", "Question": "How many?"},
-            "Body",
             "{body} {question}",
             "Al has {x}. How many?",
         ),
         (
             {"question": "Which?", "options": ["A) 1", "B) 2"]},
-            "options",
             "{question}\n{options}",
             "Which?\nA) 1\nB) 2",
         ),
         (
             {"question": "Make it", "nums": [3, 4], "target": 7},
-            "nums",
             "Make {target} of {nums} {answer}",
             "Make 7 of 3, 4 {answer}",
         ),
         (
             {"question": "Q", "x": {"hint": "H"}, "solution": "S"},
-            "x",
             r"{x.hint}{question} \frac{y}{x} {solution}",
             r"HQ \frac{y}{x} {solution}",
         ),
     ],
 )
-def test_a_column_that_is_left_out_is_named_and_the_prompt_can_name_it(
-    data, row, column, prompt, text
-):
+def test_the_prompt_can_name_a_column(data, row, prompt, text):
     rows = [row | {"answer": 7}]
-    assert (
-        f"leaves out text in these columns: {column!r} (a.jsonl line 1)" in data("a.jsonl", rows)[1]
-    )
-    found, errors = data("a.jsonl", rows, "--prompt", prompt)
-    assert (found, f"{column!r} (" in errors) == ([(text, "7")], False)
+    assert data("a.jsonl", rows, "--prompt", prompt) == ([(text, "7")], "Read 1 questions\n")
 
 
 def test_a_column_that_the_prompt_names_must_be_in_every_row(data):
@@ -122,23 +112,9 @@ def test_a_column_that_the_prompt_names_must_be_in_every_row(data):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        *(
-            ("a.csv", f"question,answer\nQ,1\nR,{x}", "spreadsheet")
-            for x in ("#DIV/0!", "#N/A", "NaN", "2-Jan", "02. Jan", "Mar-04", "1/2/2024")
-        ),
-        *(
-            ("a.csv", f"question;answer\nQ;1\nR;{x}", "decimals with a comma")
-            for x in ("2,5", "€2,50", "2,5 kg", "1,125", "1.234,5")
-        ),
-        *(
-            (
-                "a.jsonl",
-                f'{json.dumps(ROW)}\n\n{{"question": "R", "answer": "{x}"}}',
-                "single backslash",
-            )
-            for x in (r"\frac{1}{2}", r"2\times3", r"\beta", r"x \ne 2", r"\nu", r"\sqrt2")
-        ),
-        ("a.csv", "question,answer\nQ,1\nTotal,1", "a table's totals"),
+        *(("a.csv", f"question,answer\nQ,1\nR,{x}", "Left out") for x in ("#N/A", "NaN")),
+        ("a.jsonl", f'{json.dumps(ROW)}\n\n{{"answer": "\\sqrt2"}}', "single backslash"),
+        ("a.csv", "question,answer\nQ,1\nTotal,1", "Left out"),
         ("a.csv", "question,answer\nQ,1\nR,\\frac{1}{2", "would not be rewarded"),
         ("a.jsonl", "\n\n" + '{"question": ' * 5000 + "1" + "}" * 5000, "nested more than 50"),
         ("a.jsonl", "\n\n" + '{"question": ' * 60 + "1" + "}" * 60, "nested more than 50"),

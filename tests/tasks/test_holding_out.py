@@ -137,6 +137,6 @@ def test_a_spreadsheets_error_and_its_total_are_left_out(tmp_path, caplog):
 
 @pytest.mark.parametrize("row", [{"question": "?", "answer": "1"}, {"answer": "1"}])
 def test_a_columns_name_cannot_command_the_terminal(row, tmp_path):
-    (tmp_path / "rows.jsonl").write_text(json.dumps(row | {"\x1b[2J": "some text"}))
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row | {"\x1b[2J": "some more text"}))
     errors = adaroll("data", tmp_path / "rows.jsonl")[2]
     assert ("\x1b" in errors, r"\x1b[2J" in errors) == (False, True)

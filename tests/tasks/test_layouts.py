@@ -10,7 +10,7 @@ from adaroll_jax.data.reading import read_source
 from adaroll_jax.model.tokenizer import Tokenizer
 
 USER = {"role": "user", "content": "Q"}
-ANSWERS = ["007", "1/2", "1,080", "None", "NA", "27.0", "2020-01-01", "=1+1", "1e5"]
+ANSWERS = ["007", "1/2", "1080", "None", "NA", "27.0", "2020-01", "=1+1", "1e5"]
 ROWS = [(f'Say "{n}";\nthen, stop. é', answer) for n, answer in enumerate(ANSWERS)]
 
 
@@ -63,10 +63,10 @@ def test_a_named_column_is_taken_whole(tmp_path):
     assert read(tmp_path, "a.jsonl", row, answer="output")[0].answer == "x + y + 1"
 
 
-def test_answers_from_several_columns_are_named(tmp_path, caplog):
+def test_a_column_is_not_one_rows_answer_and_anothers_category(tmp_path):
     rows = [{"question": "Q", "answer": "5", "label": "a"}, {"question": "R", "label": "b"}]
-    read(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows)))
-    assert "'label' from a.jsonl line 2" in caplog.text
+    with pytest.raises(InputError, match="line 2 would take its answer from 'label'"):
+        read(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows)))
 
 
 @pytest.mark.parametrize(
@@ -89,16 +89,11 @@ def test_working_with_no_final_answer_is_left_out_and_counted(tmp_path, caplog):
     assert "1 rows with an empty question or answer: rows.json row 2" in caplog.text
 
 
-def test_an_answer_that_reads_like_working_is_named(tmp_path, caplog):
-    row = {"question": "Q", "answer": "First we add the two, and then we get 5."}
-    read(tmp_path, "rows.jsonl", json.dumps(row))
-    assert "1 answers read like working" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
         ({"instruction": "Add", "query": "2, 3", "output": "5"}, "has instruction, query. Name"),
+        ({"question": "Q", "answer": "First we add the two, and then we get 5."}, "like working"),
         ({"question": "Q", "result": "5"}, "one 'answer' field; it has question, result"),
         ({"messages": [USER, USER | {"role": "bot2"}], "answer": "5"}, "'role' system, user"),
         ({"messages": [USER | {"role": "system"}], "answer": "5"}, "must end with the user's"),

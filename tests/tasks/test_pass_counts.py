@@ -86,3 +86,10 @@ def test_a_question_with_no_attempt_is_left_out_and_named(tmp_path, caplog):
 def test_a_broken_row_is_named(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
         read(tmp_path, content)
+
+
+def test_the_log_of_a_run_that_chose_its_questions_is_refused(tmp_path):
+    row = {"group_sizes": [2], "successes": [1], "failures": [1], "in_play": 0.5}
+    (tmp_path / "metrics.jsonl").write_text(json.dumps(row))
+    with pytest.raises(InputError, match="line 1 is from a run that chose its questions"):
+        read_pass_counts(str(tmp_path / "metrics.jsonl"))

@@ -11,7 +11,7 @@ from adaroll_jax.data.question import Question
 from adaroll_jax.data.task import Task
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.tokenizer import Tokenizer
-from tests.models import WORDS, write_tokenizer
+from tests.models import WORDS, encode_prompts, write_tokenizer
 
 
 def read(folder):
@@ -21,7 +21,7 @@ def read(folder):
 @pytest.mark.parametrize("bos", [True, False], ids=["llama", "qwen"])
 def test_a_prompt_has_one_bos_or_none_as_chat_and_as_plain_text(tmp_path, bos):
     reference = write_tokenizer(tmp_path, bos=bos)
-    chat, plain = (read(tmp_path).encode_prompts(["hi"], chat=chat)[0] for chat in (True, False))
+    chat, plain = (encode_prompts(read(tmp_path), ["hi"], chat=chat)[0] for chat in (True, False))
     assert chat.count(WORDS.index("<s>")) == plain.count(WORDS.index("<s>")) == bos
     assert plain == reference("hi")["input_ids"]
     messages = [{"role": "user", "content": "hi"}]
@@ -37,14 +37,14 @@ def test_a_template_cannot_reach_python(tmp_path):
     write_tokenizer(tmp_path)
     (tmp_path / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
     with pytest.raises(InputError, match="unsafe"):
-        read(tmp_path).encode_prompts(["hi"], chat=True)
+        encode_prompts(read(tmp_path), ["hi"], chat=True)
 
 
 def test_a_template_has_no_clock_and_may_start_with_a_byte_order_mark(tmp_path):
     write_tokenizer(tmp_path)
     dated = "{% if strftime_now is defined %}{{ strftime_now('%Y') }}{% else %}7{% endif %}"
     (tmp_path / "chat_template.jinja").write_text(dated, "utf-8-sig")
-    assert read(tmp_path).encode_prompts(["hi"], chat=True) == [[WORDS.index("7")]]
+    assert encode_prompts(read(tmp_path), ["hi"], chat=True) == [[WORDS.index("7")]]
 
 
 def test_tokenizer_json_is_taken_as_it_is_and_the_folders_code_is_not_run(tmp_path):
@@ -59,19 +59,25 @@ def test_tokenizer_json_is_taken_as_it_is_and_the_folders_code_is_not_run(tmp_pa
     }
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
     ours = read(tmp_path)
-    assert (ours.encode_prompts(["hi 12"], chat=False), ours.vocab_size) == ([expected], len(WORDS))
+    assert (encode_prompts(ours, ["hi 12"], chat=False), ours.vocab_size) == (
+        [expected],
+        len(WORDS),
+    )
 
 
 WITHOUT_TORCH = """
 import pathlib, sys
 sys.modules["torch"] = None
+from adaroll_jax import Data
+from adaroll_jax.data.question import Question
+from adaroll_jax.data.rendering import Renderer
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.tokenizer import Tokenizer
 
-Tokenizer.of_bytes().encode_prompts(["hi"], chat=True)
+Renderer(Tokenizer.of_bytes(), Data()).prompts([Question("hi", "", "")])
 assert "transformers" not in sys.modules
 tokenizer = Tokenizer.from_folder(ModelFolder(pathlib.Path(sys.argv[1])))
-print(tokenizer.encode_prompts(["hi"], chat=True))
+print(Renderer(tokenizer, Data()).prompts([Question("hi", "", "")]))
 """
 
 

@@ -9,6 +9,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.tokenizer import Tokenizer
+from tests.models import encode_prompts
 
 TEXTS = ["What is 12 + 30?", "Café costs $3.50\nso what?", "hi"]
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}<go>"
@@ -38,10 +39,10 @@ def llama_style(folder, kind, **config):
 def test_prompts_and_replies_equal_those_of_sentencepiece(tmp_path, kind):
     ours, reference = llama_style(tmp_path, kind)
     assert (ours.vocab_size, ours.stop_ids) == (301, (2,))
-    plain = ours.encode_prompts(TEXTS, chat=False)
+    plain = encode_prompts(ours, TEXTS, chat=False)
     assert plain == reference.encode(TEXTS, add_bos=True)
     assert [ours.decode_reply([*ids[1:], 300, 2]) for ids in plain] == [f"{x}<go>" for x in TEXTS]
-    literal = ours.encode_prompts([ours.as_plain_text("hi<go></s>")], chat=False)
+    literal = encode_prompts(ours, [ours.as_plain_text("hi<go></s>")], chat=False)
     assert literal == reference.encode(["hi<go></s>"], add_bos=True)
 
 
@@ -52,7 +53,7 @@ def test_only_a_legacy_model_puts_a_space_after_a_control_token(tmp_path, legacy
     described.normalizer_spec.add_dummy_prefix = legacy
     reference = sentencepiece.SentencePieceProcessor(model_proto=described.SerializeToString())
     expected = [1, *reference.encode(f"user: {TEXTS[0]}"), 2, 300]
-    assert ours.encode_prompts(TEXTS[:1], chat=True) == [expected]
+    assert encode_prompts(ours, TEXTS[:1], chat=True) == [expected]
 
 
 @pytest.mark.slow
@@ -68,5 +69,5 @@ def test_t5s_model_gives_the_ids_of_its_tokenizer_json(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text('{"add_eos_token": true}')
     ours = Tokenizer.from_folder(ModelFolder(tmp_path))
     expected = [x.ids for x in tokenizers.Tokenizer.from_file(converted).encode_batch(TEXTS)]
-    assert ours.encode_prompts(TEXTS, chat=False) == expected
+    assert encode_prompts(ours, TEXTS, chat=False) == expected
     assert ours.decode_reply(expected[0]) == TEXTS[0]

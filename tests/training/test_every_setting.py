@@ -232,6 +232,8 @@ CHANGES = [
         "Data.source = 'lists.jsonl'",
         "Data.answer_lists = 'all'",
     ),
+    (prompts, "Data.ignore_columns = ['context']", "Data.source = 'more.csv'"),
+    (prompts, "Data.as_written = True", "Data.source = 'more.csv'"),
     (prompts, "Data.question_column = 'other'", FILE),
     (prompts, "Data.answer_column = 'other'", FILE),
     (algebra, "Data.grading_seconds = 1e-6", "Data.reward = None"),
@@ -397,6 +399,9 @@ def observe(llama_folder, tmp_path_factory):
     (files / "lists.jsonl").write_text("\n".join(map(json.dumps, listed)))
     (files / "odd.csv").write_text(
         "question,answer\n" + "".join(f"{n}<turn>é,1\n" for n in range(9))
+    )
+    (files / "more.csv").write_text(
+        "question,context,answer\n9,hi,#N/A\n" + "".join(f"{n},hi,1\n" for n in range(9))
     )
     write_model(files / "other", initializer_range=0.1)
 

@@ -4,7 +4,6 @@ import contextlib
 import csv
 import io
 import itertools
-import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,11 +11,14 @@ from typing import Any
 
 from adaroll_jax.base.errors import InputError
 
-logger = logging.getLogger(__name__)
-
 DELIMITERS = ",;\t|"
 LINES_ABOVE_HEADER = 20
 LARGEST_ROW = 1_000_000  # characters of question and answer
+IF_MEANT = "If the rows are as you meant them, set Data.as_written = True, or pass --as-written."
+# Where a delimiter is a part of the text: in brackets, a formula, a sum of money or a long number.
+_NO_CELLS = re.compile(
+    r"[([{][^][(){}\n]*[])}]|\$\$?[^$\n]+\$(?!\d)|[$€£>]\d[\d,]*,\d{3}\b|\d(?:,\d{3})++(?![\d\n])"
+)
 _QUOTED = re.compile(r' *+"(?:[^"]|"")*+"')
 
 
@@ -28,7 +30,7 @@ class TableRow(dict[str, str]):
 
 
 def csv_rows(
-    text: str, path: Path, is_header: Callable[[Iterable[str]], bool], wanted: str
+    text: str, path: Path, is_header: Callable[[Iterable[str]], bool], wanted: str, as_written: bool
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row, after where it stands.
 
@@ -53,8 +55,20 @@ def csv_rows(
     reader, lengths, is_padded = _reader(body, delimiter), set(), f"{delimiter} " in lines[above]
     while True:
         origin = f"{path.name} line {above + 2 + (first := reader.line_num)}"
-        if (cells := _next_row(reader, origin)) is None:
-            return
+        try:
+            if (cells := _next_row(reader)) is None:
+                return
+        except csv.Error as error:
+            end = f" by line {above + 1 + reader.line_num}" * (reader.line_num > first + 1)
+            raise InputError(
+                f"{origin} is not valid CSV ({error}{end}): check its quotes"
+            ) from None
+        if not as_written and _takes_in_rows(cells, delimiter, is_padded):
+            raise InputError(
+                f"{origin} opens a quote that only line {above + 1 + reader.line_num} closes, and "
+                "the lines between look like rows. A quote in a cell must be doubled, and that "
+                f"cell must be in quotes. {IF_MEANT}"
+            )
         if not "".join(cells).strip() or cells == header:  # joined files repeat the header
             continue
         # An empty cell too many is harmless only if every row has it.
@@ -65,15 +79,36 @@ def csv_rows(
                 f"{origin} has {len(cells)} cells, unlike the header or a row above it. "
                 f"A cell that holds {delimiter!r} must be in quotes."
             )
-        if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-            logger.warning("%s has a quote that takes in whole lines: is it a stray one?", origin)
         row = TableRow((name, x) for name, x in zip(header, cells, strict=False) if name.strip())
-        written = _next_row(csv.reader(body[first : reader.line_num], delimiter=delimiter), origin)
+        written = _next_row(csv.reader(body[first : reader.line_num], delimiter=delimiter))
         # The two readings differ by more than spaces if there is padding before a quote.
         if is_padded or not written or _trimmed(written) != _trimmed(cells):
             written = cells
         row.delimiter, row.untrimmed = delimiter, dict(zip(header, written, strict=False))
         yield origin, row
+
+
+def _takes_in_rows(cells: list[str], delimiter: str, is_padded: bool) -> bool:
+    """Whether a cell of several lines is rather the rows between two stray quotes.
+
+    Each of its lines then has just the delimiters that complete a row. Prose may have as many by
+    chance, but it puts a space or a line break after them.
+    """
+    mark = re.escape(delimiter)
+    before_a_cell = re.compile(rf"{mark}(?! |$|\\\W)|{mark} +[-\d.]+$")
+    for column, cell in enumerate(cells):
+        if "\n" not in cell:
+            continue
+        first, *middle, last = _NO_CELLS.sub("0", cell).split("\n")
+        if not is_padded:  # the quote may have been meant to protect these
+            first = re.sub(rf"{mark} (?![-\d.]+$)", " ", first)
+        lines = [first, *filter(str.strip, middle), last]
+        needed = [len(cells) - 1 - column, *[len(cells) - 1] * (len(lines) - 2), column]
+        if last and [line.count(delimiter) for line in lines] == needed:
+            found = sum(len(before_a_cell.findall(line)) for line in lines)
+            if is_padded or 2 * found >= sum(needed) > 0:
+                return True
+    return False
 
 
 def _with_stray_quotes_kept(lines: list[str], header: list[str]) -> list[str]:
@@ -99,12 +134,10 @@ def _looks_like_data(cells: list[str], width: int) -> bool:
     return len(filled) == width and any(re.fullmatch(r"-?\d+(\.\d+)?", cell) for cell in filled)
 
 
-def _next_row(reader: Any, origin: str) -> list[str] | None:
+def _next_row(reader: Any) -> list[str] | None:
     limit = csv.field_size_limit(LARGEST_ROW)  # a global, so it is put back
     try:
         return next(reader, None)
-    except csv.Error as error:
-        raise InputError(f"{origin} is not valid CSV ({error}): check its quotes") from None
     finally:
         csv.field_size_limit(limit)
 

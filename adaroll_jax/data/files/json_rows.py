@@ -5,9 +5,7 @@ name the line of a broken row.
 """
 
 import json
-import logging
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from numbers import Real
@@ -16,15 +14,7 @@ from typing import Any
 
 from adaroll_jax.base.errors import InputError, some_of
 
-logger = logging.getLogger(__name__)
-
 DEEPEST = 50  # levels of brackets in a row
-# LaTeX commands that start as one of JSON's escapes does. \b and \f have no other likely use.
-_ESCAPE_LIKE = re.compile(
-    r"(\\(?:[bf][a-zA-Z]{2,20}|t(?:imes|ext[a-z]{0,8}|heta|anh?|au|frac|riangle|ilde|herefore|o)"
-    r"|r(?:ight[a-z]{0,8}|ho|angle|ceil|floor|vert|m)|n(?:[gl]?eq|abla|otin|mid)"
-    r"|(?<=[\"$]\\)n[ue]|(?<=\w \\)ne))(?![a-zA-Z])"
-)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -52,12 +42,6 @@ def json_rows(
     """Each row, after where it stands. Numbers come as their text, and NaN as None."""
     # Not splitlines(), which also breaks at separators that JSON strings may hold.
     lines = [(number, x) for number, x in enumerate(text.split("\n"), start=1) if x.strip()]
-    if lost := [f"line {number} ({x[1]})" for number, line in lines if (x := _lost_command(line))]:
-        logger.warning(
-            "%s has LaTeX with a single backslash, which JSON reads as a control character, so "
-            "its text is damaged. Double each backslash in %s",
-            *(path.name, some_of(lost)),
-        )
     whole = None
     if len(lines) == 1:
         whole = _decode(lines[0][1], path, first_line=lines[0][0])
@@ -90,10 +74,6 @@ def _rows_within(
     if len(names) > 1:
         raise InputError(f"{path} holds several lists of rows ({some_of(names)}): keep one a file")
     return whole[names[0]]
-
-
-def _lost_command(line: str) -> re.Match[str] | None:
-    return _ESCAPE_LIKE.search(line.replace("\\\\", " ")) if "\\" in line else None
 
 
 def with_numbers(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """Reads logged successes and attempts, a row for each question."""
 
-import logging
 import math
 import re
 from typing import Any
@@ -11,8 +10,6 @@ from adaroll_jax.base.errors import InputError, warn_of
 from adaroll_jax.base.paths import existing_file
 from adaroll_jax.data.cells import present
 from adaroll_jax.data.files.rows import column_name, file_rows, is_blank
-
-logger = logging.getLogger(__name__)
 
 SUCCESSES = ("successes",)
 # In order of preference. A run's metrics.jsonl has a list in each row.
@@ -25,11 +22,15 @@ _SUM_LABELS = {"total", "totals", "grand_total", "subtotal"}
 def read_pass_counts(file: str, encoding: str | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The successes and the attempts of each question that has been attempted."""
     counts: list[tuple[int, int]] = []
-    untried, ungraded, chosen = [], [], False
+    untried, ungraded = [], []
     unsolved: dict[str, int] = {}  # the last step's failed questions, and their places in `counts`
     for origin, row in file_rows(existing_file(file), SUCCESSES, ATTEMPTS, encoding=encoding):
         pairs = _row_counts(row, origin)
-        chosen |= "group_sizes" in row and ("in_play" in row or row.get("accuracy", 0) is None)
+        if "group_sizes" in row and ("in_play" in row or row.get("accuracy", 0) is None):
+            raise InputError(
+                f"{origin} is from a run that chose its questions or could not tell success, so "
+                "its outcomes are no fair sample of pass rates. `adaroll difficulty` gives one."
+            )
         if "group_sizes" in row and "failures" not in row and str(row.get("ungraded", 0)) != "0":
             ungraded.append(origin)  # its group sizes count rollouts that did not fail
             continue
@@ -46,12 +47,6 @@ def read_pass_counts(file: str, encoding: str | None = None) -> tuple[np.ndarray
             counts[at] = (successes, counts[at][1] + attempts)
             if name and not successes:
                 unsolved[name] = at
-    if chosen:
-        logger.warning(
-            "%s is from a run that chose its questions, so it overstates the share that are "
-            "sometimes solved. `adaroll difficulty` gives a fair sample.",
-            file,
-        )
     warn_of(untried, "Left out %d questions with no attempt")
     warn_of(ungraded, "Left out %d steps with ungraded rollouts")
     if not counts:

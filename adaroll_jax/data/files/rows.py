@@ -21,7 +21,20 @@ OTHER_ENCODING = (
 )
 
 
-def file_rows(path: Path, *columns: Sequence[str], encoding: str | None = None) -> Rows:
+class ArrowRow(dict[str, Any]):
+    """A row of a data set. Its objects have each key that any object in their column has."""
+
+    features: Any
+
+    def unpadded(self) -> dict[str, Any]:
+        """Its lists, such as of messages, without the nulls for keys that an object never had."""
+        lists = (key for key, x in self.items() if isinstance(x, list))
+        return self | {key: _unpadded(self[key], self.features[key]) for key in lists}
+
+
+def file_rows(
+    path: Path, *columns: Sequence[str], encoding: str | None = None, as_written: bool = False
+) -> Rows:
     """`columns` gives the names that each needed column may have, by which a header is found."""
     suffix = path.suffix.lower()
     if suffix == ".parquet":
@@ -35,7 +48,8 @@ def file_rows(path: Path, *columns: Sequence[str], encoding: str | None = None) 
     if "json" in suffix:  # which is Unicode by definition
         return json_rows(read_text(path), path, lambda names: has_columns(names, columns[:1]))
     text = read_text(path, encoding, OTHER_ENCODING)
-    return csv_rows(text, path, has_columns, " and ".join(repr(names[0]) for names in columns))
+    wanted = " and ".join(repr(names[0]) for names in columns)
+    return csv_rows(text, path, has_columns, wanted, as_written)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -53,7 +67,24 @@ def is_blank(value: Any) -> bool:
 def dataset_rows(dataset: Any, name: str) -> Iterator[tuple[str, Any]]:
     features = dataset.features
     for number, row in enumerate(dataset, start=1):
-        yield f"{name} row {number}", _as_stored(row, features)
+        yield f"{name} row {number}", arrow_row(_as_stored(row, features), features)
+
+
+def arrow_row(row: Any, features: Any) -> Any:
+    """A data set whose rows pass through a function may give others than its features describe."""
+    if not (isinstance(row, dict) and isinstance(features, dict) and row.keys() <= features.keys()):
+        return row
+    marked = ArrowRow(row)
+    marked.features = features
+    return marked
+
+
+def _unpadded(value: Any, kind: Any) -> Any:
+    if isinstance(value, dict) and isinstance(kind, dict):
+        return {key: _unpadded(x, kind.get(key)) for key, x in value.items() if x is not None}
+    if isinstance(value, list):
+        return [_unpadded(item, getattr(kind, "feature", None)) for item in value]
+    return value
 
 
 def _as_stored(value: Any, kind: Any) -> Any:
