@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", required=True, help="a new or empty folder")
     add_step(parser)
     add("--dtype", choices=["float32", "bfloat16"], default="float32", help="(default: float32)")
-    add("--base", metavar="SOURCE", help="where the run's Model.source is now, if it has moved")
+    add("--base", metavar="SOURCE", help="where the run's base model is now, if it has moved")
     add("--adapter", action="store_true", help="write the LoRA adapters alone, for peft")
 
 

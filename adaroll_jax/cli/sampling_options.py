@@ -17,7 +17,12 @@ USEFUL_SETTINGS = (
     *("Data.chat", "Data.max_prompt_tokens", "Data.reward", "Data.success", "Data.grading_"),
     *("Data.system_prompt", "Data.question_column", "Data.answer_"),
     *("Data.encoding", "Data.control_tokens", "Data.strict_grading"),
-    *("Data.tools", "Data.environment", "Data.turn_seconds", "Model.decode_tensor"),
+    *(
+        "Data.tools",
+        "Data.environment",
+        "Data.turn_seconds",
+    ),
+    *("Model.attention", "Model.decode_tensor"),
 )
 HOW_TO_GIVE_REWARDS = (
     "Put them in a Python file, and give each as --reward NAME=MODULE:FUNCTION. "
@@ -100,7 +105,9 @@ def _config(arguments: argparse.Namespace, is_a_run: bool) -> "Config":
 
     config = stored_config(arguments.model)
     if arguments.config:
-        config = dataclasses.replace(load_config(arguments.config), model=config.model)
+        config = dataclasses.replace(
+            load_config(arguments.config), model=config.model, mesh=config.mesh
+        )
     flags = {
         "Sampling.max_new_tokens": arguments.max_new_tokens,
         "Sampling.temperature": arguments.temperature or None,

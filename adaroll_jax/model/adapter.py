@@ -1,5 +1,6 @@
 """PEFT's LoRA adapters: reading one, and describing ours in its format."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,14 @@ from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.lora import Lora
 from adaroll_jax.model.settings import LORA_TARGETS
+from adaroll_jax.model.tensors import TEXT_PREFIXES, of_text_model
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 # Each changes what the model computes.
 _LACKED = (
     *("use_dora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "alora_invocation_tokens"),
     *("modules_to_save", "trainable_token_indices", "layer_replication", "target_parameters"),
-    *("lora_bias", "use_qalora", "arrow_config", "use_bdlora"),
+    *("lora_bias", "use_qalora", "arrow_config", "use_bdlora", "kasa_config"),
 )
 _PLAIN: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
@@ -28,23 +30,40 @@ _PLAIN: dict[str, list[Any]] = {
 class StoredAdapter:
     """Plain LoRA: the weight W [out, in] becomes W + scale · B · A."""
 
-    def __init__(self, folder: ModelFolder) -> None:
-        self.folder, self.config = folder, folder.json(CONFIG, required=True)
-        config = self.config
+    def __init__(self, folder: ModelFolder, *, may_be_empty: bool = False) -> None:
+        self.config = config = folder.json(CONFIG, required=True)
         lacked = [name for name, plain in _PLAIN.items() if config.get(name) not in plain]
         for name in [*lacked, *filter(config.get, _LACKED)]:
             raise InputError(
                 f"its adapter has {name} = {config.get(name)!r:.60}, and only plain LoRA loads: "
                 "merge it with peft first"
             )
-        try:
-            tensors = safetensors.numpy.load_file(folder.path / WEIGHTS)
-            self._scale = config["lora_alpha"] / config["r"] ** (
-                0.5 if config.get("use_rslora") else 1
-            )
-        except (OSError, KeyError, safetensors.SafetensorError) as error:
-            raise InputError(f"its adapter cannot be read: {first_line(error)}") from None
-        self._factors = {in_text_model(k.removeprefix(PREFIX)): x for k, x in tensors.items()}
+        for name, kinds in (("r", [int]), ("lora_alpha", [int, float])):
+            if type(value := config.get(name)) not in kinds or not 0 < config[name] < math.inf:
+                raise InputError(
+                    f"its {CONFIG} has {name} = {value!r:.60}: give it the positive number that "
+                    "the adapter was trained with"
+                )
+        self._scale = config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1)
+        tensors = _read_tensors(folder)
+        self._factors = of_text_model(tensors)
+        self.prefixes = [
+            p for p in TEXT_PREFIXES if any(x.startswith(f"{p}layers.") for x in tensors)
+        ]
+        for name in self._factors:
+            if name.startswith(("model.embed_tokens.", "lm_head.")) and ".lora_" not in name:
+                raise InputError(
+                    f"its adapter holds {name}, so its embeddings were resized or trained, and "
+                    "only adapters of the layers load: merge it with peft first"
+                )
+        if not self._factors and not may_be_empty:
+            raise InputError(f"its {WEIGHTS} holds no tensor of the language model: save it again")
+
+    def base(self) -> str:
+        name = self.config.get("base_model_name_or_path")
+        if not (name and isinstance(name, str)):
+            raise InputError(f"its {CONFIG} names no base: set base_model_name_or_path there")
+        return name
 
     def settings(self) -> dict[str, Any]:
         """Those of `Model` under which it trains on."""
@@ -81,9 +100,14 @@ class StoredAdapter:
         return part.astype(np.float32) + self._scale * change
 
 
-def in_text_model(name: str) -> str:
-    """A model that also reads images holds the language model one level down."""
-    return name.replace("model.language_model.", "model.")
+def _read_tensors(folder: ModelFolder) -> dict[str, np.ndarray]:
+    if not (folder.path / WEIGHTS).exists():
+        raise InputError(f"it has no {WEIGHTS}; no other weight format is read")
+    try:
+        tensors = safetensors.numpy.load_file(folder.path / WEIGHTS)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"its {WEIGHTS} cannot be read: {first_line(error)}") from None
+    return {name.removeprefix(PREFIX): x for name, x in tensors.items()}
 
 
 def factor_names(weight: str) -> list[str]:

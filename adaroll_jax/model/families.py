@@ -29,9 +29,13 @@ class Family(NamedTuple):
     required: Json = _PLAIN
 
 
+def reads_images(config: Json) -> bool:
+    return config.get("model_type") == "qwen3_5"
+
+
 def text_config(config: Json) -> Json:
     """The language model's part of config.json. Qwen3.5's also describes a model of images."""
-    if config.get("model_type") != "qwen3_5":
+    if not reads_images(config):
         return config
     outer = {
         key: config[key] for key in ("tie_word_embeddings", "quantization_config") & config.keys()

@@ -3,27 +3,36 @@
 import json
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import huggingface_hub
+from huggingface_hub.errors import IncompleteSnapshotError, LocalEntryNotFoundError
+from huggingface_hub.utils import filter_repo_objects
 
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.base.paths import user_path
 from adaroll_jax.model.families import text_config
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-# Beside config.json and the weights: the tokenizer, the stop tokens and the terms of use.
-COMPANION_FILES = [
-    *("token*.json", "*_tokens*.json", "*.model", "vocab.json", "merges.txt", "chat_template.*"),
-    *("generation_config.json", "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "USE_POLICY*"),
+TOKENIZER_FILES = [
+    *("token*.json", "*_tokens*.json", "*.model"),
+    *("vocab.json", "merges.txt", "chat_template.*"),
 ]
+TERMS_OF_USE = ["[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "USE_POLICY*"]
+COMPANION_FILES = [*TOKENIZER_FILES, "generation_config.json", *TERMS_OF_USE]
 _FILES = [
     "config.json",
     "model*.safetensors*",
     "adapter_config.json",
     "adapter_model.safetensors",
     *COMPANION_FILES,
+]
+# A model may have none of these. So if a cache lacked one, it would load, and be another model.
+_DECISIVE_FILES = [
+    *("config.json", "generation_config.json", "adapter_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
 ]
 
 
@@ -47,10 +56,8 @@ class ModelFolder:
         # In "runs/typo" a folder was surely meant, unless the hub has supplied that name before.
         is_local = "/" in source and path.parent.is_dir()
         try:
-            found = huggingface_hub.snapshot_download(
-                source, revision=revision, allow_patterns=files, local_files_only=is_local
-            )
-            return cls(Path(found), Path(found).name)
+            found = Path(_snapshot(source, files, revision, is_local))
+            return cls(found, found.name)
         except Exception as error:  # the hub's errors share no base class with its HTTP client's
             if is_local:
                 raise InputError(
@@ -76,6 +83,11 @@ class ModelFolder:
             raise InputError(f"its {name} is not a JSON object")
         return contents
 
+    def contents(self, patterns: list[str]) -> dict[str, bytes]:
+        """The files that match, by name."""
+        found = (x for pattern in patterns for x in self.path.glob(pattern))
+        return {file.name: file.read_bytes() for file in found if file.is_file()}
+
     def config(self) -> dict[str, Any]:
         """That of the language model."""
         return text_config(self.json("config.json", required=True))
@@ -87,3 +99,16 @@ class ModelFolder:
         if not shards:
             raise InputError("it has no model.safetensors; no other weight format is read")
         return [self.path / name for name in sorted(set(shards.values()))]
+
+
+def _snapshot(name: str, files: list[str], revision: str | None, is_local: bool) -> str:
+    """Without the hub, what transformers has cached is enough, though it fetches fewer files."""
+    download = partial(huggingface_hub.snapshot_download, name, revision=revision)
+    try:
+        return download(allow_patterns=files, local_files_only=is_local)
+    except LocalEntryNotFoundError as unreached:
+        decisive = list(filter_repo_objects(_DECISIVE_FILES, allow_patterns=files))
+        try:
+            return download(allow_patterns=decisive, local_files_only=True)
+        except LocalEntryNotFoundError as lack:
+            raise (lack if isinstance(lack, IncompleteSnapshotError) else unreached) from None

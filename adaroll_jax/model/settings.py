@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from adaroll_jax.base.errors import check_name
 from adaroll_jax.base.settings import AS_TUPLE, Name, Settings
@@ -22,6 +22,7 @@ LORA_TARGETS = {  # a layer's linear maps, by PEFT's names
     **{"in_proj_qkv": "delta_input", "in_proj_z": "delta_gate", "out_proj": "delta_output"},
     **{"in_proj_b": "delta_rate", "in_proj_a": "delta_decay"},
 }
+_PEFTS_ALL = AfterValidator(lambda targets: () if targets == ("all-linear",) else targets)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,8 @@ class Model(Settings):
     deterministic: bool = True  # on a GPU, forgo the kernels whose results vary from run to run
     lora_rank: Annotated[int, Field(ge=0, le=1024)] = 0  # above 0, only adapters are trained
     lora_alpha: PositiveFloat = 32.0  # an adapter's product is scaled by alpha / rank
-    lora_targets: Annotated[tuple[str, ...], AS_TUPLE] = ()  # PEFT's names of linear maps; (): all
+    # PEFT's names of linear maps. () and "all-linear" are all of them.
+    lora_targets: Annotated[tuple[str, ...], AS_TUPLE, _PEFTS_ALL] = ()
 
     def check(self) -> None:
         self.require_one_of("dtype", ["auto", "float32", "bfloat16"])

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 from jax.tree_util import KeyPath
 
-from adaroll_jax.base.errors import InputError, first_line
+from adaroll_jax.base.errors import InputError
 from adaroll_jax.model import lora
-from adaroll_jax.model.adapter import PREFIX, StoredAdapter, factor_names, in_text_model
+from adaroll_jax.model.adapter import PREFIX, StoredAdapter, factor_names
 from adaroll_jax.model.network import Network, Params
+from adaroll_jax.model.tensors import open_tensors
 
 _NAMES = {
     "embed": "model.embed_tokens",
@@ -46,7 +46,6 @@ _NAMES = {
     "delta_norm": "model.layers.{}.linear_attn.norm",
     "delta_output": "model.layers.{}.linear_attn.out_proj",
 }
-_NOT_OF_TEXT = ("model.visual.", "mtp.")  # Qwen3.5's model of images, and its head for drafts
 _GEMMA_NAMES = _NAMES | {
     "attended_norm": "model.layers.{}.post_attention_layernorm",
     "mlp_norm": "model.layers.{}.pre_feedforward_layernorm",
@@ -67,7 +66,10 @@ class StoredWeights:
     ) -> None:
         """The `adapter` is merged into the weights, or else becomes the network's own."""
         self._network, self._adapter, self._merging = network, adapter, merging
-        self._readers = _open(files)
+        self._readers = open_tensors(files)
+        for name, stored in self._readers.items():
+            if (dtype := stored.get_dtype()) not in ("F32", "BF16", "F16", "F64"):
+                raise InputError(f"its {name} is quantised ({dtype}); use the unquantised model")
 
         unused = set(self._readers)
         for path, leaf in jax.tree.leaves_with_path(_stacked_shapes(network)):
@@ -126,21 +128,19 @@ class StoredWeights:
     def _check(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self._readers:
             raise InputError(f"its weights lack {name}")
-        stored = self._readers[name]
-        if stored.get_dtype() not in ("F32", "BF16", "F16", "F64"):
-            raise InputError(f"its {name} is quantised ({stored.get_dtype()})")
-        if (found := tuple(stored.get_shape())) != shape:
+        if (found := tuple(self._readers[name].get_shape())) != shape:
             raise InputError(f"its {name} has shape {found}, where its config.json gives {shape}")
 
 
 def is_in_bfloat16(files: list[Path]) -> bool:
     """Whether all the matrices are."""
-    return all(x.get_dtype() == "BF16" for x in _open(files).values() if len(x.get_shape()) == 2)
+    matrices = (x for x in open_tensors(files).values() if len(x.get_shape()) == 2)
+    return all(x.get_dtype() == "BF16" for x in matrices)
 
 
 def has_own_head(files: list[Path]) -> bool:
     """Whether the files hold an output head that differs from the embedding."""
-    readers, names = _open(files), [f"{_NAMES[x]}.weight" for x in ("embed", "unembed")]
+    readers, names = open_tensors(files), [f"{_NAMES[x]}.weight" for x in ("embed", "unembed")]
     if not all(name in readers for name in names):
         return False
     embedding, head = (readers[name] for name in names)
@@ -148,19 +148,6 @@ def has_own_head(files: list[Path]) -> bool:
     parts = (slice(start, min(start + 4096, rows)) for start in range(0, rows, 4096))
     same_shape = embedding.get_shape() == head.get_shape()
     return not (same_shape and all(np.array_equal(embedding[x], head[x]) for x in parts))
-
-
-def _open(files: list[Path]) -> dict[str, Any]:
-    """Each tensor's reader, by its name in a model of text alone."""
-    readers: dict[str, Any] = {}
-    for file in files:
-        try:
-            reader = safetensors.safe_open(file, framework="numpy")
-        except (OSError, safetensors.SafetensorError) as error:
-            raise InputError(f"{file.name} cannot be read: {first_line(error)}") from None
-        names = (name for name in reader.keys() if not name.startswith(_NOT_OF_TEXT))  # noqa: SIM118
-        readers |= {in_text_model(name): reader.get_slice(name) for name in names}
-    return readers
 
 
 def hugging_face_tensors(network: Network, params: Params) -> Iterator[tuple[str, np.ndarray]]:
@@ -174,15 +161,18 @@ def hugging_face_tensors(network: Network, params: Params) -> Iterator[tuple[str
             yield name, parts[index].T if _is_transposed(path) else parts[index]
 
 
-def peft_tensors(network: Network, params: Params) -> dict[str, np.ndarray]:
+def peft_tensors(
+    network: Network, params: Params, prefixes: Sequence[str]
+) -> dict[str, np.ndarray]:
     """The adapters under PEFT's names and in its layout, without the layers that have none."""
     tensors: dict[str, np.ndarray] = {}
     for module, factors in lora.split(params)[0]["layers"].items():
         path = tuple(map(jax.tree_util.DictKey, ("layers", module, "kernel")))
         stacks = (np.asarray(factors[name]) for name in lora.ADAPTER_NAMES)
         for weight, a, b in zip(_names(path, network), *stacks, strict=True):
-            if a.any():
-                tensors |= dict(zip(factor_names(PREFIX + weight), (a.T, b.T), strict=True))
+            for prefix in prefixes if a.any() else ():
+                names = factor_names(PREFIX + prefix + weight.removeprefix("model."))
+                tensors |= dict(zip(names, (a.T, b.T), strict=True))
     return tensors
 
 

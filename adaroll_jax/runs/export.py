@@ -16,9 +16,11 @@ from adaroll_jax.base.errors import InputError, check_name, first_line
 from adaroll_jax.base.paths import naming, plainly_named, user_path
 from adaroll_jax.model.adapter import CONFIG, PREFIX, WEIGHTS, peft_config
 from adaroll_jax.model.base_model import BaseModel
+from adaroll_jax.model.families import reads_images
 from adaroll_jax.model.folder import COMPANION_FILES
 from adaroll_jax.model.known_shapes import TINY_CONFIG
 from adaroll_jax.model.network import Params
+from adaroll_jax.model.tensors import TEXT_PREFIXES
 from adaroll_jax.model.weights import hugging_face_tensors, peft_tensors
 from adaroll_jax.runs.stored_model import StepChoice, find_run, open_stored, stored_config
 
@@ -41,7 +43,7 @@ def export(
         out: a folder that does not exist, or is empty.
         step: the checkpoint, or "best"; by default the latest.
         dtype: or "bfloat16", which halves the files and rounds small updates away.
-        base: where `Model.source` is now, if it has moved. It gives the config and tokenizer.
+        base: where `Model.source`, or its adapter's base, is now, if it has moved.
         adapter: writes the adapters alone, as a folder that `peft` loads.
     """
     target, folder = _checked(out, dtype), find_run(run)
@@ -100,13 +102,15 @@ def _write_adapter(folder: Path, model: BaseModel, params: Params, dtype: str) -
     assert model.network.lora
     assert model.folder
     assert model.base_name
-    tensors = peft_tensors(model.network, params)
+    # transformers loads some bases with their model of images or without, and peft looks for other
+    # names in each case. A new adapter gets both, and one that came from peft keeps its own.
+    usual = TEXT_PREFIXES if reads_images(model.folder.json("config.json")) else TEXT_PREFIXES[:1]
+    own = model.source_adapter and model.source_adapter.prefixes
+    tensors = peft_tensors(model.network, params, own or usual)
     modules = sorted({name.removeprefix(PREFIX).rpartition(".lora_")[0] for name in tensors})
-    revision = None if Path(model.base_name).is_absolute() else model.folder.path.name
     _copy_companions(folder, model)
-    _write_json(
-        folder / CONFIG, peft_config(model.network.lora, model.base_name, revision, modules)
-    )
+    config = peft_config(model.network.lora, model.base_name, model.folder.revision, modules)
+    _write_json(folder / CONFIG, config)
     _write_file(
         folder / WEIGHTS, {k: x.astype(jnp.dtype(dtype), order="C") for k, x in tensors.items()}
     )
@@ -114,10 +118,11 @@ def _write_adapter(folder: Path, model: BaseModel, params: Params, dtype: str) -
 
 
 def _copy_companions(folder: Path, model: BaseModel) -> None:
-    for source in filter(None, (model.folder, model.tokenizer_folder)):
-        for file in (x for pattern in COMPANION_FILES for x in source.path.glob(pattern)):
-            if file.is_file():
-                shutil.copyfile(file, folder / file.name)
+    assert model.folder
+    adapter = model.source_adapter
+    files = adapter.companions if adapter else model.folder.contents(COMPANION_FILES)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
 
 
 def _write_file(path: Path, tensors: dict[str, np.ndarray]) -> None:

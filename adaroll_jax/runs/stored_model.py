@@ -15,6 +15,7 @@ from adaroll_jax.model.network import Params
 from adaroll_jax.model.settings import Mesh, Model
 from adaroll_jax.runs.checkpoints import Checkpoints
 from adaroll_jax.runs.folder import RunFolder, saved_steps
+from adaroll_jax.runs.kept_adapter import kept_adapter
 from adaroll_jax.runs.logs import best_evaluations
 
 StepChoice = int | Literal["best"] | None  # a run's checkpoint; None is the latest
@@ -30,9 +31,13 @@ def find_run(source: str | os.PathLike[str]) -> RunFolder | None:
 
 def stored_config(source: str) -> Config:
     """A run's own settings, on whatever devices there are now; for a model, the defaults."""
-    if run := find_run(source):
-        return dataclasses.replace(run.config(), mesh=Mesh())
-    return Config(model=Model(source=source))
+    if not (run := find_run(source)):
+        return Config(model=Model(source=source))
+    config = run.config()
+    # Plain attention runs anywhere, and may have been chosen because a kernel failed its check.
+    attention = "plain" if config.model.attention == "plain" else "auto"
+    model = dataclasses.replace(config.model, attention=attention, decode_tensor=None)
+    return dataclasses.replace(config, model=model, mesh=Mesh())
 
 
 def open_stored(
@@ -51,7 +56,8 @@ def open_stored(
             raise InputError(f"a step was given, but {config.model.source!r} is not a run's folder")
         return open_model(config.model, make_mesh(config.mesh), config.run.seed, reuse)
     chosen = saved_step(run, step, config.run.keep_best)
-    base = open_model(config.model, make_mesh(config.mesh), 0, reuse, *run.as_begun(config))
+    as_begun = (*run.as_begun(config), kept_adapter(run.path))
+    base = open_model(config.model, make_mesh(config.mesh), 0, reuse, *as_begun)
     run.check_base(base.description())
     return base._replace(load_params=partial(_weights, run, chosen, base, checksum))
 
