@@ -107,7 +107,7 @@ def _find(
     if kept and kept.source == source:
         with as_input_error(f"its base is {kept.base!r} (set Model.source if it has moved), and "):
             return ModelFolder.find(kept.base, revision=kept.revision), None, kept
-    name, is_earlier = source, text_version < TEXT_VERSION
+    name, is_earlier = source, text_version < 4
     found = base = ModelFolder.find(source, revision=revision)
     has_adapter = text_version > 2 and (found.path / CONFIG).exists()
     stored = StoredAdapter(found, may_be_empty=is_earlier) if has_adapter else None

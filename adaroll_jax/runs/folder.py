@@ -17,6 +17,7 @@ from adaroll_jax.base.paths import any_path, in_bucket, user_path
 from adaroll_jax.config.config import Config
 from adaroll_jax.model.settings import TEXT_VERSION, TINY
 from adaroll_jax.runs.fingerprints import Described, has_changed
+from adaroll_jax.runs.kept_adapter import kept_adapter
 from adaroll_jax.runs.logs import Log
 from adaroll_jax.runs.records import read_record
 
@@ -148,7 +149,7 @@ class RunFolder:
         is_gone = record.base and not (
             record.revision or source == TINY or user_path(source).exists()
         )
-        if saved and (config.model.lora_rank or is_gone):
+        if saved and (config.model.lora_rank or is_gone or kept_adapter(self.path)):
             before["Model.source"] = config.model.source
         changed = [
             f"{name} = {before[name]!r} (now {value!r})"

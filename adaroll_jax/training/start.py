@@ -30,6 +30,7 @@ from adaroll_jax.model.settings import TINY
 from adaroll_jax.runs.checkpoints import Checkpoints, RunState
 from adaroll_jax.runs.folder import Record, RunFolder, saved_steps
 from adaroll_jax.runs.journal import Journal
+from adaroll_jax.runs.kept_adapter import keep_adapter, kept_adapter
 from adaroll_jax.runs.lineage import Lineage
 from adaroll_jax.runs.stored_model import open_stored
 from adaroll_jax.sampling.engine import EngineChoice
@@ -161,10 +162,11 @@ def _prepared(
     elif has_begun:
         own = Lineage.read(folder.lineage) or Lineage([], [])
         inherited, start = set(own.inherited), Start(Origin.of(folder.record()), own.learnt)
-    as_begun = (parent.folder if parent else folder).as_begun(config)
-    make = functools.partial(Trainer, config, objects, reuse, *as_begun, frozenset(inherited))
+    begun, adapter = parent.folder if parent else folder, None
     if parent or has_begun:
-        start.rows_version = (parent.folder if parent else folder).record().rows_version
+        start.rows_version, adapter = begun.record().rows_version, kept_adapter(begun.path)
+    as_begun = (*begun.as_begun(config), frozenset(inherited))
+    make = functools.partial(Trainer, config, objects, reuse, *as_begun, kept=adapter)
     trainer = parent.trainer(make) if parent else make(start)
 
     record = record_of(trainer)
@@ -245,6 +247,7 @@ def _run(
                 progress.say("There is no checkpoint to resume from: starting again")
             if parent and config.run.steps == parent.step:
                 progress.say(f"The branch takes no RL step, since it starts at step {parent.step}")
+            hosts.on_leader(lambda: keep_adapter(folder.path, trainer.model.source_adapter))
             journal.begin(step if is_resumed else None, rows_to_store(trainer), trainer.lineage)
             reporting = Reporting(progress, own_rewards=trainer.rewards.reads_rows)
             tracking = hosts.together(

@@ -34,6 +34,7 @@ from adaroll_jax.model.base_model import open_model
 from adaroll_jax.model.mesh import make_mesh, sampling_mesh
 from adaroll_jax.model.network import Params
 from adaroll_jax.model.settings import TEXT_VERSION
+from adaroll_jax.model.source_adapter import SourceAdapter
 from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.runs.checkpoints import RunState
 from adaroll_jax.runs.folder import RunFolder
@@ -62,6 +63,7 @@ class Trainer:
         revision: str | None = None,
         inherited: frozenset[str] = frozenset(),
         start: Start | None = None,
+        kept: SourceAdapter | None = None,
     ) -> None:
         """`inherited` are the rows that the runs before a branch trained on."""
         self.objects, self.text_version, self.signals = objects, text_version, Signals()
@@ -89,7 +91,7 @@ class Trainer:
         )
 
         mesh, sampling = make_mesh(config.mesh), config.sampling.under(allocator)
-        how = (config.run.seed, reuse, text_version, revision)
+        how = (config.run.seed, reuse, text_version, revision, kept)
         self.model = model = sampled = open_model(config.model, mesh, *how)
         if config.mesh.sampling:
             sampled = open_model(config.model, sampling_mesh(config.mesh), *how)
