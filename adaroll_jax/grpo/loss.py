@@ -142,7 +142,7 @@ def add_bundle(
         rule, old = objective.rule(), rollouts.anchor
         if rule.exact_ratio or is_stale:
             old = jnp.where(first, jax.lax.stop_gradient(logprobs), old)
-        advantage = jnp.where(mask[:, 0], rollouts.advantage, 0)
+        advantage = jnp.where(mask.any(axis=1), rollouts.advantage, 0)
         losses = rule.token_losses(logprobs, old, advantage, mask)
         if is_stale:
             losses *= truncated_importance(old, rollouts.sampled, mask)

@@ -69,6 +69,24 @@ def test_unequal_groups_equal_a_loop_over_whole_sequences(compare, objective, mi
     compare(batch, objective, micro_batch, partial(naive.loss, batch=batch, objective=objective))
 
 
+def test_masked_first_tokens_are_read_and_the_others_are_learnt(compare):
+    whole = naive.random_batch([7, 1, 2, 6])
+    given = np.arange(16) % 3  # how many of each rollout's first tokens are masked
+    batch = whole._replace(mask=whole.mask & (np.arange(7) >= given[:, None]))
+    objective = Objective(name="dr_grpo")
+    advantages = batch.experience(objective).advantages
+
+    def by_a_loop(policy, reference):
+        losses = (
+            naive.token_losses(policy, reference, whole, row, float(advantage))[given[row] :]
+            for row, advantage in enumerate(advantages)
+        )
+        sizes = np.bincount(batch.group_id)[batch.group_id]
+        return sum(x.sum() / (4 * size * 7) for x, size in zip(losses, sizes, strict=True))
+
+    compare(batch, objective, 100, by_a_loop)
+
+
 def test_chunked_logits_change_nothing(compare, monkeypatch):
     monkeypatch.setattr(
         "adaroll_jax.grpo.logprobs.CHUNK_LOGITS", 4 * 3 * 24
