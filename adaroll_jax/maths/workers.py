@@ -77,7 +77,7 @@ class Workers:
         """Gives up what is still to do, which would otherwise hold up the interpreter's exit."""
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._closed = True
-        for worker in self._started:
+        for worker in self._started.copy():
             worker.process.kill()  # if another thread is in its `ask`, that returns
         while not self._idle.empty():
             self._idle.get().stop()
@@ -86,6 +86,7 @@ class Workers:
         try:
             while (worker := self._idle.get_nowait()).process.poll() is not None:
                 worker.stop()
+                self._started.remove(worker)
         except queue.Empty:
             self._started.append(worker := _Worker(self._deadline))
         if self._closed:  # while it was starting

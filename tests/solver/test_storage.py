@@ -49,6 +49,14 @@ def test_a_loaded_policy_is_the_saved_one(method, tmp_path):
     assert decisions(loaded) == decisions(policy)
 
 
+def test_arrays_are_taken_by_name_in_any_order(tmp_path):
+    with np.load(STORED / "blocks.policy") as stored:
+        assert {"best_0", "best_1"} <= set(stored)
+        np.savez(tmp_path / "reversed.npz", **{x: stored[x] for x in reversed(list(stored))})
+    expected = json.loads((STORED / "expected.json").read_text())["blocks"]
+    assert decisions(load_policy(tmp_path / "reversed.npz")) == expected["sizes"]
+
+
 @pytest.mark.parametrize("method", KINDS)
 def test_stored_policies_of_format_1_decide_as_they_did(method):
     expected = json.loads((STORED / "expected.json").read_text())[method]

@@ -24,6 +24,7 @@ def test_an_answer_that_hangs_scores_0_and_holds_up_neither_another_nor_the_clos
     grader.workers._started[-1].process.kill()
     grader.workers._started[-1].process.wait()
     assert compared(grader, r"\boxed{\sqrt{9}}", "3").wait()[:2] == (1, False)
+    assert len(grader.workers._started) == 1  # the two that ended are forgotten
 
     workers = grader.workers
     workers._deadline = 3600

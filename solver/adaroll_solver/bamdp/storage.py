@@ -48,7 +48,8 @@ def read(path: str | os.PathLike[str]) -> tuple[DecisionRule, dict[str, Any]]:
         if index.shape != problem.index_shape:
             raise InputError("its index does not fit its limits")
         if header["block_size"] is not None:
-            best = [table for name, table in arrays.items() if name.startswith("best_")]
+            runs = sum(name.startswith("best_") for name in arrays)
+            best = [arrays[f"best_{run}"] for run in range(runs)]
             blocks = Blocks(problem, whole_number("block_size", header["block_size"], 1), best)
         figures = {name: header[name] for name in FIGURES}
         for name, x in figures.items():
