@@ -36,7 +36,8 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 WITHOUT_BASE = 2  # the version of a LoRA checkpoint that holds only a checksum of the frozen base
-SAVE_SECONDS = 600  # at most
+# Orbax needs a deadline for the whole write. A large state on a slow disk can take hours.
+SAVE_SECONDS = 7 * 24 * 3600
 POLL_SECONDS = 0.02
 _UNFINISHED = ".orbax-checkpoint-tmp"
 
