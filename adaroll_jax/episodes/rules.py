@@ -3,7 +3,9 @@
 import functools
 import logging
 import math
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 from adaroll_jax.base.errors import InputError, ToolError
@@ -19,6 +21,7 @@ from adaroll_jax.rewards.protocol import FORFEIT
 logger = logging.getLogger(__name__)
 
 COUNTED = ("tool_calls", "malformed_calls", "unknown_tools", "tool_errors", "tool_timeouts")
+MAKING_SECONDS = 60  # how long a run that ends waits for the instances that are still being made
 
 
 class Answer(NamedTuple):
@@ -45,6 +48,7 @@ class Rules:
         self.schemas = [tool.schema for tool in self.tools.values()]
         self.shows_environments = False  # to a reward, so that each stays open until it is graded
         self.open_episodes: set[Episode] = set()
+        self.being_made: set[Future[None]] = set()  # each is done once its instance has an owner
         unfinished = settings.unfinished_reward
         self.unfinished_reward = FORFEIT if unfinished is None else unfinished
         self.calls, self._have_raised = calls, set[str]()
@@ -53,6 +57,11 @@ class Rules:
     def close_episodes(self) -> None:
         for episode in list(self.open_episodes):
             episode.close()
+
+    def close(self) -> None:
+        """Waits for the threads that are still making an instance, each of which then closes it."""
+        self.close_episodes()
+        wait(self.being_made.copy(), MAKING_SECONDS)
 
     def note_failure(self, name: str, error: BaseException) -> None:
         """A tool with a fault of its own would otherwise fail through a whole run in silence."""
@@ -71,22 +80,40 @@ class Episode:
 
     def __init__(self, rules: Rules, call_format: CallFormat, question: Question) -> None:
         self._rules, self._format, self._question = rules, call_format, question
-        self._own: Any = None
-        self._is_closed = False
+        self._made: list[Any] = []  # a thread that was given up may add a second, which is not used
+        self._is_closed, self._lock = False, threading.Lock()
         rules.open_episodes.add(self)
 
     def own(self) -> Any:
-        """The user's episode. A thread that was given up may make it after the batch has ended."""
-        if self._own is None and self._rules.environment:
-            self._own = self._rules.environment.episode(self._question)
+        """The user's episode. A thread that asks for it after `close` is given up."""
+        if not self._made and self._rules.environment:
+            self._make(self._rules.environment)
+        with self._lock:
             if self._is_closed:
-                self.close()
-        return self._own
+                raise Overdue
+            return next(iter(self._made), None)
 
     def close(self) -> None:
-        self._is_closed, own, self._own = True, self._own, None
+        with self._lock:
+            self._is_closed, made, self._made = True, self._made, []
         self._rules.open_episodes.discard(self)
-        close(own)
+        for own in made:
+            close(own)
+
+    def _make(self, environment: Environment) -> None:
+        """If the episode is closed meanwhile, this thread closes what it has made."""
+        making = Future[None]()
+        self._rules.being_made.add(making)  # first, so that `Rules.close` cannot miss it
+        try:
+            if not self._is_closed:
+                own = environment.episode(self._question)
+                with self._lock:
+                    self._made.append(own)
+            if self._is_closed:
+                self.close()
+        finally:
+            self._rules.being_made.discard(making)
+            making.set_result(None)
 
     def read(self, reply: str, opened: bool) -> tuple[Turn, list[Call]]:
         calls = self._format.calls(reply, opened) if self._rules.tools else []
@@ -134,7 +161,7 @@ class Episode:
         function = tools[call.name].function if is_own else getattr(self.own(), call.name)
         result = self._rules.start(functools.partial(function, **arguments), function)
 
-        def wait() -> tuple[str, str]:
+        def answered() -> tuple[str, str]:
             try:
                 return result_as_text(result()), ""
             except Overdue:
@@ -145,10 +172,10 @@ class Episode:
                 self._rules.note_failure(call.name, error)
                 return f"Error: {call.name} raised {type(error).__name__}.", "tool_errors"
 
-        return wait
+        return answered
 
     def _results(self, calls: list[Call], started: list[Callable[[], tuple[str, str]]]) -> Answer:
-        texts, faults = zip(*(wait() for wait in started), strict=True)
+        texts, faults = zip(*(answered() for answered in started), strict=True)
         events = ["tool_calls"] * len(texts) + list(filter(None, faults))
         turns = [Turn("tool", text, {"name": x.name}) for x, text in zip(calls, texts, strict=True)]
         return Answer(turns, events=events)

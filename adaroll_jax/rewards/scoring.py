@@ -76,6 +76,7 @@ class Rewards:
         self.functions, self.lag = functions, settings.reward_lag
         self._calls, self._maths = calls or Calls(settings.reward_workers), MathsGrader(settings)
         self.by_name: dict[str, Reward] = {}
+        self._rules = rules
         self.environment = rules.environment if rules else None
         if self.environment and self.environment.has_reward:
             if ENVIRONMENT in functions:
@@ -114,6 +115,8 @@ class Rewards:
     def __exit__(self, *_: object) -> None:
         self._calls.close()
         self._maths.workers.close()
+        if self._rules:
+            self._rules.close()
 
     def why_answers_are_needed(self, columns: Container[str], *, from_file: bool) -> str:
         """A sentence that says which reward is given each row's final answer; empty if none is."""
