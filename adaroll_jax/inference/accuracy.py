@@ -38,11 +38,16 @@ def pass_rates(success: np.ndarray, samples: int, k: int) -> np.ndarray:
 
 
 def named_pass_rates(scores: Scores, samples: int, ks: Iterable[int]) -> dict[str, np.ndarray]:
-    """As "pass@k", or else under the name of each reward that could be the one that decides."""
+    """As "pass@k", or else under the name of each reward that could be the one that decides.
+
+    One that never reached 1 is left out, since it may never do so for a right reply either.
+    """
     outcomes = {"": scores.success} if scores.tells_success else {}
     if scores.decided_by is None:
-        telling = {name: x for name, x in scores.parts.items() if tells_success(x)}
-        outcomes = {f"rewards/{name}/": success_of(x) for name, x in telling.items()}
+        for name, values in scores.parts.items():
+            success = success_of(values)
+            if name not in scores.penalties and tells_success(values) and (success == 1).any():
+                outcomes[f"rewards/{name}/"] = success
     return {f"{of}pass@{k}": pass_rates(x, samples, k) for k in ks for of, x in outcomes.items()}
 
 
@@ -55,7 +60,9 @@ def evaluation_metrics(questions: list[Question], scores: Scores) -> dict[str, A
     metrics |= {"questions": len(questions), "ungraded": int(np.isnan(scores.reward).sum())}
     metrics |= reward_metrics(scores) | {"grading_timeouts": int(scores.timed_out.sum())}
     if len(scores.parts) > 1:
-        metrics["success"] = scores.decided_by
+        metrics["success"] = None if scores.decided_by in scores.penalties else scores.decided_by
+    if scores.penalties:
+        metrics["penalties"] = list(scores.penalties)
     if levels := sorted({q.level for q in questions if q.level is not None}):
         for name, x in passes.items():
             metrics[f"{name}_by_level"] = {

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from adaroll_jax.base.errors import InputError
 from adaroll_jax.inference.accuracy import mean_with_interval
 from adaroll_jax.sampling.scheduler import Rollouts
 from adaroll_solver import Beta
@@ -24,7 +25,13 @@ class Attempts(NamedTuple):
 
 
 def attempts_by_question(rollouts: Rollouts) -> list[Attempts]:
-    rows, success = [], rollouts.scores.success
+    scores = rollouts.scores
+    if scores.decided_by is None or scores.decided_by in scores.penalties:
+        raise InputError(
+            "Attempts are counted up to a success, and no reward decides that. Name one in "
+            "Data.success that reaches 1 for a right reply, and whose weight is not negative."
+        )
+    rows, success = [], scores.success
     for question in np.unique(rollouts.group_id):
         outcomes = success[(rollouts.group_id == question) & ~np.isnan(success)]
         first = int(outcomes.argmax()) + 1 if outcomes.any() else None

@@ -1,11 +1,17 @@
 """The evaluations that a run makes as it goes."""
 
+import hashlib
+import json
+from typing import Any
+
 import numpy as np
 
 from adaroll_jax.base.errors import InputError, check_name
 from adaroll_jax.base.progress import Progress
 from adaroll_jax.config.settings import Run
-from adaroll_jax.data.task import Task
+from adaroll_jax.data.identity import row_key
+from adaroll_jax.data.question import Question
+from adaroll_jax.data.task import Task, as_json
 from adaroll_jax.inference.accuracy import evaluation_metrics, reported_ks
 from adaroll_jax.inference.evaluation import Evaluation
 from adaroll_jax.model.network import Params
@@ -63,6 +69,7 @@ class HeldOut:
             first = next(batches)
             scores = Scores.joined([first.scores, *(batch.scores for batch in batches)])
             metrics = evaluation_metrics(task.questions, scores)
+            metrics["digests"] = _digests(task.questions)
             row = (row or metrics) | {f"{name}/{k}": x for k, x in metrics.items() if name}
             labels = {"step": step, "set": name} if name else {"step": step}
             examples += [labels | example for example in self._examples(task, first)]
@@ -79,6 +86,21 @@ class HeldOut:
             }
             for index, question in zip(firsts, task.questions, strict=False)
         ]
+
+
+def _digests(questions: list[Question]) -> dict[str, str]:
+    """Of what is asked, and of what the rewards are given, whatever the template or the model."""
+    parts: dict[str, list[Any]] = {"questions": [None] * len(questions)}
+    if all(x.needs_answer for x in questions):
+        parts["answers"] = [[x.answer, *x.other_answers] for x in questions]
+    if all(x.row is not None for x in questions):
+        parts["rows"] = [as_json(x.row) for x in questions]
+
+    def digest(values: list[Any]) -> str:
+        lines = map(json.dumps, zip(map(row_key, questions), values, strict=True))
+        return hashlib.sha256("".join(sorted(lines)).encode()).hexdigest()[:16]
+
+    return {name: digest(values) for name, values in parts.items()}
 
 
 def for_json(reward: float) -> float | None:

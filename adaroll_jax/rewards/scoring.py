@@ -29,12 +29,14 @@ class Scores(NamedTuple):
     success: np.ndarray  # [N], 0 or 1
     timed_out: np.ndarray  # [N]
     parts: dict[str, np.ndarray]  # each reward's own values [N], NaN where it gave none
-    decided_by: str | None = None  # the reward whose reaching 1 is a success
+    decided_by: str | None = None  # the reward that `success` comes from
     is_named: bool = False  # whether the user or the environment said so
+    penalties: Sequence[str] = ()  # the rewards whose weight is negative
 
     @property
     def tells_success(self) -> bool:
-        if self.decided_by is None:
+        """Whether `success` gives a pass rate. To avoid a penalty is not to pass."""
+        if self.decided_by is None or self.decided_by in self.penalties:
             return False
         return self.is_named or tells_success(self.parts[self.decided_by])
 
@@ -54,10 +56,13 @@ def tells_success(values: np.ndarray) -> bool:
     """Whether reaching 1 divides a reward's values into failures and successes.
 
     It does not if they vary and yet all lie on one side, or if the successes differ by 1 or more
-    among themselves, as a judge's marks do.
+    among themselves, as a judge's marks do. Nor does one value between 0 and 1, which may be the
+    most that the reward gives.
     """
     won, lost = values[values >= FULL_SCORE], values[values < FULL_SCORE]
-    return bool(np.ptp(won) < 1) if len(won) and len(lost) else len({*won, *lost}) <= 1
+    if len(won) and len(lost):
+        return bool(np.ptp(won) < 1)
+    return len({*won, *lost}) <= 1 and not (lost > 0).any()
 
 
 class Rewards:
@@ -99,15 +104,16 @@ class Rewards:
         self.reads_rows = bool(self.signatures or self.environment)  # a user's code does
 
         self._weights = {name: settings.reward_weights.get(name, 1.0) for name in self.by_name}
+        self.penalties = sorted(name for name, weight in self._weights.items() if weight < 0)
         self._is_named = settings.success is not None
         self.success = settings.success or self._evident_success()
 
     def _evident_success(self) -> str | None:
-        """The environment's reward, or the maths grader, or the only one. Order plays no part."""
-        if ENVIRONMENT in self.by_name and self.environment:
-            return ENVIRONMENT
-        graders = [name for name, x in self.by_name.items() if x is self._maths]
-        return min(graders or self.by_name) if graders or len(self.by_name) == 1 else None
+        """The environment's reward, or the maths grader, or the only one. A penalty comes last."""
+        evident = [name for name, x in self.by_name.items() if x is self.environment]
+        evident += sorted(name for name, x in self.by_name.items() if x is self._maths)
+        evident += self.by_name if len(self.by_name) == 1 else []
+        return min(evident, key=lambda name: name in self.penalties, default=None)
 
     def __enter__(self) -> Self:
         return self
@@ -134,6 +140,17 @@ class Rewards:
         for signature in self.signatures:
             signature.check_rows(questions)
 
+    def successes(self, grades: Sequence[Grade]) -> np.ndarray:
+        """From the grades of the reward that decides: 1, 0, or NaN where it gave no value.
+
+        A penalty that reaches 1 is a failure, so that no allocator seeks it out.
+        """
+        verdicts = np.array([x.verdict for x in grades], float)
+        reached = success_of(verdicts)
+        if self.success in self.penalties:
+            return np.where(verdicts == FORFEIT, 0, 1 - reached)
+        return reached
+
     def scores(self, grades: Sequence[Sequence[Grade]]) -> Scores:
         """From each rollout's grades, in the order of the rewards.
 
@@ -150,13 +167,13 @@ class Rewards:
         is_named = self._is_named
         if self.success:
             at = list(self.by_name).index(self.success)
-            is_said = ~np.isnan(said[at])
-            success = np.nan_to_num(success_of(np.where(is_said, said[at], values[at])))
-            is_named |= bool(is_said.any())
+            success = np.nan_to_num(self.successes([Grade(*x[at]) for x in grades]))
+            is_named |= not np.isnan(said[at]).all()
             if not self.by_name[self.success].takes_batches:
                 ungraded |= np.isnan(given[self.success])
         reward, success = np.where(ungraded, np.nan, [total, success])
-        return Scores(reward, success, timed_out.any(axis=0), parts, self.success, is_named)
+        late = timed_out.any(axis=0)
+        return Scores(reward, success, late, parts, self.success, is_named, self.penalties)
 
 
 def _with_forfeits_paid(values: np.ndarray, weight: float) -> np.ndarray:
@@ -188,11 +205,10 @@ class Scoresheet:
         if (name := self._rewards.success) is None:
             return [np.nan] * len(indices)
         self._start([name], indices)
-        grades = [self._pending[name][i].wait() for i in indices]
+        successes = self._rewards.successes([self._pending[name][i].wait() for i in indices])
         # As in `Rewards.scores`, a None from one of TRL's is a failure if another reward may count.
         fails = self._rewards.by_name[name].takes_batches and len(self._pending) > 1
-        values = [np.nan_to_num(x.verdict) if fails else x.verdict for x in grades]
-        return success_of(values).tolist()
+        return (np.nan_to_num(successes) if fails else successes).tolist()
 
     def grades(self, indices: Sequence[int]) -> list[list[Grade]]:
         """Waits for every reward."""

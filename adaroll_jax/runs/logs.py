@@ -71,6 +71,7 @@ def best_evaluations(evaluations: list[Row], figure: str | None) -> list[Row]:
     """The first at which `figure` was highest, for each version of the rewards in turn.
 
     An edit may have rescaled them. Where pass@k is ever missing, the reward stands in for it.
+    A penalty is best where it was lowest.
     """
     if figure is None:
         return []
@@ -79,8 +80,9 @@ def best_evaluations(evaluations: list[Row], figure: str | None) -> list[Row]:
         rows, name = [row for row in evaluations if row.get("reward_edits", 0) == edits], figure
         if any(row.get(figure) is None for row in rows):
             name = re.sub(r"pass@\d+$", "reward", figure)
+        is_penalty = name.partition("rewards/")[2] in rows[0].get("penalties", ())
         if known := [row for row in rows if row.get(name) is not None]:
-            best.append(max(known, key=operator.itemgetter(name)))
+            best.append((min if is_penalty else max)(known, key=operator.itemgetter(name)))
     return best
 
 

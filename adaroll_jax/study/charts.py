@@ -70,7 +70,7 @@ def mixed_groups(axes: Axes, arms: ArmLogs) -> None:
             spent = np.mean([x.spent("rollouts")[x.series("step")[0][:steps]] for x in started], 0)
             shares = np.mean([run.series("mixed_groups")[1][:steps] for run in started], axis=0)
             axes.plot(_averaged(spent, POINTS), _averaged(shares, POINTS), marker=".", **style)
-    axes.set(xlabel="rollouts generated", ylabel="groups with both outcomes", ylim=(-0.03, 1.03))
+    axes.set(xlabel="rollouts generated", ylabel="groups whose rewards differ", ylim=(-0.03, 1.03))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
@@ -113,7 +113,8 @@ def group_sizes(axes: Axes, arms: ArmLogs) -> None:
     by_level, levels = all(any("levels" in row for row in rows) for rows in logs), set[int]()
     for runs, style in _styled(arms):
         sizes: dict[Any, list[int]] = {}
-        for row in (row for run in runs for row in run.metrics):
+        shown = [run for run in runs if by_level or run.has_pass_rates]
+        for row in (row for run in shown for row in run.metrics):
             shares = np.divide(row["successes"], row["group_sizes"])
             kinds = row.get("levels", []) if by_level else np.ceil(4 * shares) + (shares == 1)
             for kind, size in zip(kinds, row["group_sizes"], strict=False):

@@ -1,7 +1,6 @@
 """Trains configs × seeds, and compares them."""
 
 import itertools
-import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -19,8 +18,6 @@ from adaroll_jax.study.run_log import ORDER_FILE, ArmLogs
 from adaroll_jax.study.statistics import MOST_SEEDS, summarise
 from adaroll_jax.study.tuning import tune
 from adaroll_jax.study.wording import as_text
-
-logger = logging.getLogger(__name__)
 
 GivenArm = Config | str | tuple[Config | str, Mapping[str, Any]]
 
@@ -106,6 +103,3 @@ def _check(arms: list[Arm], seeds: Sequence[int]) -> None:
         raise InputError("there is no config to compare")
     for arm in arms:
         arm.check(seeds)
-    data = [arm.config.data for arm in arms]
-    if len({repr((x.source, x.eval_source, x.eval_size)) for x in data}) > 1:
-        logger.warning("The configs differ in their data, so may be evaluated on other questions.")

@@ -142,10 +142,11 @@ def _signal(run: RunLog) -> Iterator[Finding]:
             cause = f"training has undone the {at_first:.0%} of the first step"
         else:
             cause = "the questions are too hard, or the responses too alike"
+        diagnosis = f" {solved:.0%} of rollouts succeeded, so {cause}." * run.has_pass_rates
         yield Finding(
             "Most steps have no gradient",
             f"{idle:.0%} of the last steps had none, since no rollout did better or worse than "
-            f"its baseline. {solved:.0%} of rollouts succeeded, so {cause}.",
+            f"its baseline.{diagnosis}",
         )
 
 
@@ -251,9 +252,9 @@ def _rewards(run: RunLog) -> Iterator[Finding]:
     if len(run.reward_names) < 2 or len(run.evaluations) < 2 or not run.has_pass_rates:
         return
     first, last = run.evaluations[0], run.evaluations[-1]
-    deciding = last.get("success") or run.settings.get("Data.success")
     for name in [] if _has_gained(run) else run.reward_names:
-        if name != f"rewards/{deciding}" and _rose(run, name):
+        reward = name.removeprefix("rewards/")
+        if reward != run.deciding and run.weight(reward) > 0 and _rose(run, name):
             before, after = _ends(run, name)
             yield Finding(
                 "A reward rose while success did not",
@@ -297,7 +298,7 @@ def _held_out(run: RunLog) -> Iterator[Finding]:
 
 def _unsolved(run: RunLog) -> Iterator[Finding]:
     """Where most questions are unsolved, the model is the likelier cause."""
-    record = run.never_solved
+    record = run.never_solved if run.has_pass_rates else None
     if record and record["questions"] and record["count"] < MANY * record["asked"]:
         most = record["questions"][0]
         if most["attempts"] >= MANY_ATTEMPTS:

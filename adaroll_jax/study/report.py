@@ -29,7 +29,7 @@ CHARTS: dict[str, Chart] = {
     "pass@1 against time": partial(charts.learning_curves, cost="seconds"),
     "pass@8 against rollouts": partial(charts.learning_curves, cost="rollouts", figure="pass@8"),
     "Group size against difficulty": charts.group_sizes,
-    "Groups with both outcomes": charts.mixed_groups,
+    "Groups whose rewards differ": charts.mixed_groups,
 }
 # By their name in metrics.jsonl: a title and a unit.
 FIGURES = {
@@ -117,9 +117,8 @@ def _overview(arms: ArmLogs) -> list[list[str]]:
             )
             scores = [f"held-out {figure}", *means]
             if figure == "pass@1":
-                names = [x.removeprefix("rewards/") for x in runs[0].reward_names] or ["the reward"]
-                named = evaluated[0].evaluations[-1].get("success") or settings["Data.success"]
-                success = f"the reward “{named or names[0]}” reaches 1"
+                named = f" “{evaluated[0].deciding}”" if evaluated[0].deciding else ""
+                success = f"the reward{named} reaches 1"
         rate = str(settings["Optimizer.learning_rate"])
         rows.append([name, *scores, settings["Model.source"], strategy, rate, success])
     return rows
@@ -149,7 +148,7 @@ def _details(runs: list[RunLog]) -> dict[str, Any]:
         "seeds": len(runs),
         "findings": findings_of_arm(runs),
         "run": run,
-        "beliefs": _picture(charts.beliefs, run) if run.beliefs else None,
+        "beliefs": _picture(charts.beliefs, run) if run.beliefs and run.has_pass_rates else None,
         "training_samples": _of_some_steps(run.training_samples, STEPS_SHOWN),
         "samples": _of_some_steps(run.samples, 2),
     }

@@ -14,6 +14,7 @@ from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.paths import any_path, read_text, resolved
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.settings import Run
+from adaroll_jax.runs.fingerprints import Described
 from adaroll_jax.runs.folder import MAY_CHANGE_ON_RESUME, RunFolder
 from adaroll_jax.runs.logs import Log, missing_steps
 from adaroll_jax.runs.records import read_record
@@ -52,6 +53,7 @@ class RunLog:
     beliefs: list[dict[str, Any]] = field(default_factory=list)
     never_solved: dict[str, Any] | None = None
     started_from: dict[str, Any] | None = None
+    objects: dict[str, Described] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -60,12 +62,14 @@ class RunLog:
         steps, where = [row["step"] for row in logs["metrics"]], folder.metrics.path
         if steps != sorted(set(steps)) or min(steps, default=1) < 1:
             raise InputError(f"{where} must hold each step once, in order, from 1")
-        origin = folder.record().started_from
+        record = folder.record()
+        origin, objects = record.started_from, record.objects
         last = max([origin["step"] if origin else 0, *steps])
         # A run that is still going can log an evaluation between the two reads.
         logs["evaluations"] = [x for x in logs["evaluations"] if x["step"] <= last]
         unsolved = read_record(folder.never_solved, _check_never_solved)
-        return cls(folder.config().bindings(), **logs, never_solved=unsolved, started_from=origin)
+        settings = folder.config().bindings()
+        return cls(settings, **logs, never_solved=unsolved, started_from=origin, objects=objects)
 
     @property
     def seed(self) -> int:
@@ -87,7 +91,24 @@ class RunLog:
     @property
     def has_pass_rates(self) -> bool:
         """Otherwise no reward tells success from failure, and the run is judged by its reward."""
-        return all(row.get("pass@1") is not None for row in self.evaluations)
+        is_logged = all(row.get("pass@1") is not None for row in self.evaluations)
+        return is_logged and self.weight(self.deciding) >= 0  # older logs hold a penalty's rate
+
+    @property
+    def deciding(self) -> str | None:
+        """The name of the reward that decides success, if the logs or the settings give one."""
+        named = [row.get("success") for row in self.evaluations[-1:]]
+        named += [self.settings.get("Data.success")]
+        named += self.reward_names if len(self.reward_names) == 1 else []
+        return next((name.removeprefix("rewards/") for name in named if name), None)
+
+    def last(self, figure: str) -> float | None:
+        """That of the last evaluation. A run that is judged by its reward has no pass@k."""
+        is_known = self.has_pass_rates or not figure.startswith("pass@")
+        return self.evaluations[-1].get(figure) if is_known else None
+
+    def weight(self, reward: str | None) -> float:
+        return self.settings.get("Data.reward_weights", {}).get(reward, 1)
 
     @property
     def evaluated_rollouts(self) -> int:

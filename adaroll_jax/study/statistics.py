@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from adaroll_jax.study.comparable import why_incomparable
 from adaroll_jax.study.run_log import ArmLogs, RunLog
 
 Estimate = dict[str, float | None]  # mean, low and high; None where unknown or never reached
@@ -145,9 +146,13 @@ def _first_reached(
 
 
 def summarise(arms: ArmLogs, target: float | None = None) -> dict[str, Any]:
-    """Each arm's last evaluation, and its difference from the first arm's on the same seeds."""
+    """Each arm's last evaluation, and its difference from the first arm's on the same seeds.
+
+    A figure that measures something else than the first arm's is not compared with it.
+    """
     baseline = next(iter(arms.values()))
-    has_pass_rates = all(run.has_pass_rates for runs in arms.values() for run in runs)
+    alike = [baseline, *(x for x in arms.values() if not why_incomparable(x, baseline, "reward"))]
+    has_pass_rates = all(run.has_pass_rates for runs in alike for run in runs)
     judged_by = "pass@1" if has_pass_rates else "reward"
     goal = float(_last_means(baseline, judged_by)[0]) if target is None else target
     graded = any(run.has_graded_reward for runs in arms.values() for run in runs)
@@ -155,6 +160,8 @@ def summarise(arms: ArmLogs, target: float | None = None) -> dict[str, Any]:
     def summary(runs: list[RunLog]) -> dict[str, Any]:
         lasts = [run.evaluations[-1] for run in runs]
         result: dict[str, Any] = {"seeds": [run.seed for run in runs]}
+        obstacle = None if runs is baseline else why_incomparable(runs, baseline, judged_by)
+        result["incomparable"] = obstacle
         for name in ("pass@1", "pass@8", "reward"):
             result |= _figure(name, runs, baseline, is_share=name != "reward" or not graded)
         for name in ("pass@1", "pass@8"):
@@ -167,10 +174,13 @@ def summarise(arms: ArmLogs, target: float | None = None) -> dict[str, Any]:
         result["mixed_groups"] = estimate(_means_over_steps(runs, "mixed_groups"), SHARE)
         for cost in ("rollouts", "tokens"):
             result[cost] = round(np.mean([run.spent(cost)[-1] for run in runs]))
-            result[f"{cost}_to_target"] = cost_to_reach(runs, cost, goal, judged_by)
+            needed = estimate([]) if obstacle else cost_to_reach(runs, cost, goal, judged_by)
+            result[f"{cost}_to_target"] = needed
         result["seconds"] = float(np.mean([run.spent("seconds")[-1] for run in runs]))
         for name, cost in (("times_fewer_rollouts", "rollouts"), ("times_sooner", "seconds")):
-            result[name] = times_cheaper(runs, baseline, cost, target, judged_by)
+            result[name] = times_cheaper(
+                runs, [] if obstacle else baseline, cost, target, judged_by
+            )
         for name in ("completion_length", "trained_tokens", "free_entropy"):
             result[name] = estimate(_means_over_steps(runs, name))
         return result
@@ -188,7 +198,9 @@ def _figure(
     name: str, runs: list[RunLog], baseline: list[RunLog], *, is_share: bool
 ) -> dict[str, Any]:
     """A figure may be missing: a run can have too few samples for pass@8, or no grade."""
-    own, others = ({run.seed: run.evaluations[-1].get(name) for run in x} for x in (runs, baseline))
+    if runs is not baseline and why_incomparable(runs, baseline, name):
+        baseline = []
+    own, others = ({run.seed: run.last(name) for run in x} for x in (runs, baseline))
     pairs = [(x, others.get(seed)) for seed, x in own.items()]
     differences = [x - other for x, other in pairs if x is not None and other is not None]
     least = _resolution(runs[0], name)

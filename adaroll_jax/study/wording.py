@@ -49,7 +49,8 @@ def tables(summary: Summary) -> list[Table]:
         return [["arm", "seeds", *heading], *rows]
 
     def headline(arm: dict[str, Any]) -> list[str]:
-        ratios = ["" if arm is arms[baseline] else _times(arm[x]) for x in _HEADLINES]
+        is_compared = arm is not arms[baseline] and not arm.get("incomparable")
+        ratios = [_times(arm[x]) if is_compared else "" for x in _HEADLINES]
         return [*ratios, f"{arm['seconds']:,.1f}"]
 
     figures = _figures(summary)
@@ -71,6 +72,9 @@ def verdicts(summary: Summary) -> list[str]:
     baseline, paragraphs, by = summary["baseline"], [], summary.get("judged_by", "pass@1")
     for name, arm in summary["arms"].items():
         if name == baseline:
+            continue
+        if cause := arm.get("incomparable"):
+            paragraphs.append(f"{name} has no verdict against {baseline}, because {cause}.")
             continue
         if not (found := arm[f"{by}_verdict"]):
             paragraphs.append(f"{name} shares no seed with {baseline}, so there is no verdict.")
@@ -134,10 +138,11 @@ def _against_baseline(figure: str, arm: dict[str, Any]) -> list[str]:
 
 
 def _costs(arm: dict[str, Any]) -> list[str]:
+    never = "" if arm.get("incomparable") else "never"
     return [
         f"{arm['rollouts']:,}",
         describe(arm["mixed_groups"] | {"low": None}, ".0%"),
-        *(describe(arm[f"{x}_to_target"], ",", "never") for x in ("rollouts", "tokens")),
+        *(describe(arm[f"{x}_to_target"], ",", never) for x in ("rollouts", "tokens")),
     ]
 
 

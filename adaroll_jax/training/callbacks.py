@@ -98,7 +98,8 @@ class Reporting(Callback):
             self._reason, rule = reason, metrics["allocator"]
             self._progress.say(f'From step {step.number} the rule is "{rule}", because {reason}')
         figure = "reward" if self._own_rewards or metrics["accuracy"] is None else "accuracy"
-        status = f"{figure} {metrics[figure] or 0:.2f}, groups of {min(sizes)} to {max(sizes)}"
+        value = "unknown" if metrics[figure] is None else f"{metrics[figure]:.2f}"
+        status = f"{figure} {value}, groups of {min(sizes)} to {max(sizes)}"
         if "in_play" in metrics:
             status += f", {metrics['in_play']:.0%} of the questions in play"
         elif "give_up_after" in metrics:

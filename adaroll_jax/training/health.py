@@ -25,14 +25,20 @@ def failure_of(metrics: dict[str, Any]) -> str:
     return ""
 
 
-def check_learning(steps: list[dict[str, Any]]) -> None:
-    """Refuses if every one of these steps failed, or if None has hidden every failure so far."""
+def check_learning(log: list[dict[str, Any]], last: int | None = None) -> None:
+    """Refuses if each of the `last` steps failed, or if None has hidden every other value so far.
+
+    The second takes the whole log, since a model that has learnt its task also gets one value.
+    Without `last` the log may be very short, so the second also needs that no group was mixed.
+    """
+    steps = log[-last:] if last else log
+    may_be_hidden = any(x.get("ungraded") and x.get("constant_rewards") for x in steps)
+    may_be_hidden &= bool(last) or not any(x["mixed_groups"] for x in steps)
     if steps and all(map(failure_of, steps)):
         cause = failure_of(steps[-1])
-    elif steps and steps[0]["step"] == 1 and all(map(_only_successes_were_graded, steps)):
-        cause = (
-            f"there was no gradient, since a reward was None but for successes. {_MISSING_RETURN}"
-        )
+    elif may_be_hidden and (values := _only_values(log)):
+        each = (f"the reward {name!r} returned only {x:g} or None" for name, x in values.items())
+        steps, cause = log, f"{' and '.join(each)}. {_MISSING_RETURN}"
     else:
         return
     raise CannotLearn(
@@ -40,7 +46,11 @@ def check_learning(steps: list[dict[str, Any]]) -> None:
     )
 
 
-def _only_successes_were_graded(metrics: dict[str, Any]) -> bool:
-    return (
-        bool(metrics.get("ungraded")) and not metrics["grad_norm"] and not any(metrics["failures"])
-    )
+def _only_values(log: list[dict[str, Any]]) -> dict[str, float]:
+    """The `constant_rewards` of the whole log; empty if any of them has varied."""
+    values: dict[str, float] = {}
+    for metrics in log:
+        constant = metrics.get("constant_rewards")
+        if constant is None or any(values.setdefault(k, x) != x for k, x in constant.items()):
+            return {}
+    return values

@@ -21,8 +21,13 @@ class StepRewards(NamedTuple):
 
     @property
     def success(self) -> np.ndarray:
-        """[N]: 1 or 0, or NaN if ungraded. One that only other functions graded has failed."""
-        return np.where(np.isnan(self.total), np.nan, self._deciding >= 1)
+        """[N]: 1 or 0, or NaN if ungraded. One that only other functions graded has failed.
+
+        So has one whose penalty reached 1, if that decides.
+        """
+        is_penalty = self.weights[self.success_column] < 0
+        passed = self._deciding < 1 if is_penalty else self._deciding >= 1
+        return np.where(np.isnan(self.total), np.nan, passed)
 
     def success_tells_nothing(self) -> bool:
         """Whether the reward that decides success tells rollouts apart, and success does not."""
