@@ -79,7 +79,7 @@ def cost_to_reach(
 ) -> Estimate:
     """Where the mean curve first reaches `target`, with an interval from resampling the seeds."""
     costs = _first_reached(runs, cost, target, figure).round()
-    low, high = _interval(costs, len(runs))
+    low, high = _interval(costs, len(runs)).round()
     if low == high < np.inf:  # seeds that agree still only place it between two evaluations
         evaluated = runs[0].curve(cost, figure)[0]
         low = evaluated[evaluated < low].max(initial=0)
@@ -119,9 +119,18 @@ def _resamples(seeds: int) -> np.ndarray:
 
 
 def _interval(resampled: np.ndarray, seeds: int) -> np.ndarray:
-    """One seed gives none."""
-    ends = np.sort(resampled[1:])[[RESAMPLES // 40, -RESAMPLES // 40]]
-    return ends if seeds > 1 else np.full(2, np.inf)
+    """The resamples' middle 95%, widened about the estimate on a log scale. One seed gives none.
+
+    Resamples spread √((n − 1)/n) times as far as new seeds would, and take that spread as known.
+    Without Student's t in place of the normal, three seeds would cover the truth 3 times in 4.
+    """
+    if seeds < 2:
+        return np.full(2, np.inf)
+    middle, ends = resampled[0], np.sort(resampled[1:])[[RESAMPLES // 40, -RESAMPLES // 40]]
+    widening = (
+        math.sqrt(seeds / (seeds - 1)) * stats.t.ppf(0.975, seeds - 1) / stats.norm.ppf(0.975)
+    )
+    return middle * (ends / middle) ** widening if 0 < middle < np.inf else ends
 
 
 def _where_finite(kind: type, **figures: float) -> Estimate:

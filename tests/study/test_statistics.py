@@ -3,7 +3,13 @@ import pytest
 from scipy import stats
 
 from adaroll_jax.study.run_log import RunLog
-from adaroll_jax.study.statistics import estimate, seeds_to_decide, summarise, verdict
+from adaroll_jax.study.statistics import (
+    estimate,
+    seeds_to_decide,
+    summarise,
+    times_cheaper,
+    verdict,
+)
 from adaroll_jax.study.wording import tables, verdicts
 
 
@@ -39,8 +45,10 @@ def test_the_cost_of_an_accuracy_is_read_off_the_mean_curve():
     summary = summarise(arms)
     slow, fast, stuck = (arm["rollouts_to_target"] for arm in summary["arms"].values())
     assert summary["target"] == 0.4
-    assert slow == {"mean": 20, "low": 17, "high": None}
-    assert fast == {"mean": 11, "low": 8, "high": 16}
+    assert (slow["mean"], slow["high"], fast["mean"]) == (20, None, 11)
+    # Alone, the seeds need 17 or more, and 8 and 16. Two seeds leave room for much more than that.
+    assert 0 < slow["low"] < 17
+    assert fast["low"] < 8 < 16 < fast["high"]
     assert summary["arms"]["fast"]["tokens_to_target"]["mean"] == 32
     assert stuck["mean"] is None
     assert tables(summary)[-1][3][-2:] == ["never", "never"]
@@ -61,12 +69,25 @@ def test_the_headline_divides_the_costs_of_one_accuracy_on_paired_seeds():
     plain, fast, uneven, stuck = summary["arms"].values()
     assert list(fast["times_fewer_rollouts"].values()) == pytest.approx([4, 4, 4], rel=0.02)
     assert list(fast["times_sooner"].values()) == pytest.approx([2, 2, 2], rel=0.02)
-    assert list(uneven["times_sooner"].values()) == pytest.approx([2.5, 2, 3], rel=0.02)
+    mean, low, high = uneven["times_sooner"].values()
+    assert low < 2 < mean == pytest.approx(2.5, rel=0.02)
+    assert 3 < high < 4
     assert (plain["times_sooner"]["mean"], stuck["times_sooner"]["mean"]) == (1, 0)
     assert "4.00 (4.00 to 4.00) times fewer rollouts" in verdicts(summary)[0]
     assert tables(summary)[0][4][2] == "never reached"
     for unknown in (0, 0.9):  # the baseline starts there, or never gets there
         assert summarise(arms, unknown)["arms"]["fast"]["times_sooner"]["mean"] is None
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 10])
+def test_the_headlines_interval_covers_the_true_ratio_95_times_in_100(seeds):
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(200):
+        slopes = rng.normal(1, 0.1, (2, seeds)) * [[0.05], [0.1]]
+        slow, fast = ([run(k, np.arange(9) * x) for k, x in enumerate(arm)] for arm in slopes)
+        ratio = times_cheaper(fast, slow, "rollouts", 0.25)
+        covered.append(ratio["low"] <= 2 <= (ratio["high"] or np.inf))
+    assert 0.9 <= np.mean(covered) <= 0.99
 
 
 def ending_at(accuracies, pass_at_8=None):
