@@ -70,20 +70,27 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
 def best_evaluations(evaluations: list[Row], figure: str | None) -> list[Row]:
     """The first at which `figure` was highest, for each version of the rewards in turn.
 
-    An edit may have rescaled them. Where pass@k is ever missing, the reward stands in for it.
-    A penalty is best where it was lowest.
+    An edit may have rescaled them. Once pass@k is missing, the reward stands in for it.
     """
     if figure is None:
         return []
     best = []
     for edits in sorted({row.get("reward_edits", 0) for row in evaluations}):
-        rows, name = [row for row in evaluations if row.get("reward_edits", 0) == edits], figure
-        if any(row.get(figure) is None for row in rows):
-            name = re.sub(r"pass@\d+$", "reward", figure)
-        is_penalty = name.partition("rewards/")[2] in rows[0].get("penalties", ())
-        if known := [row for row in rows if row.get(name) is not None]:
-            best.append((min if is_penalty else max)(known, key=operator.itemgetter(name)))
+        rows = [row for row in evaluations if row.get("reward_edits", 0) == edits]
+        known = list(itertools.takewhile(lambda row: row.get(figure) is not None, rows))
+        kept = _best(known, figure)  # the other checkpoints up to there may be gone
+        if later := rows[len(known) :]:
+            kept = _best(kept + later, re.sub(r"pass@\d+$", "reward", figure))
+        best += kept
     return best
+
+
+def _best(rows: list[Row], figure: str) -> list[Row]:
+    """The first with the highest figure, or the lowest if it is a penalty; empty if none has it."""
+    if not (known := [row for row in rows if row.get(figure) is not None]):
+        return []
+    is_penalty = figure.partition("rewards/")[2] in known[0].get("penalties", ())
+    return [(min if is_penalty else max)(known, key=operator.itemgetter(figure))]
 
 
 def missing_steps(rows: list[Row], last_step: int, after: int = 0) -> str:

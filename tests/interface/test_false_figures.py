@@ -139,6 +139,13 @@ def test_an_older_log_keeps_the_best_step_whose_checkpoint_it_kept_and_loses_its
     assert RunLog.read(tmp_path / "run").last("pass@1") is None
 
 
+def test_the_best_step_is_never_one_whose_checkpoint_was_dropped():
+    figures = [(0.2, -0.2), (0.9, -0.9), (None, -0.5), (None, -0.7)]
+    log = [{"step": n, "pass@1": x, "reward": y} for n, (x, y) in enumerate(figures)]
+    best = [best_evaluations(log[: n + 1], "pass@1")[0]["step"] for n in range(4)]
+    assert best == [0, 1, 2, 2]
+
+
 def test_an_allocator_samples_until_a_penalty_is_avoided(seen):
     strategy = "Allocation.strategy = 'until_solved'"
     rollouts = seen(strategy, rewards=is_right, reward_weights={"is_right": -1})
