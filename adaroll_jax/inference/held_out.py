@@ -9,9 +9,9 @@ import numpy as np
 from adaroll_jax.base.errors import InputError, check_name
 from adaroll_jax.base.progress import Progress
 from adaroll_jax.config.settings import Run
-from adaroll_jax.data.identity import row_key
+from adaroll_jax.data.identity import as_json, row_key
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.task import Task, as_json
+from adaroll_jax.data.task import Task
 from adaroll_jax.inference.accuracy import evaluation_metrics, reported_ks
 from adaroll_jax.inference.evaluation import Evaluation
 from adaroll_jax.model.network import Params

@@ -1,6 +1,5 @@
 """All that a run does between its steps: log, evaluate, call back, save, and recover."""
 
-import collections
 import contextlib
 import copy
 import functools
@@ -63,7 +62,7 @@ class Bookkeeper:
         self._lost_best = [x for x in notes.get("best", []) if x not in evaluations]
         self._snapshot: Snapshot | None = None  # of the latest step
         self._diagnostics = Diagnostics(trainer.collector, metrics)
-        self._recent = collections.deque[Row](maxlen=self._run.max_failed_steps)
+        self._metrics, self._logged_before = metrics, len(metrics)
         self._is_stopping, self._is_saving = notes.get("stopped_within") == self._limits, False
 
     @property
@@ -105,9 +104,9 @@ class Bookkeeper:
         self._call_back("__call__", metrics, rollouts, self._snapshot)
         with self._saving():
             self._checkpoints.is_saving()  # which raises if that has failed
-        self._recent.append(metrics)
-        if len(self._recent) == self._recent.maxlen:
-            check_learning(list(self._recent))
+        self._metrics.append(metrics)
+        if len(self._metrics) - self._logged_before >= self._run.max_failed_steps:
+            check_learning(self._metrics, self._run.max_failed_steps)
         self._evaluate_and_save(metrics, rollouts)
 
     @contextlib.contextmanager
