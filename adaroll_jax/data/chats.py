@@ -43,14 +43,26 @@ class Chat:
     used: list[str] = field(default_factory=list)  # every column that went into the chat
     fields: dict[str, str] = field(default_factory=dict)  # the columns that `Data.prompt` names
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # with the row's "tools"
+    reply_column: str = ""  # if a reply came from another
+    bare_question: str = ""  # if a context or choices were added to it
 
     @property
     def turns(self) -> list[Turn]:
         return [message.turn for message in self.messages]
 
+    def says(self, text: str) -> bool:
+        """Whether its turns or its fields hold these very words."""
+        said = squashed(" ".join([*self.fields.values(), *(x.content for x in self.turns)]))
+        words = squashed(text)
+        return words in said and (
+            len(words) > 40 or bool(re.search(rf"(?<!\w){re.escape(words)}(?!\w)", said))
+        )
+
     def replies(self) -> list[int]:
         """The places of the assistant's turns that the row lets be learnt."""
-        numbered = enumerate(self.messages)
+        roles = [turn.role for turn in self.turns]
+        first = roles.index("user") if "user" in roles else len(roles)  # a greeting has no prompt
+        numbered = enumerate(self.messages[first:], start=first)
         return [at for at, (turn, wanted) in numbered if wanted and turn.role == "assistant"]
 
     def last_question(self, end: int | None = None) -> int | None:
@@ -60,6 +72,7 @@ class Chat:
 
     def question(self, end: int | None = None, asked: int | None = None, **more: Any) -> Question:
         """The turns before `end`. The one at `asked` goes into `Data.prompt`."""
+        more["bare_text"] = self.bare_question
         more |= {"fields": tuple(self.fields.items()), "template_kwargs": self.template_kwargs}
         return Question.of_chat(self.turns[:end], self.origin, asked, **more)
 
@@ -94,11 +107,15 @@ class ChatReader:
         row = row.unpadded() if isinstance(row, ArrowRow) else row
         if not self.ignored:
             return row
-        return {key: x for key, x in row.items() if column_name(str(key)) not in self.ignored}
+        ignored = self.ignored - {column_name(self.data.answer_column or "")}
+        return {key: x for key, x in row.items() if column_name(str(key)) not in ignored}
 
     def chat(self, row: Mapping[str, Any], origin: str) -> Chat:
         cells = self.cells(row)
         chat = self._asked(cells, origin)
+        if not self.for_fine_tuning:  # the gold must never reach the prompt
+            gold = present(cells, [[column_name(self.data.answer_column or "")]])
+            cells = {key: x for key, x in cells.items() if key not in gold} if gold else cells
         end = None
         if self.for_fine_tuning:
             self._add_completion(chat, cells, row)
@@ -107,7 +124,7 @@ class ChatReader:
             if self.for_fine_tuning:
                 self._fill_in_fields(chat, asked)
             if QUESTION in self.data.prompt and not self.for_an_environment:
-                self._add_to_question(chat, asked, cells)
+                self._add_to_question(chat, asked, cells, self.cells(row))
         if not self.for_an_environment:
             self._add_history(chat, cells)
             self._add_tools(chat, cells)
@@ -191,6 +208,7 @@ class ChatReader:
         if keys:
             completion = self._completion(keys[0], cells, row, chat.origin)
             chat.used.append(keys[0])
+            chat.reply_column = keys[0]
             if [x.turn for x in completion] != chat.turns[-len(completion) :]:  # or it is a copy
                 if ends_in_a_reply and not is_list(cells[keys[0]]):
                     raise InputError(
@@ -198,7 +216,7 @@ class ChatReader:
                         "another. Join them, or add that column to Data.ignore_columns."
                     )
                 chat.messages = [Message(x, is_wanted=False) for x in chat.turns] + completion
-        elif all(turn.role != "assistant" for turn in chat.turns):
+        elif not is_whole and all(turn.role != "assistant" for turn in chat.turns):
             raise InputError(
                 f"{chat.origin} must have a reply of the assistant's, in its 'messages' or in a "
                 f"'completion'; it has {', '.join(map(str, cells))[:200]}"
@@ -224,7 +242,7 @@ class ChatReader:
         """
         prompt, (turn, wanted) = self.data.prompt, chat.messages[asked]
         lacking = [name for name in self.named_in_prompt if name not in chat.fields]
-        if lacking and (found := _as_filled(prompt, [*lacking, "question"], chat.fields, turn)):
+        if found := _as_filled(prompt, [*lacking, "question"], chat.fields, turn):
             turn = turn._replace(content=found.pop("question", turn.content))
             chat.fields = {name: (chat.fields | found)[name] for name in self.named_in_prompt}
         elif QUESTION not in prompt and lacking == self.named_in_prompt and len(lacking) == 1:
@@ -233,21 +251,26 @@ class ChatReader:
             turn = turn._replace(content=filled(prompt, chat.fields) if turn.content else "")
         chat.messages[asked] = Message(turn, wanted)
 
-    def _add_to_question(self, chat: Chat, asked: int, cells: Mapping[str, Any]) -> None:
+    def _add_to_question(
+        self, chat: Chat, asked: int, cells: Mapping[str, Any], with_gold: Mapping[str, Any]
+    ) -> None:
         """Its context goes before it and its choices after it, unless the chat has them already."""
         turn, wanted = chat.messages[asked]
         if not (text := turn.content).strip():
             return
-        said = squashed(" ".join([*chat.fields.values(), *(x.content for x in chat.turns)]))
+        outer, _, inner = (self.data.question_column or "").rpartition(".")
+        if outer and isinstance(beside := cells.get(outer), Mapping):  # as ARC's choices once were
+            cells = {**cells, **{key: x for key, x in beside.items() if key != inner}}
         for key in reversed(self._unused(chat, cells, layouts.CONTEXT_NAMES)):
-            context = as_listed_text(cells[key], key, chat.origin).strip()
-            if squashed(context) not in said:
+            if not chat.says(context := as_listed_text(cells[key], key, chat.origin).strip()):
                 text = f"{context}\n\n{text}"
-        choices, keys = find_choices(cells, chat.origin)
-        if self._unused(chat, cells, list(map(column_name, keys))) and (
-            listed := as_shown(choices, text, chat.origin)
-        ):
+        # The gold says whether they need letters. Its column is no choice, whatever its name.
+        golds = [x for key, x in with_gold.items() if key not in cells]
+        choices, keys = find_choices({**cells, "": golds} if golds else cells, chat.origin)
+        is_new = self._unused(chat, cells, list(map(column_name, keys)))
+        if is_new and (listed := as_shown(choices, turn.content, chat.origin)):
             text = f"{text.rstrip()}\n{listed}"
+        chat.bare_question = turn.content if text != turn.content else ""
         chat.messages[asked] = Message(turn._replace(content=text), wanted)
 
     def _add_history(self, chat: Chat, cells: Mapping[str, Any]) -> None:
@@ -287,7 +310,7 @@ class ChatReader:
         for key in self._unused(chat, cells, ["chat_template_kwargs", "enable_thinking"]):
             given = cells[key]
             if column_name(key) == "enable_thinking":
-                given = {"enable_thinking": is_wanted({"label": given}, chat.origin)}
+                given = {"enable_thinking": as_structure(str(given).lower(), key, chat.origin)}
             if not isinstance(given := as_structure(given, key, chat.origin), Mapping):
                 raise InputError(f"{chat.origin}: {key!r} must be an object, not {given!r:.60}")
             check_variables(given := without_nulls(given), chat.origin)

@@ -1,15 +1,15 @@
 """Refuses rows that can be read, but may not mean what they would be taken to."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 from adaroll_jax.base.errors import InputError, some_of, warn_of
 from adaroll_jax.data import layouts
 from adaroll_jax.data.answers import Gold, other_final_answers
 from adaroll_jax.data.cells import is_empty, is_list, leaves, present
 from adaroll_jax.data.chats import Chat, ChatReader, squashed
-from adaroll_jax.data.choices import CHOICE_COLUMN
+from adaroll_jax.data.choices import choice_columns, find_choices
 from adaroll_jax.data.files.csv_rows import IF_MEANT
 from adaroll_jax.data.files.json_rows import with_numbers
 from adaroll_jax.data.files.rows import column_name, is_blank
@@ -21,9 +21,10 @@ MOST_WORDS_IN_A_LABEL = 2
 # However little these hold, it belongs to the question, or it says how good the reply is.
 _PARTS = re.compile(
     "|".join([*layouts.CONTEXT_NAMES, *layouts.CHOICE_NAMES, "input", "instruction"])
-    + r"|hints?|table|images?|videos?|audios?"
+    + r"|paragraph|article|story|body|hints?|table|images?|videos?|audios?"
 )
 _VERDICTS = re.compile(r"reward|score|rating|(?:is_)?(?:rejected|accepted|chosen|masked)|mask")
+_MAY_LIST_CHOICES = re.compile(r"(?:.*_)?(?:answers|alternatives|candidates|[a-j])|answer_?\d")
 _NAME_ONE = "Name the right column in Data.answer_column, or with --answer-column."
 
 
@@ -51,62 +52,85 @@ def check_prompt_is_filled(chats: Sequence[Chat], reader: ChatReader) -> None:
             )
 
 
-def check_all_columns_are_read(reads: Iterable[Read], *, for_fine_tuning: bool) -> None:
+def check_all_columns_are_read(
+    reads: Iterable[Read],
+    reader: ChatReader,
+    is_read_by_a_reward: Callable[[str], bool],
+    only_parts: bool,
+) -> None:
     """Refuses a column that was not read, and could change what is asked or learnt.
 
     That is one which holds prose or a list. One that holds a label or a number is refused only if
-    it tells apart two rows that have one prompt and different answers.
+    it tells apart two rows that have one prompt and different answers. With `only_parts`, rows may
+    have any column but those whose names show them to be a part of the question.
     """
     first_with: dict[tuple[str, ...], Read] = {}
     for read in reads:
-        if not (unread := list(_unread(read, for_fine_tuning))):
+        used, chat = read.used(), read.chat
+        unread = {k: x for k, x in read.cells.items() if column_name(str(k)) not in used}
+        if not (unread := {key: x for key, x in unread.items() if not is_empty(x)}):
             continue
-        texts = (*(turn.content for turn in read.chat.turns), *read.chat.fields.values())
-        said = squashed(" ".join(texts))
-        twin = first_with.setdefault(texts, read)
-        for key in unread:
-            value, name = read.cells[key], column_name(str(key))
-            tells_apart = twin.gold != read.gold and str(twin.cells.get(key)) != str(value)
-            is_a_verdict = for_fine_tuning and _VERDICTS.fullmatch(name)
-            may_matter = tells_apart or _has_substance(name, value)
-            if is_a_verdict or (may_matter and _is_new(name, value, said, read.chat)):
-                raise InputError(
-                    f"{read.chat.origin} has the column {key!r}, which nothing reads. If the model "
-                    f'is to see it, name it in Data.prompt or --prompt, as in "{{{key!s:.40}}} '
-                    '{question}". If not, add it to Data.ignore_columns, or pass --ignore-column.'
+        twin = first_with.setdefault(
+            (*(x.content for x in chat.turns), *chat.fields.values()), read
+        )
+        choices = find_choices(read.cells, chat.origin)[1]
+        choices = [] if read.gold.column in choices else choices
+        lacks_choices = re.fullmatch("[A-E]", read.gold.answer) and not chat.says(read.gold.answer)
+        for key, value in unread.items():
+            name = column_name(str(key))
+            if key in choices or (lacks_choices and _MAY_LIST_CHOICES.fullmatch(name)):
+                may_matter = True
+            elif is_read_by_a_reward(key) or (only_parts and not _PARTS.fullmatch(name)):
+                continue
+            elif reader.for_fine_tuning and _is_a_verdict(name, value):
+                _refuse_column(key, chat.origin)
+            else:
+                tells_apart = twin.gold != read.gold and str(twin.cells.get(key)) != str(value)
+                may_matter = not _is_aside(name, reader) and (
+                    tells_apart or _has_substance(name, value)
                 )
+            if may_matter and _is_new(name, value, chat):
+                _refuse_column(key, chat.origin)
 
 
-def _unread(read: Read, for_fine_tuning: bool) -> Iterator[str]:
-    used = read.used()
-    for key, value in read.cells.items():
-        if (name := column_name(str(key))) in used or is_empty(value):
-            continue
-        is_gold = name in layouts.ANY_ANSWER_NAME
-        if for_fine_tuning:
-            is_aside = is_gold and name not in layouts.REPLY_NAMES
-        else:
-            is_aside = is_gold or bool(layouts.WORKING.fullmatch(name))
-        if not (is_aside or layouts.ABOUT_THE_ROW.fullmatch(name)):
-            yield key
+def _refuse_column(key: str, origin: str) -> NoReturn:
+    raise InputError(
+        f"{origin} has the column {key!r}, which nothing reads. If the model is not to see it, add "
+        "it to Data.ignore_columns, or pass --ignore-column. If it is a part of the question, name "
+        f'it in Data.prompt or --prompt, as in "{{{key!s:.40}}} {{question}}".'
+    )
+
+
+def _is_a_verdict(name: str, value: Any) -> bool:
+    """Whatever its name, a false beside a demonstration may say that it is a bad one."""
+    is_false = (str(x).lower() == "false" for x in leaves(value))
+    return bool(_VERDICTS.fullmatch(name)) or (not isinstance(value, Mapping) and any(is_false))
+
+
+def _is_aside(name: str, reader: ChatReader) -> bool:
+    is_gold = name in layouts.ANY_ANSWER_NAME
+    if reader.for_fine_tuning:
+        is_gold &= name not in layouts.REPLY_NAMES
+    elif layouts.WORKING.fullmatch(name):
+        return True
+    return is_gold or bool(layouts.ABOUT_THE_ROW.fullmatch(name))
 
 
 def _has_substance(name: str, value: Any) -> bool:
-    choice = CHOICE_COLUMN.fullmatch(name)
-    if _PARTS.fullmatch(name) or (choice and choice["word"]):
+    if _PARTS.fullmatch(name):
         return True
     if isinstance(value, str):
         return len(value.split()) > MOST_WORDS_IN_A_LABEL or len(value) > 80
     return is_list(value) or isinstance(value, Mapping)
 
 
-def _is_new(name: str, value: Any, said: str, chat: Chat) -> bool:
+def _is_new(name: str, value: Any, chat: Chat) -> bool:
     """Whether the chat does not say it already, as a prompt repeats the question it was made of."""
     texts = [squashed(str(x)) for x in leaves(value) if not (is_blank(x) or isinstance(x, bool))]
-    if name in layouts.DEMONSTRATION_NAMES[0]:  # the same question, with some model's reply
-        return not any(squashed(turn.content) in text for turn in chat.turns for text in texts)
-    roles = ("system", "user", "assistant")
-    return any(text not in said and text not in roles for text in texts)
+    if name in (*layouts.DEMONSTRATION_NAMES[0], "text"):  # the same chat in another form
+        last = squashed(chat.turns[-1].content)
+        return not any(last in text for text in texts) and not all(map(chat.says, texts))
+    return not all(text in ("system", "user", "assistant") or chat.says(text) for text in texts)
 
 
 def check_golds(reads: Sequence[Read], *, is_named: bool, as_written: bool) -> None:
@@ -114,7 +138,7 @@ def check_golds(reads: Sequence[Read], *, is_named: bool, as_written: bool) -> N
     broken = []
     for read in (x for x in reads if x.gold.answer):
         origin, answer = read.chat.origin, read.gold.answer
-        _check_is_no_index(read)
+        check_is_no_index(read)
         if not is_named:
             _check_columns_agree(read)
         if as_written or (answer.isascii() and answer.isdigit()):
@@ -132,23 +156,32 @@ def check_golds(reads: Sequence[Read], *, is_named: bool, as_written: bool) -> N
     _check_one_kind_of_column(reads)
 
 
-def _check_is_no_index(read: Read) -> None:
+def check_is_no_index(read: Read) -> None:
     """A number that is stored as text, and is one of the choices, means that choice."""
-    answer = read.gold.answer
-    for key in present(read.cells, [layouts.CHOICE_NAMES]):
-        if not (is_list(choices := read.cells[key]) and re.fullmatch("[0-9]{1,2}", answer)):
-            continue
-        is_text = isinstance(with_numbers(read.cells.get(read.gold.column, "")), str)
-        if int(answer) <= len(choices) and not (is_text and answer in map(str, choices)):
-            raise InputError(
-                f"{read.chat.origin}: the answer {answer} looks like an index into {key!r}, which "
-                "may count from 0 or from 1. Store the right choice's letter or its text as the "
-                "answer."
-            )
+    answer, cells = read.gold.answer, read.cells
+    if not re.fullmatch("[0-9]{1,2}", answer):
+        return
+    choices, keys = find_choices(cells, read.chat.origin)
+    if not keys and column_name(read.gold.column) == "label":  # beside `answer0`, for one
+        keys = [x for x in choice_columns(cells).values() if len(x) > 1]
+        choices = [cells[key] for key in keys]
+    texts = list(map(str, choices.values() if isinstance(choices, dict) else choices))
+    is_text = isinstance(with_numbers(cells.get(read.gold.column, "")), str)
+    is_labelled = len(keys) == 1 and isinstance(choices, dict) and answer in choices  # as in ARC
+    if int(answer) <= len(texts) > 1 and not (is_labelled or (is_text and answer in texts)):
+        raise InputError(
+            f"{read.chat.origin}: the answer {answer} looks like an index into {keys[0]!r}, which "
+            "may count from 0 or from 1. Store the right choice's letter or its text as the answer."
+        )
 
 
 def _check_columns_agree(read: Read) -> None:
-    answer = read.gold.answer
+    answer, replies = read.gold.answer, present(read.cells, [layouts.REPLY_NAMES])
+    if column_name(read.gold.column) == "label" and answer.lower() in ("true", "false") and replies:
+        raise InputError(
+            f"{read.chat.origin} is ambiguous: 'label' may be its answer, or a verdict on "
+            f"{replies[0]!r}. {_NAME_ONE}"
+        )
     for name, other in other_final_answers(read.cells, read.used()).items():
         if other != answer and quick_grade(rf"\boxed{{{other}}}", answer) == 0:
             raise InputError(

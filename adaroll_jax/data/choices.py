@@ -6,13 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from adaroll_jax.base.errors import InputError
-from adaroll_jax.data.cells import as_listed_text, as_text, is_empty, is_list, present
+from adaroll_jax.data.cells import as_listed_text, as_text, is_empty, is_list, leaves, present
 from adaroll_jax.data.files.rows import column_name
 from adaroll_jax.data.layouts import CHOICE_NAMES
 
-CHOICE_COLUMN = re.compile(r"(?P<word>(?:option|opt|op|choice|answer)_?)?(?P<label>[a-j]|\d)")
-_LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
-_STARTS_WITH_ITS_LETTER = re.compile(r"\(?[Aa] ?[.):]")
+CHOICE_COLUMN = re.compile(r"(?P<word>option|opt|op|choice|answer)?_?\(?(?P<label>[a-j]|\d)[.)]?")
+# A cell that is a letter or a few, or that gives one as its answer.
+_LETTERS = re.compile(
+    r"(?:\A|(?i:answer is|answer:|####|\\boxed\{))[ (*]*([a-j]|[A-J](?:[, ]*[A-J]){0,3})[.)}*$]*\Z"
+    r"|\A\(?([A-J])[.):] "
+)
 
 Choices = dict[str, Any] | list[Any]  # by label, or with none
 
@@ -22,19 +25,27 @@ def find_choices(row: Mapping[str, Any], origin: str) -> tuple[Choices, list[str
     for key in present(row, [CHOICE_NAMES]):
         if not is_empty(row[key]) and (choices := labelled(row[key], row, origin)):
             return choices, [key]
-    found = {key: CHOICE_COLUMN.fullmatch(column_name(str(key))) for key in row}
-    columns = {key: x for key, x in found.items() if x and (x["word"] or x["label"].isalpha())}
-    keys = {x["label"].upper(): key for key, x in columns.items()}
-    if len(keys) < 2 or not keys.keys() & {"A", "0", "1"}:
+    if not (keys := choice_columns(row)):
         return [], []
-    choices = {label: row[keys[label]] for label in sorted(keys) if not is_empty(row[keys[label]])}
-    letters = _letters_in({key: x for key, x in row.items() if key not in columns})
-    if any(x["word"] for x in columns.values()):
-        is_gold_a_letter = letters and all(map(str.isdigit, keys))
-        return _lettered(list(choices.values())) if is_gold_a_letter else choices, list(columns)
-    # The operands of a sum are often `a` and `b`.
-    are_choices = {x.upper() for x in letters} & keys.keys() or {"A", "B", "C"} <= row.keys()
-    return (choices, list(columns)) if are_choices else ([], [])
+    choices = {label: row[key] for label, key in keys.items() if not is_empty(row[key])}
+    letters = {
+        x.upper() for x in _letters_in({k: x for k, x in row.items() if k not in keys.values()})
+    }
+    # The operands of a sum are often `a` and `b`, and `answer_2` may be a second right answer.
+    is_named = any(column_name(key).startswith(("op", "choice")) for key in keys.values())
+    if not (is_named or letters & keys.keys() or {"A", "B", "C"} <= set(keys.values())):
+        return [], []
+    needs_letters = letters and all(map(str.isdigit, keys))
+    return _lettered(list(choices.values())) if needs_letters else choices, list(keys.values())
+
+
+def choice_columns(row: Mapping[str, Any]) -> dict[str, str]:
+    """By their labels, the columns whose names could be those of choices."""
+    found = ((key, CHOICE_COLUMN.fullmatch(column_name(str(key)))) for key in row)
+    keys = {
+        x["label"].upper(): key for key, x in found if x and (x["word"] or x["label"].isalpha())
+    }
+    return dict(sorted(keys.items())) if len(keys) > 1 and keys.keys() & {"A", "0", "1"} else {}
 
 
 def labelled(value: Any, row: Mapping[str, Any], origin: str) -> Choices:
@@ -56,9 +67,10 @@ def labelled(value: Any, row: Mapping[str, Any], origin: str) -> Choices:
     if all(isinstance(x, Mapping) and {"label", "text"} <= x.keys() for x in value):
         return {str(x["label"]): x["text"] for x in value}
     choices, lettered = list(value), _lettered(list(value))
-    if _STARTS_WITH_ITS_LETTER.match(str(choices[0])):
+    if all(re.match(rf"(?i)\(?{letter} ?[.):]", str(x)) for letter, x in lettered.items()):
         return choices
-    is_needed = any(x.upper() in lettered and x not in choices for x in _letters_in(row))
+    letters = _letters_in({key: x for key, x in row.items() if x is not value})
+    is_needed = any(x.upper() in lettered and x not in choices for x in letters)
     return lettered if is_needed else choices
 
 
@@ -78,6 +90,7 @@ def _lettered(choices: list[Any]) -> dict[str, Any]:
 
 
 def _letters_in(row: Mapping[str, Any]) -> list[str]:
-    """The cells that are one letter. A user's reward may take its gold from any column."""
-    cells = (_LETTER.fullmatch(x.strip()) for x in row.values() if isinstance(x, str))
-    return [found[1] for found in cells if found]
+    """Any that may be the gold. A user's reward may take that from any column."""
+    texts = (leaf.strip() for leaf in leaves(row) if isinstance(leaf, str))
+    found = filter(None, map(_LETTERS.search, texts))
+    return [letter for x in found for letter in x[1] or x[2] if letter.isalpha()]

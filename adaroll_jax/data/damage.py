@@ -1,12 +1,13 @@
 """Text that a spreadsheet or a JSON parser may have changed on its way into a row."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from adaroll_jax.base.errors import InputError
-from adaroll_jax.data.cells import leaves
+from adaroll_jax.data.cells import leaves, present
 from adaroll_jax.data.files.csv_rows import IF_MEANT, TableRow
+from adaroll_jax.data.files.rows import column_name
 
 # A spreadsheet's, or pandas' gap.
 ERROR_VALUE = re.compile(r"(?i:#n/a|#[a-z/0_]{3,12}[!?]|err:\d+|<na>)|nan|NaN|NaT")
@@ -26,9 +27,10 @@ _THOUSANDS = re.compile(r"[-+€£$ ]{0,3}[1-9]\d{0,2}[,.]\d{3}[^\d,]{0,20}")
 _DECIMAL_COMMA = re.compile(r"(?i)[-+€£$ ]{0,3}\d[\d. ]*+,\d++(?:e[-+]?\d+)?[^\d,]{0,20}")
 
 # LaTeX commands that start as an escape of JSON or Python does. Code has lines such as `mid = 0`.
+_NEVER_MEANT = re.compile(r"[\a\b\f\v][a-zA-Z]{2,20}")
 _LOST_COMMAND = re.compile(
-    r"(?=[\a-\r])(?:[\a\b\f\v][a-zA-Z]{2,20}"
-    r"|\t(?:imes|ext[a-z]{0,8}|heta|anh?|au|frac|riangle|ilde|herefore|o)"
+    rf"(?=[\a-\r])(?:{_NEVER_MEANT.pattern}"
+    r"|\t(?:imes|heta|anh?|au|frac|riangle|ilde|herefore|(?:ext[a-z]{0,8}|o)(?! ?[:=]))"
     r"|\r(?:ight[a-z]{0,8}|ho|angle|ceil|floor|vert|m)"
     r"|(?:\n(?:[gl]?eq|abla|otin|mid)|(?:\A|(?<=\$))\n[ue]|(?<=\w )\ne)(?! ?[=:(.,\[_])"
     r")(?![a-zA-Z])"
@@ -46,13 +48,16 @@ def is_total(row: Mapping[str, Any], question: str) -> bool:
     return isinstance(row, TableRow) and bool(_SUM_LABEL.fullmatch(question))
 
 
-def check_spreadsheet(row: Mapping[str, Any], origin: str, question: str, gold: str) -> None:
-    """Refuses a table's cell that may not be what was typed into it."""
-    if not isinstance(row, TableRow):
-        return
-    cells = {cell.strip() for cell in row.values()}  # a part of a longer text is as it was typed
-    question, gold = (x.strip() if x.strip() in cells else "" for x in (question, gold))
-    for text in (question, gold):
+def check_spreadsheet(row: TableRow, origin: str, shown: Iterable[str], gold: str) -> None:
+    """Refuses a table's cell that may not be what was typed into it.
+
+    `shown` are the columns that the model sees. A gold within a longer text is as it was typed.
+    """
+    gold = gold.strip() if gold.strip() in map(str.strip, row.values()) else ""
+    for text in (
+        *(row[key].strip() for key in present(row, [list(map(column_name, shown))])),
+        gold,
+    ):
         if _DATE_OR_TIME.fullmatch(text):
             _refuse(origin, text, "a spreadsheet may have made of a fraction, a range or a ratio")
         if _SHORTENED.fullmatch(text):
@@ -64,16 +69,15 @@ def check_spreadsheet(row: Mapping[str, Any], origin: str, question: str, gold: 
 def check_backslashes(cells: Mapping[str, Any], origin: str, gold: str) -> None:
     """Refuses LaTeX whose single backslash was read as an escape.
 
-    A text that has kept other backslashes was saved properly, so its flaw is its data set's, as in
-    a question of MATH. That is let pass, unless it is in the gold.
+    In a text that has kept other backslashes, a tab or a line break may be meant, or be a flaw of
+    its data set, as in a question of MATH. That is let pass, unless it is in the gold.
     """
     for name, cell in cells.items():
         for text in (leaf for leaf in leaves(cell) if isinstance(leaf, str)):
-            is_gold = gold and text.rstrip().endswith(gold.strip())
-            if "\\" in text and not is_gold:
-                continue
-            start = len(text.rstrip()) - len(gold.strip()) - 1 if "\\" in text else 0
-            if found := _LOST_COMMAND.search(text, max(start, 0)):
+            is_gold = text.strip() == gold.strip()
+            if found := (_LOST_COMMAND if is_gold or "\\" not in text else _NEVER_MEANT).search(
+                text
+            ):
                 command = found[0].translate(_AS_ESCAPES)
                 raise InputError(
                     f"{origin}: {name!r} seems to hold {command} with a single backslash, which "

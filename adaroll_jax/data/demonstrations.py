@@ -6,15 +6,16 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from adaroll_jax.base.errors import InputError, warn_of
 from adaroll_jax.data import layouts
 from adaroll_jax.data.answers import Gold
 from adaroll_jax.data.cells import check_is_row
 from adaroll_jax.data.chats import Chat
-from adaroll_jax.data.checks import Read
+from adaroll_jax.data.checks import Read, check_is_no_index
 from adaroll_jax.data.identity import part_of, row_key
+from adaroll_jax.data.messages import without_nulls
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.reader import Reader, check_size
 from adaroll_jax.data.rendering import Renderer
@@ -57,6 +58,8 @@ def read_demonstrations(
     reserved: Iterable[Question],
 ) -> Demonstrations:
     """A chat that answers one of the `reserved` questions is left out."""
+    reserved = list(reserved)
+    reserved += [Question(x.bare_text, "", "") for x in reserved if x.bare_text]
     barred, chats, leaked, questions = set(map(row_key, reserved)), [], [], set[str]()
     for chat in _read_chats(source, Reader(data, for_fine_tuning=True, for_the_grader=False)):
         if barred.isdisjoint(keys := _keys(chat)):
@@ -105,29 +108,42 @@ def _read_chats(source: Source, reader: Reader) -> list[Chat]:
         *(x for group in layouts.DEMONSTRATION_NAMES for x in group),
     ]
     splits = open_splits(source, [asked], "demonstrations", reader.data)
-    reads, empty, unwanted = [], [], []
-    for origin, row in splits["train"].rows if "train" in splits else []:
+    if "train" not in splits:
+        raise InputError(f"the demonstrations {source!s:.80} have no train split")
+    reads = []
+    empty: list[str] = []
+    unwanted: list[str] = []
+    for origin, row in splits["train"].rows:
         check_is_row(row, origin)
         chat = reader.chat(row, origin)
         check_size(origin, *(turn.content for turn in chat.turns))
         if not (replies := chat.replies()):
-            unwanted.append(origin)
+            (empty if all(x.is_wanted for x in chat.messages) else unwanted).append(origin)
             continue
-        if (asked_at := chat.last_question(replies[0])) is None:
-            raise InputError(f"{origin} must have a user's turn, and then a reply")
-        question, last = chat.turns[asked_at].content, chat.turns[replies[-1]]
+        question, last = chat.question(replies[0]).text, chat.turns[replies[-1]]
         if len(replies) > 1 and any(_is_empty(chat.turns[at]) for at in replies):
             raise InputError(f"{origin} has an empty reply of the assistant's")
         if not question.strip() or _is_empty(last) or reader.is_a_gap(row, question, last.content):
             empty.append(origin)
             continue
-        reader.check_for_damage(row, origin, question, last.content)
+        reader.check_for_damage(row, origin, chat.used, last.content)
         # Two rows may give one prompt different replies, so these are no golds to tell them apart.
-        reads.append(Read(reader.cells(row), chat, Gold()))
+        reads.append(read := Read(reader.cells(row), chat, Gold()))
+        check_is_no_index(read._replace(gold=Gold(last.content.strip(), chat.reply_column)))
+    _remove_padding(
+        [call["function"] for x in reads for turn in x.chat.turns for call in turn.calls]
+    )
     reader.check(reads)
     warn_of(empty, "Left out %d demonstrations with an empty question or reply")
     warn_of(unwanted, "Left out %d demonstrations that are marked as not to be learnt")
     return [read.chat for read in reads]
+
+
+def _remove_padding(calls: list[dict[str, Any]]) -> None:
+    """If calls of different tools all have the same arguments, Arrow has padded them with nulls."""
+    if len({x["name"] for x in calls}) > 1 and len({tuple(x["arguments"]) for x in calls}) == 1:
+        for call in calls:
+            call["arguments"] = without_nulls(call["arguments"])
 
 
 def _is_empty(reply: Turn) -> bool:

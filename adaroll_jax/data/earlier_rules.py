@@ -94,6 +94,9 @@ class EarlierReader(Reader):
         is_checked = self.version > 2 and self.for_the_grader
         return is_checked and bool(is_total or damage.ERROR_VALUE.fullmatch(gold))
 
+    def is_rejected(self, cells: Mapping[str, Any]) -> bool:
+        return False
+
     def check(self, reads: Sequence[Read]) -> None:
         pass
 

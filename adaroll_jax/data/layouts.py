@@ -29,20 +29,22 @@ DEMONSTRATION_NAMES = [[*CHAT_NAMES, "conversation"], *QUESTION_NAMES]
 COMPLETION_NAMES = [["completion"], ["response", "output"], ["solution"], ["answer"], ["target"]]
 
 SYSTEM_NAMES = ["system", "system_prompt"]
-CONTEXT_NAMES = ["context", "passage", "paragraph", "article", "story", "body"]
+CONTEXT_NAMES = ["context", "passage"]
 CHOICE_NAMES = ["choices", "options"]
 TOOL_NAMES = ["tools", "functions"]
 # False or 0 under one of these says that a row or a message is not to be learnt.
-MARK_NAMES = ["label", "weight", "loss", "loss_mask", "train", "training", "correct", "is_correct"]
+VERDICT_NAMES = ["correct", "is_correct", "kto_tag"]
+MARK_NAMES = ["label", "weight", "loss", "loss_mask", "train", "training", *VERDICT_NAMES]
 
 # Names that say something about a row or a message, and are no part of it.
 ABOUT_THE_ROW = re.compile(
     r"(?:.*_)?(?:u?u?id|idx|index|number|key|hash|source|origin|dataset|file|filename|url|license"
-    r"|type|level|difficulty|subject|topic|category|categories|subfield|domain|tags?|task|name"
+    r"|type|level|difficulty|subject|topic|(?:sub)?category|categories|subfield|domain|tags?|name"
     r"|split|subset|ability|lang|language|year|date|time|timestamp|at|author|contest|model|version"
-    r"|meta|metadata|info|notes?|comments?|remarks?|reasons?|valid|answers?)(?:_?\d+)?"
+    r"|meta|metadata|info|notes?|comments?|remarks?|reasons?|answers?|markdown)(?:_?\d+)?"
+    r"|(?:source|original|raw)_(?:prompt|question|problem)"
 )
 # How somebody reached the answer. RL has no use for it, but a demonstration might learn it.
 WORKING = re.compile(
-    r"(?:.*_)?(?:solutions?|rationale|explanation|reasoning|generations?|cot)(?:_?\d+)?"
+    r"(?:.*_)?(?:solutions?|rationale|explanation|reasoning|generations?|cot|equation)(?:_?\d+|_content)?"
 )

@@ -1,5 +1,6 @@
 """A chat's messages, from the layouts of OpenAI, ShareGPT and transformers to one form."""
 
+import contextlib
 from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
@@ -67,9 +68,10 @@ def is_wanted(fields: Mapping[str, Any], origin: str) -> bool:
 
 def read_tools(value: Any, name: str, origin: str) -> list[dict[str, Any]]:
     """The tools' schemas, each wrapped as transformers and OpenAI's chat API wrap it."""
-    tools = as_structure(value, name, origin)
-    listed = list(tools) if is_list(tools) else [tools]
-    schemas = [as_structure(tool, name, origin) for tool in listed]
+    schemas: list[Any] = [None]
+    with contextlib.suppress(InputError):
+        tools = as_structure(value, name, origin)
+        schemas = [as_structure(x, name, origin) for x in (tools if is_list(tools) else [tools])]
     if not all(isinstance(x, Mapping) and "name" in _function_of(x) for x in schemas):
         raise InputError(
             f"{origin}: {name!r} must be a list of JSON schemas, each with a name. If it means "
@@ -153,6 +155,10 @@ def _text_of_part(part: Any, origin: str) -> Any:
         return part
     if part.get("type") not in ("text", "input_text", "output_text"):
         raise InputError(f"{origin} holds content that is not text: {str(part)[:60]}")
+    if marks := [key for key in MARK_NAMES if not is_blank(part.get(key))]:
+        raise InputError(
+            f"{origin} has {marks[0]!r} on a part, but only a whole message may have it"
+        )
     return _one_of(part, ("text", *_CONTENT_NAMES), origin)
 
 

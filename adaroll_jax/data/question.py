@@ -20,6 +20,7 @@ class Question:
     fields: tuple[tuple[str, str], ...] = ()  # the other columns that `Data.prompt` names, as text
     started_reply: str = ""  # which the model continues
     later_turns: tuple[Turn, ...] = ()  # calls that followed the question, and their results
+    bare_text: str = ""  # before its context or its choices were added, if they were
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # with the row's own "tools"
     other_answers: tuple[str, ...] = ()  # any of which is right too
     # The next three tell the grader how it was asked.

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,7 +36,8 @@ _INVITES_MORE = re.compile(r"(?i)\s*(?:<think>\s*)?(?:let\b|first\b|ok(?:ay)?\b|
 class Reader(ChatReader):
     """Today's rules. `earlier_rules.py` overrides them for the runs of earlier releases."""
 
-    for_a_reward: bool = False  # of the user's, which may read any column
+    for_a_reward: bool = False  # of the user's
+    is_read_by_a_reward: Callable[[str], bool] = lambda column: False
     for_the_grader: bool = True  # the maths grader
 
     def header_names(self) -> list[list[str]]:
@@ -59,10 +60,14 @@ class Reader(ChatReader):
         chat, cells = self.chat(row, origin), self.cells(row)
         question, reply = _last_question(chat, number=number, level=_level(row))
         gold, started = (self._needed if self.needs_answer else self._optional)(cells, chat, reply)
+        is_of_a_reply = (
+            gold.column == chat.column or column_name(gold.column) in layouts.REPLY_NAMES
+        )
+        gold = Gold() if is_of_a_reply and self.is_rejected(cells) else gold
         check_size(origin, gold.answer, *chat.fields.values(), *(x.content for x in chat.turns))
-        if self.needs_answer and self.is_a_gap(row, question.text, gold.answer):
-            gold = Gold()  # no reply could be right, so the row would only draw the budget
-        self.check_for_damage(row, origin, question.text, gold.answer * self.needs_answer)
+        if self.is_a_gap(row, question.text, gold.answer):
+            question = replace(question, text="")  # so it is left out, and does not draw the budget
+        self.check_for_damage(row, origin, chat.used, gold.answer)
         question = replace(
             question,
             answer=gold.answer,
@@ -76,12 +81,14 @@ class Reader(ChatReader):
         return not self.data.as_written and damage.is_a_gap(row, question, gold)
 
     def check_for_damage(
-        self, row: Mapping[str, Any], origin: str, question: str, gold: str
+        self, row: Mapping[str, Any], origin: str, shown: Sequence[str], gold: str
     ) -> None:
-        if not self.data.as_written:
-            damage.check_spreadsheet(row, origin, question, gold)
-            if not isinstance(row, TableRow):  # which has no escapes
-                damage.check_backslashes(self.cells(row), origin, gold)
+        if self.data.as_written:
+            return
+        if isinstance(row, TableRow):  # which has no escapes
+            damage.check_spreadsheet(row, origin, shown, gold)
+        else:
+            damage.check_backslashes(self.cells(row), origin, gold)
 
     def check(self, reads: Sequence[Read]) -> None:
         """What only all the rows together, or only the maths grader, can find wrong."""
@@ -89,13 +96,19 @@ class Reader(ChatReader):
         if self.for_the_grader:
             named, as_written = bool(self.data.answer_column), self.data.as_written
             checks.check_golds(reads, is_named=named, as_written=as_written)
-        if not self.for_a_reward:
-            checks.check_all_columns_are_read(reads, for_fine_tuning=self.for_fine_tuning)
+        if not self.for_an_environment:
+            only_parts = self.for_a_reward and not self.for_the_grader
+            checks.check_all_columns_are_read(reads, self, self.is_read_by_a_reward, only_parts)
 
     def gold(self, cells: Mapping[str, Any], origin: str) -> Gold:
         named = self.data.answer_column
         cells = cells if named else without_empty_answers(cells)
         return gold_of(cells, origin, named, self.data.answer_lists)
+
+    def is_rejected(self, cells: Mapping[str, Any]) -> bool:
+        """Whether the row says that its reply is wrong, which is then no source of a gold."""
+        verdicts = (str(cells[key]).lower() for key in present(cells, [layouts.VERDICT_NAMES]))
+        return any(verdict in ("false", "0", "0.0") for verdict in verdicts)
 
     def is_started(self, reply: str, column: str, answer: str) -> bool:
         """A prompt's last reply is a start. A whole chat's is a solution, unless clearly not."""
@@ -176,7 +189,7 @@ def read_response(row: Any, origin: str, reader: Reader) -> tuple[str, Gold]:
     check_size(origin, response, gold.answer, *gold.others)
     if reader.is_a_gap(row, "", gold.answer):
         return response, Gold()
-    reader.check_for_damage(row, origin, "", gold.answer)
+    reader.check_for_damage(row, origin, [], gold.answer)
     return response, gold
 
 

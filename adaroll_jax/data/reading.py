@@ -44,8 +44,6 @@ def read_split(
 ) -> list[Question]:
     """`split`, or else the preferred one if the source has it, or else its only one."""
     splits = read_source(source, data, rewards, name)
-    if not splits:
-        raise InputError(f"{source!r} has no train or test split")
     if split is not None:
         check_name(f"a split of {source!s:.80}", split, splits)
     return splits.get(split or prefer) or next(iter(splits.values()))
@@ -98,6 +96,7 @@ def _for_rewards(split: Split, reader: Reader, rewards: Rewards) -> list[Questio
         data=data,
         needs_answer=bool(reason),
         for_a_reward=True,
+        is_read_by_a_reward=lambda column: any(x.may_read(column) for x in rewards.signatures),
         for_the_grader=rewards.has_maths_grader,
         for_an_environment=bool(environment),
     )

@@ -52,6 +52,11 @@ def open_splits(
         raise InputError(f"there is no file {source!r} (looked for {path.absolute()})")
     with plainly_named(user_path(name)) if is_local else contextlib.nullcontext(name) as plain:
         splits = _hub_splits(str(plain), subset or None, source)
+    if not splits.keys() & {"train", "test"}:
+        raise InputError(
+            f"{source!r} has no train or test split, but only {', '.join(splits)}. Load the one "
+            "that you want with `datasets`, and pass it in Python or as a file."
+        )
     return {
         split: Split(f"{source} {split}", dataset_rows(rows, f"{source} {split}"))
         for split, rows in splits.items()

@@ -68,6 +68,9 @@ class Signature:
         is_extracted = from_file or self._answer_column not in (None, "answer")
         return "answer" if self._second == "answer" and is_extracted else None
 
+    def may_read(self, column: str) -> bool:
+        return self._takes_any or bool({"row", column} & {*self._named, self._second})
+
     def check_rows(self, questions: Sequence[Question]) -> None:
         """Refuses a parameter that some row cannot fill."""
         needed = [name for name in self._required if name not in self._supplied]

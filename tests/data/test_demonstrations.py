@@ -211,6 +211,8 @@ def test_alpacas_columns_and_other_layouts_give_the_same_chat(row):
         {"question": "Add", "answer": "3"},
         {"problem": "Add", "solution": "3", "answer": "three", "level": "Level 1"},
         {"input": "Add", "output": "3"},
+        {"instruction": "Add", "output": "3", "text": "Below is a task. Add. Response: 3"},
+        {"messages": [*turns("", "How can I help?")[1:], *turns("Add", "3")]},
     ],
 )
 def test_a_completion_alone_is_learnt(row):
@@ -225,7 +227,7 @@ def test_a_null_that_a_call_really_has_is_kept():
 @pytest.mark.parametrize("kind", ["list", "jsonl", "parquet"])
 @pytest.mark.parametrize(
     ("name", "good", "bad"),
-    [("label", True, False), ("loss", True, False), ("weight", 1.0, 0.0), ("train", "1", "0")],
+    [("label", True, False), ("loss", True, False), ("weight", 1.0, 0.0), ("kto_tag", "1", "0")],
 )
 def test_what_is_marked_as_rejected_is_context_and_is_not_learnt(name, good, bad, kind, tmp_path):
     chat = turns("Q", "WRONG", "Again", "right")
@@ -278,6 +280,7 @@ def test_reasoning_that_the_model_would_not_generate_is_refused(family, variable
         ("{context} Q: {question}", {"context": "C", "question": "Why?"}, {"prompt": "C Q: Why?"}),
         ("Make {target} of {nums}", {"target": 7, "nums": [3, 4]}, None),
         ("Make {target} of {nums}", {"target": 7, "nums": [3, 4]}, {"prompt": "Make 7 of 3, 4"}),
+        ("Q: {question} A:", {"question": "Why?"}, {"prompt": "Q: Why? A:"}),
         ("{word}=", {"word": "cat"}, {"prompt": "cat"}),
         ("{question} {x}", {"question": " Why? ", "system": "S", "passage": "P"}, None),
         ("{question}", {"question": "Which?", "A": "x", "B": "y", "C": "z"}, None),
@@ -295,6 +298,24 @@ def test_a_demonstration_has_the_prompt_of_rl(prompt, row, shown):
     assert [demonstration.prompt] == Task.of_all(questions, ours, data).prompts
     with pytest.raises(InputError, match="no demonstration"):
         read(rows, ours, reserved=questions, **settings)
+
+
+@pytest.mark.parametrize("more", [{}, {"context": "C", "choices": ["x", "y"]}])
+def test_a_held_out_question_is_not_demonstrated_with_or_without_its_context(more):
+    row = {"question": "Which?", "context": "C", "choices": ["x", "y"], "answer": "B"}
+    shown = {"prompt": "Which?", "completion": "The answer is B."} | more
+    with pytest.raises(InputError, match="no demonstration"):
+        read([shown], reserved=read_source([row])["train"])
+
+
+def test_a_chat_with_no_reply_is_left_out_and_named(caplog):
+    assert learnt([PAIR, {"messages": turns("Q")}]) == ["A"]
+    assert "1 demonstrations with an empty question or reply: demonstrations row 2" in caplog.text
+
+
+def test_calls_in_completions_lose_the_nulls_that_a_data_set_gave_them():
+    rows = [{"prompt": x["messages"][:1], "completion": x["messages"][1:2]} for x in WITH_TOOLS]
+    assert learnt(datasets.Dataset.from_list(rows).to_list()) == learnt(rows)
 
 
 def test_a_held_out_question_is_not_demonstrated_in_a_later_turn_either():
@@ -341,9 +362,7 @@ PAIR = {"prompt": "Q", "completion": "A"}
     ("row", "cause"),
     [
         ({"text": "Once upon a time"}, "must have one 'question' field"),
-        ({"messages": turns("Q")}, "must have a reply"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "must have a reply"),
-        ({"messages": turns("Q", "A")[1:]}, "must have a user's turn"),
         ({"messages": turns("Q" * 9000, "A")}, "passes the model's 9000 positions"),
         ({"messages": turns("Q", "A", "R", None)}, "has an empty reply"),
         ({"messages": turns("Q", "A"), "completion": "B"}, "'completion' holds another"),
@@ -354,6 +373,10 @@ PAIR = {"prompt": "Q", "completion": "A"}
         ({"prompt": "Q", "completion": "\frac{1}{2}"}, r"\\frac with a single backslash"),
         (PAIR | {"rationale": "First add them up."}, "column 'rationale'"),
         (PAIR | {"images": ["a.png"]}, "column 'images'"),
+        (PAIR | {"verified": False}, "column 'verified'"),
+        (PAIR | {"labels": [True, False]}, "column 'labels'"),
+        (PAIR | {"choices": ["x", "y"], "completion": 1}, "looks like an index"),
+        (marked(content=[{"type": "text", "text": "A", "loss": False}]), "'loss' on a part"),
         (PAIR | {"reward": 0}, "column 'reward'"),
         (PAIR | {"label": "spam"}, "'label' says whether to learn"),
         (PAIR | {"tools": ["hammer"]}, "'tools' must be"),

@@ -4,6 +4,8 @@ import csv
 import json
 
 import datasets
+import jax.numpy as jnp
+import pandas
 import pytest
 
 from adaroll_jax import Data, InputError
@@ -51,13 +53,55 @@ def table(tmp_path):
         ({"options": "a ) Bergen , b ) Oslo"}, "Capital of Norway?\na ) Bergen , b ) Oslo"),
         ({"choices": ["Bergen", "Oslo"], "answer": "Oslo"}, "Capital of Norway?\nBergen\nOslo"),
         ({"context": "A map.", "A": "Bergen", "B": "Oslo"}, f"A map.\n\n{LETTERED}"),
-        ({"Body": "Al has 3."}, "Al has 3.\n\nCapital of Norway?"),
+        ({"context": "5", "question": "Is it 15?"}, "5\n\nIs it 15?"),
+        ({"(A)": "Bergen", "(B)": "Oslo"}, LETTERED),
+        ({"choices": ["Bergen", "Oslo"], "answer": "So #### B"}, LETTERED),
+        ({"choices": ["Bergen", "Oslo"], "answer": {"ground_truth": "B"}}, LETTERED),
+        ({"choices": ["A. Lee", "G. Ray"], "question": "?"}, "?\nA: A. Lee\nB: G. Ray"),
+        ({"answer": "Oslo", "answer_1": "Oslo", "answer_2": "Kristiania"}, "Capital of Norway?"),
         ({"passage": "Norway", "id": 3, "source": "A big quiz book"}, "Capital of Norway?"),
         ({"question": "3*4", "a": 3, "b": 4, "answer": 12}, "3*4"),
     ],
 )
 def test_the_context_and_the_choices_are_in_the_prompt_once(row, text, rewards):
     assert read([CAPITAL | row], rewards)[0].text == text
+
+
+@pytest.mark.parametrize("column", ["context", "system", "B"])
+@pytest.mark.parametrize("ignored", [False, True])
+def test_the_answers_column_is_never_shown(column, ignored):
+    row = {"question": "1+1?", "A": "x", "C": "y", column: "77"}
+    settings = {"answer_column": column, "ignore_columns": [column] * ignored}
+    (question,) = read([row], lambda response, answer: 0, **settings)
+    assert (question.text, question.earlier_turns, question.answer) == ("1+1?", (), "77")
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "cause"),
+    [
+        ({"A": "Bergen", "B": "Oslo"}, {"prompt": "Solve: {problem}"}, "column 'A'"),
+        ({"answers": ["Bergen", "Oslo"]}, {}, "column 'answers'"),
+        ({"alternative_a": "Bergen", "alternative_b": "Oslo"}, {}, "column 'alternative_a'"),
+        ({"A": "x", "B": "y", "C": "z", "answer": 1}, {}, "looks like an index"),
+        ({"choice1": "x", "choice2": "y", "answer": None, "label": 1}, {}, "looks like an index"),
+        ({"answer0": "x", "answer1": "y", "answer": None, "label": 1}, {}, "looks like an index"),
+        ({"answer": None, "completion": "3", "label": False}, {}, "a verdict on 'completion'"),
+        ({"story": "Once"}, {"rewards": lambda response: 0}, "column 'story'"),
+    ],
+)
+def test_a_question_that_would_lack_a_part_or_have_the_wrong_gold_is_refused(row, settings, cause):
+    with pytest.raises(InputError, match=cause):
+        read([{"problem": "Capital?", "answer": "B"} | row], **settings)
+
+
+def test_choices_beside_a_nested_question_are_shown():
+    choices = [{"label": "A", "text": "Bergen"}, {"label": "B", "text": "Oslo"}]
+    row = {"question": {"stem": CAPITAL["question"], "choices": choices}, "answerKey": "B"}
+    assert read([row], question_column="question.stem")[0].text == LETTERED
+
+
+def test_gaps_of_pandas_and_arrays_of_jax_are_ordinary_cells():
+    assert read([CAPITAL | {"x": pandas.NA, "y": jnp.ones(2)}], lambda response, y: 0)
 
 
 def test_arc_reads_with_no_setting(tmp_path):
@@ -106,6 +150,8 @@ def test_a_rows_system_prompt_tools_and_variables_are_rendered_as_transformers_d
         ([{"hint": "Oslo"}], "hint"),
         ([{"nums": [3, 4]}], "nums"),
         ([{"input": "x"}], "input"),
+        ([{"Body": "Al has 3."}], "Body"),
+        ([{"task": "Translate this to French"}], "task"),
         ([{"prompt": "Answer this."}], "question"),
         ([{"x": 1}, {"x": 2, "answer": "C"}], "x"),
     ],
@@ -129,6 +175,7 @@ def test_a_whole_chats_solution_is_never_given_to_the_model(reply):
 def test_a_rejected_reply_is_no_gold():
     rows = [{"messages": turns(text, "5")} for text in ("2+3", "2+2")]
     rows[1]["messages"][1]["weight"] = 0
+    rows.append({"question": "1+1", "response": "3", "correct": False})
     assert [q.text for q in read(rows)] == ["2+3"]
 
 
@@ -163,6 +210,7 @@ def test_at_most_a_fifth_of_the_rows_are_lost_to_holding_out(common):
         ['"Add 5 and 95¦100', "", 'How long is 5"¦3'],
         ['a¦"one', "b¦two", 'c¦5"'],
         ['"Hi¦yes', "b¦no", '5"¦no'],
+        ['"Hi¦1', "Cost of 2 at $50¦100", '5"¦3'],
     ],
 )
 def test_rows_between_two_stray_quotes_are_refused_with_both_lines(table, lines, delimiter):
@@ -176,6 +224,7 @@ def test_rows_between_two_stray_quotes_are_refused_with_both_lines(table, lines,
     "cell",
     [
         "One line\nand another",
+        "The numbers are 3, 4\nWhat is the sum?",
         "First, this.\nThen, that.\nHow many?",
         "Roses are red,\nviolets are blue,\nhow many?",
         "It costs $1,000\nand f(x,y) = 2,500 more",
@@ -207,7 +256,7 @@ def test_gsm8k_saved_as_a_table_has_the_same_rows(gsm8k, tmp_path, delimiter):
 )
 def test_a_gold_that_a_spreadsheet_may_have_changed_is_refused_unless_meant(table, gold):
     text = f"question;answer\nQ;1\nR;{gold}"
-    for rewards in (None, lambda response, answer: 0):
+    for rewards in (None, lambda response, answer: 0, lambda completions, **row: [0]):
         with pytest.raises(InputError, match=r"line 3 .*spreadsheet.*Data\.as_written = True"):
             table(text, rewards=rewards)
     assert table(text, as_written=True)[1] == ("R", gold)
@@ -233,4 +282,4 @@ def test_a_gold_that_lost_only_one_of_its_backslashes_is_refused():
 
 
 def test_code_is_not_taken_for_damaged_latex():
-    assert read([CAPITAL | {"question": "lo = 0\nmid = 1\neq(a)\n\ttotal = 2"}])
+    assert read([CAPITAL | {"question": "lo = 0\nmid = 1\neq(a)\n\text = 2\n\to := 3"}])

@@ -25,6 +25,10 @@ def multiple_of(k):
     return lambda response: len(response) % k == 0
 
 
+def answered(answer):
+    return [{"question": x["question"], "n": x["n"], "answer": answer} for x in ROWS]
+
+
 def changed(column, value):
     return [row | {column: value} if row["n"] == 52 else row for row in HELD_OUT]
 
@@ -34,7 +38,7 @@ def pair(run, tmp_path):
     """Trains two runs, and gives the second's summary and the report's page."""
 
     def pair(first, second, *changes, older=False):
-        usual = {"data": [x | {"answer": 0} for x in ROWS], "eval_data": HELD_OUT}
+        usual = {"data": answered(0), "eval_data": HELD_OUT}
         run(*SHORT, folder="a", **usual | first)
         run(*SHORT, *changes, folder="b", **usual | second)
         folders = [str(tmp_path / x) for x in "ab"]
@@ -74,7 +78,7 @@ def test_a_log_without_digests_is_known_by_its_samples(pair, rows, pairs):
 
 
 def test_other_training_rows_prompts_and_shaping_leave_the_verdict_on_pass_rates(pair):
-    other = {"data": [x | {"answer": 1} for x in ROWS[:9]], "rewards": [grade, tidy]}
+    other = {"data": answered(1)[:9], "rewards": [grade, tidy]}
     arm, page = pair({}, other | {"eval_data": HELD_OUT[::-1]}, "Data.prompt = '{question}=='")
     assert (arm["pass@1_verdict"], arm["reward_verdict"]) == ("undecided", None)
     assert "b is undecided against a" in page

@@ -35,8 +35,7 @@ from tests.training.test_trainer import take_step
 
 
 def prompts(config, _):
-    trainer = Trainer(config)
-    return trainer.training.fingerprint(), [x.fingerprint() for x in trainer.held_out.sets.values()]
+    return Trainer(config).rows_fingerprint()
 
 
 def group_sizes(config, _):

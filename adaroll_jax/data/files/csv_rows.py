@@ -63,7 +63,8 @@ def csv_rows(
             raise InputError(
                 f"{origin} is not valid CSV ({error}{end}): check its quotes"
             ) from None
-        if not as_written and _takes_in_rows(cells, delimiter, is_padded):
+        has_padding = is_padded or f'"{delimiter} ' in body[reader.line_num - 1]
+        if not as_written and _takes_in_rows(cells, delimiter, has_padding):
             raise InputError(
                 f"{origin} opens a quote that only line {above + 1 + reader.line_num} closes, and "
                 "the lines between look like rows. A quote in a cell must be doubled, and that "
@@ -95,18 +96,22 @@ def _takes_in_rows(cells: list[str], delimiter: str, is_padded: bool) -> bool:
     chance, but it puts a space or a line break after them.
     """
     mark = re.escape(delimiter)
-    before_a_cell = re.compile(rf"{mark}(?! |$|\\\W)|{mark} +[-\d.]+$")
+    before_a_cell = re.compile(rf"{mark}(?! |$|\\\W)")
     for column, cell in enumerate(cells):
-        if "\n" not in cell:
+        first, *rest = cell.split("\n")
+        if not (rest and rest[-1]):
             continue
-        first, *middle, last = _NO_CELLS.sub("0", cell).split("\n")
         if not is_padded:  # the quote may have been meant to protect these
-            first = re.sub(rf"{mark} (?![-\d.]+$)", " ", first)
-        lines = [first, *filter(str.strip, middle), last]
+            first = first.replace(f"{delimiter} ", " ")
+        lines = [first, *filter(str.strip, rest)]
         needed = [len(cells) - 1 - column, *[len(cells) - 1] * (len(lines) - 2), column]
-        if last and [line.count(delimiter) for line in lines] == needed:
-            found = sum(len(before_a_cell.findall(line)) for line in lines)
-            if is_padded or 2 * found >= sum(needed) > 0:
+        plain = [_NO_CELLS.sub("0", f"{x}\n") for x in lines[:-1]] + [_NO_CELLS.sub("0", lines[-1])]
+        counts = (
+            (a.count(delimiter), b.count(delimiter)) for a, b in zip(lines, plain, strict=True)
+        )
+        if all(count in either for count, either in zip(needed, counts, strict=False)):
+            found = sum(len(before_a_cell.findall(line)) for line in plain)
+            if sum(needed) and (is_padded or 2 * found >= sum(needed)):
                 return True
     return False
 

@@ -4,6 +4,7 @@ import functools
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,8 @@ def column_name(written: str) -> str:
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
-    return value is None or (not isinstance(value, np.ndarray) and value != value)  # as NaN is
+    is_nan = isinstance(value, Number) and value != value
+    return value is None or is_nan or type(value).__name__ in ("NAType", "NaTType")  # pandas' gaps
 
 
 def dataset_rows(dataset: Any, name: str) -> Iterator[tuple[str, Any]]:
