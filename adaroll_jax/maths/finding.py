@@ -78,7 +78,7 @@ def final_statement(response: str, strict: bool) -> Statement | None:
 
     # A remark about "the answer" often follows a box, so only a new value replaces it.
     rest = text[enclosed.end :]
-    retraction = _last_retraction(rest, 0)
+    retraction = max((found.end() for found in wording.RETRACTION.finditer(rest)), default=0)
     later = _after_phrase(rest if retraction else _before_aside(rest, 0), strict=True)
     if later and later.place is Place.START and prose.opens_with_value(later.text):
         return later
@@ -166,10 +166,9 @@ def _after_phrase(text: str, strict: bool) -> Statement | None:
             continue
         if wording.REMARK.match(after) or wording.CHECKING.search(before):
             continue
-        if wording.doubts(before):
+        first_word = end + len(re.split(r"[^*:\s]", after)[0])  # which may be the answer "No"
+        if wording.doubts(before) or wording.RETRACTION.search(text, first_word + 1):
             return _NOTHING
-        if retraction := _last_retraction(text, end + len(re.split(r"[^*:\s]", after)[0]) + 1):
-            return _NOTHING if strict else _closing(text[retraction:])
         return _stated(text[end:], strict, is_predicate=phrase[0].endswith((" is", " be")))
     return None
 
@@ -182,11 +181,6 @@ def _is_heading(after: str, is_only_mark: bool) -> bool:
         return False
     has_body, is_number = "\n" in after.strip(), bool(re.match(r"[ *$-]*\d", after))
     return (has_body and not is_only_mark) if is_number else (has_body or not is_only_mark)
-
-
-def _last_retraction(text: str, start: int) -> int:
-    """Where it ends, or 0 if there is none."""
-    return max((found.end() for found in wording.RETRACTION.finditer(text, start)), default=0)
 
 
 def _before_aside(text: str, start: int) -> str:

@@ -43,10 +43,6 @@ _EQUALS = re.compile(r":?=|\\approx(?![a-z])")
 _MEMBER = re.compile(r"([a-zA-Z]|\\[a-z]+)\s?\\in(?![a-z])\s?(?!.*(?:\\in\b|[<>]))")
 _COMMA = re.compile(r"(?:[,;]\s?)?\b(?:or|and)\b|[,;]")
 _INEQUALITY = re.compile(r"[<>]|\\(?:le|ge|ne|in)(?![a-z])")
-_SYNONYMS = [
-    (re.compile(r"(?:the set of )?all real(?: number)?s|\\mathbb\{R\}", re.I), r"(-\infty,\infty)"),
-    (re.compile(r"(?:the )?empty set|no (?:real )?solutions?", re.I), r"\emptyset"),
-]
 
 
 @functools.lru_cache(maxsize=4096)  # a gold is met once for each rollout
@@ -67,8 +63,8 @@ def normalise(text: str) -> Normalised:
         if all(len(name) == 1 for name in names):
             pairs.sort()
         name, formula = (f"({','.join(column)})" for column in zip(*pairs, strict=True))
-    for pattern, plain in _SYNONYMS:
-        formula = plain if pattern.fullmatch(formula) else formula
+    if formula == r"\mathbb{R}":
+        formula = r"(-\infty,\infty)"
     return Normalised(formula, value_of(formula), name, frozenset().union(*measures), choice, whole)
 
 
@@ -95,7 +91,7 @@ def _items(text: str) -> list[str]:
 
 def _item(text: str) -> tuple[str, str, frozenset[str]]:
     name, text = _split_name(text)
-    text, measures = split_unit(re.sub(r"^(?:[Tt]he|about|approximately)\s(?=[-¤\d])", "", text))
+    text, measures = split_unit(text)
     text = " ".join(text.split())
     if re.fullmatch(r"\{[^{}]*\}", text):
         text = rf"\{text[:-1]}\}}" if re.search("[,|:]", text) else text[1:-1].strip()

@@ -8,8 +8,6 @@ reward. So in a scrap, and nowhere else, a number may touch a letter or a symbol
 import re
 from fractions import Fraction
 
-from adaroll_jax.maths import wording
-
 _LONGEST = 200  # characters; anything longer is not read as a number
 
 _WHOLE = r"[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)|\d+"
@@ -21,20 +19,12 @@ _FRACTION = re.compile(
     rf"(?:(\d+) ?(?=\\frac\{{\d)|(\d+) (?=\d))?"
     rf"(?:\\frac\{{(-?{_DECIMAL})\}}\{{(-?{_DECIMAL})\}}|({_DECIMAL})/({_DECIMAL}))"
 )
-_SCALED = re.compile(rf"(.+?) ?({'|'.join(wording.SCALES)})s?", re.IGNORECASE)
 _REPEATING = re.compile(
     r"(?<![\d.])(\d*)\.(\d*?) ?(?:\\(?:overline|bar) ?(?:\{(?P<bar>\d+)\}|(?P<digit>\d))"
     r"|(?P<dots>\\dot ?\{?\d\}?(?:\d*\\dot ?\{?\d\}?)?)|\((?P<brackets>\d+)\)$"
     r"|(?:(?P<one>\d)(?P=one){2,}|(?P<block>\d{2,6}?)(?P=block)+) ?\.\.\.)"
 )
 _E_NOTATION = re.compile(rf"(?<![\w.])(\d+\.\d+|\d+(?=E))[eE]({_EXPONENT})(?![\w.])")
-_COUNTING = [
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen"
-    " sixteen seventeen eighteen nineteen twenty",
-    "zeroth first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth"
-    " thirteenth fourteenth fifteenth sixteenth seventeenth eighteenth nineteenth twentieth",
-]
-_SPELLED = {word: number for words in _COUNTING for number, word in enumerate(words.split())}
 
 LONGEST_SCRAP = 5  # characters
 _NUMBER = re.compile(
@@ -55,8 +45,6 @@ def value_of(text: str) -> Fraction | None:
     """The number that the whole of a respelled text is."""
     if len(text) > _LONGEST:
         return None
-    if text.lower() in _SPELLED:
-        return Fraction(_SPELLED[text.lower()])
     size = _size(re.sub(r"^(?:- ?|\+)", "", text))
     return -size if size and text.startswith("-") else size
 
@@ -98,8 +86,6 @@ def _size(text: str) -> Fraction | None:
     if found := _FRACTION.fullmatch(text):
         above, below = _decimal(found[3] or found[5]), _decimal(found[4] or found[6])
         return int(found[1] or found[2] or 0) + above / below if below else None
-    if (found := _SCALED.fullmatch(text)) and (size := _size(found[1])):
-        return size * wording.SCALES.get(found[2].lower(), 0)
     return None
 
 

@@ -33,7 +33,7 @@ _RUN = re.compile(rf"{_ATOM}(?:,?[ \u00a0\u202f\u2009]*{_ATOM})*+")
 _HAS_VALUE = re.compile(r"[\d²³¼-¾π∞∅ℝ]|\\[a-zA-Z]|\bpi\b|[\w)] ?[-+*/^=<>] ?[\w(]")  # noqa: RUF001
 _GOES_ON = re.compile(r"[=+*/×÷<>≤≥≠^]|[-−–] |\\(?:times|cdot|div)|x \$?\d")
 _ALTERNATIVE = re.compile(
-    rf"((?: [a-z]+)?)[,.;]? \(?(?:(?:but )?{wording.SECOND_THOUGHT.pattern}"
+    rf"(?: [a-z]+)?[,.;]? \(?(?:(?:but )?{wording.SECOND_THOUGHT.pattern}"
     r"|(?:but|though|although) it (?:could|might|may) (?:also )?be) |,? and ",
     re.IGNORECASE,
 )
@@ -42,7 +42,7 @@ _FOR_ALL = re.compile(r",? for (?:all|every|any|each)(?: [a-z]+){0,2} ")
 _SENTENCE_END = re.compile(r"(?<!\b[A-Za-z])[.!?](?= |$)|\n")
 _CLAUSE_END = re.compile(r"[.,;:!\n(—]| [-–] | (?:because|since|as|which|so)\b")
 _COPULA = re.compile(r"\b(?:is|are|was|be|choose|pick|select)\b:? ")
-_YES_OR_NO = re.compile(r"(yes|no) (?:it|they|s?he|we|there|th(?:e|is|at))\b", re.IGNORECASE)
+_YES_OR_NO = re.compile(r"(?:yes|no) (?:it|they|s?he|we|there|th(?:e|is|at))\b", re.IGNORECASE)
 
 # In order: markup that says nothing, and what replaces it.
 _MARKUP = [
@@ -125,11 +125,6 @@ def formula(text: str, *, is_first: bool) -> str:
     mentions = _mentions(text)
     if not is_first:
         mentions = [mention for mention in mentions if _HAS_VALUE.search(mention.text)] or mentions
-        if len(mentions) > 1 and re.fullmatch(
-            r"[a-z ]*(?:,| and|, and) not | (?:rather than|instead of) ",
-            text[mentions[-2].end : mentions[-1].start],
-        ):
-            mentions.pop()
     if not mentions or (is_first and mentions[0].start):
         return ""
     mention = mentions[0 if is_first else -1]
@@ -148,8 +143,6 @@ def phrases(text: str, *, is_first: bool) -> list[str]:
     if wording.SECOND_THOUGHT.match(after.lstrip(".,;:( ")) or text.rstrip().endswith("?"):
         return [sentence]
     found = [sentence, clause]
-    if yes_or_no := _YES_OR_NO.match(clause):
-        found.append(yes_or_no[1])
     *before, predicate = _COPULA.split(clause if is_first else sentence)
     if before and not wording.doubts(before[-1]) and not re.search(r"(?:not|n't) $", before[-1]):
         found.append(predicate)
@@ -186,7 +179,7 @@ def _joint(text: str, left: Mention, right: Mention) -> str:
     gap = text[left.end : right.start]
     if re.fullmatch(r"(?:[ /][A-Za-z]+){1,4} ", gap) and _GOES_ON.match(right.text):
         return " "
-    if _FOR_ALL.fullmatch(gap) or (wording.JOINS.fullmatch(gap) and not _has_unit(gap, right)):
+    if _FOR_ALL.fullmatch(gap) or wording.JOINS.fullmatch(gap):
         return gap
     if _ALTERNATIVE.fullmatch(gap):
         if gap.endswith(" and "):
@@ -195,8 +188,3 @@ def _joint(text: str, left: Mention, right: Mention) -> str:
         is_restated = all(measures) and measures[0] != measures[1]  # 120 minutes or 2 hours
         return "" if is_restated else " or "
     return ""
-
-
-def _has_unit(gap: str, right: Mention) -> bool:
-    """ "18 in 3 days" is no ratio."""
-    return gap in (" in ", " over ") and bool(units.measure(right.text))

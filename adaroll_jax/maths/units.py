@@ -28,7 +28,7 @@ _START = re.compile(
     rf"(?<=[\w}})\].!])(?:\s+|(?<=[\d}}])(?=[A-Za-z]{{2}})|(?=[{_SIGNS}])|/(?=[a-z]{{3}}|hr|kg))(?=\S)"
 )
 _CHANGES_THE_VALUE = re.compile(
-    rf"^\W*{wording.FACTOR}|\b(?:{'|'.join(wording.SCALES)})"
+    rf"^\W*{wording.FACTOR}|\b{wording.SCALES}"
     r"|\b(?:or|and (?:an?|one|two|three)|not|no|than|least|most"
     r"|plus|minus|root|half|if|except|unless|for (?:some|all)|wrong|incorrect|maybe|infinity)\b",
     re.IGNORECASE,

@@ -59,10 +59,8 @@ def _compare_prose(statement: Statement, gold: Normalised) -> int | Formulas:
 
     formula = prose.formula(text, is_first=is_first)
     is_worded = gold.choice or has_words(gold.whole) or _WORDS.fullmatch(gold.whole)
-    if (is_worded and gold.value is None) or not formula:
+    if gold.value is None and (is_worded or not formula):
         phrases = [x for x in prose.phrases(text, is_first=is_first) if len(x) <= LONGEST_FORMULA]
-        if gold.value is not None:  # only a number that is spelled out
-            phrases = [x for x in phrases[:2] if is_first and x.isalpha()]
         if any(_compare(normalise(phrase), gold) == 1 for phrase in phrases):
             return 1
     if not formula or len(formula) > LONGEST_FORMULA:
@@ -106,7 +104,7 @@ def _compare(given: Normalised, gold: Normalised) -> int | Formulas:
 
 
 def _for_algebra(answer: Normalised) -> str:
-    """The parser would misread a number such as `5e3`, `1,080` or `2 million`."""
+    """The parser would misread a number such as `5e3` or `1,080`."""
     if answer.value is None:
         return answer.formula
     above, below = answer.value.as_integer_ratio()

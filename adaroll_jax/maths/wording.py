@@ -14,19 +14,10 @@ ASIDE = (
 )
 FUNCTIONS = r"(?:sqrt|pi|(?:arc)?(?:sin|cos|tan)h?|sec|csc|cot|log|ln|exp)"
 GREEK = r"(?:alpha|beta|gamma|delta|theta|lambda|mu|rho|sigma|tau|phi|omega)"
-SCALES = {
-    "dozen": 12,
-    "hundred": 10**2,
-    "thousand": 10**3,
-    "lakh": 10**5,
-    "million": 10**6,
-    "crore": 10**7,
-    "billion": 10**9,
-    "trillion": 10**12,
-}
+SCALES = r"(?:dozen|hundred|thousand|lakh|million|crore|billion|trillion)"
 # Straight after a number, these make it another number.
 FACTOR = (
-    rf"(?:(?:{'|'.join(SCALES)})(?:th)?s?|squared|cubed|factorial|and an? (?:half|third|quarter)"
+    rf"(?:{SCALES}(?:th)?s?|squared|cubed|factorial|and an? (?:half|third|quarter)"
     r"|halves|(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s|to the \w+ power"
     r"|repeating|recurring)\b"
 )
@@ -38,6 +29,7 @@ _DOUBT = re.compile(
     rf"{_NEGATION}.*{_BELIEF}"
     r"|\b(?:if\b(?!.*\bthen\b)|(?:whether|unless|suppose|doubt|no way|false that)\b)"
     r"|\b(?:wrong|incorrect|mistake|error|tempting)(?: to\b|\W*$)"
+    r"|\b(?:not|rather than|instead of) $"
     r"|\b(?:eliminat|reject|discard|exclud|guess|assum|tried|try)\w*(?: [a-z]+){0,2} ?$",
     re.IGNORECASE,
 )

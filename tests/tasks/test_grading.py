@@ -1,3 +1,4 @@
+import collections
 import itertools
 import json
 from pathlib import Path
@@ -107,6 +108,10 @@ def test_right(response, answer):
         ("1/0", "1"),
         ("0.33333333333333333333", "1/3"),
         ("3 or maybe 4", "4"),
+        ("It is 12, not 6 + 7 = 13", "13"),
+        ("It is 12 instead of 6 + 7 = 13", "13"),
+        (r"\boxed{4}. The answer is negative 4.", "4"),
+        ("The answer is 5. No wait, it's 6.", "5"),
         ("The answer is 4 or 5", "4"),
         (r"4, so \boxed{}", "4"),
         (r"\boxed{14}", "4"),
@@ -239,14 +244,27 @@ def test_a_few_bytes_are_graded_by_their_last_number_without_algebra(response, r
     ]
 
 
-def test_agrees_with_gsm8ks_own_labels(gsm8k):
-    verdicts = []
+def model_solutions(gsm8k):
+    """Each solution, its gold, and GSM8K's label."""
     for line in (gsm8k / "example_model_solutions.jsonl").read_text().splitlines():
         row = json.loads(line)
         answer = row["ground_truth"].rpartition("A:")[2]
         attempts = [value for value in row.values() if isinstance(value, dict)]
-        verdicts += [grade(a["solution"], answer) == a["is_correct"] for a in attempts]
+        yield from ((x["solution"], answer, x["is_correct"]) for x in attempts)
+
+
+def test_agrees_with_gsm8ks_own_labels(gsm8k):
+    verdicts = [grade(text, answer) == label for text, answer, label in model_solutions(gsm8k)]
     assert verdicts == [True] * 5276
+
+
+def test_reads_gsm8ks_model_solutions_without_their_marked_answer(gsm8k):
+    counts = collections.Counter(
+        (label, grade(text.rpartition("\nA:")[0], answer))
+        for text, answer, label in model_solutions(gsm8k)
+        if "\nA:" in text
+    )
+    assert counts == {(True, 1): 1930, (True, 0): 71, (False, 1): 6, (False, 0): 3258}
 
 
 def test_math_500s_solutions_match_their_own_answer_and_no_other(math_data):
