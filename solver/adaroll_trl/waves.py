@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from trl.trainer.utils import pad
 
 from adaroll_solver.errors import InputError
 
@@ -13,7 +14,6 @@ PADDING = {
     "prompt_mask": 0,
     "completion_ids": None,
     "completion_mask": 0,
-    "advantages": 0,
     "old_per_token_logps": 0,
     "ref_per_token_logps": 0,
     "sampling_per_token_logps": 0,
@@ -37,7 +37,7 @@ def join(waves: list[Wave], pad_token_id: int) -> Wave:
     if len(waves) == 1:
         return waves[0]
     group_id, rewards, is_own, batches, metrics = zip(*waves, strict=True)
-    if unknown := set().union(*batches) - {*PADDING, TOKEN_COUNT}:
+    if unknown := set().union(*batches) - {*PADDING, TOKEN_COUNT, "advantages"}:
         raise InputError(
             f"Waves cannot be joined when TRL's batch holds {', '.join(sorted(unknown))}, as it "
             'does for images. Use strategy="curriculum", which samples a step in one wave.'
@@ -57,15 +57,11 @@ def join(waves: list[Wave], pad_token_id: int) -> Wave:
 def _join_tensors(name: str, parts: list[torch.Tensor], pad_token_id: int) -> torch.Tensor:
     if name == TOKEN_COUNT:
         return torch.stack(parts).sum()
+    if name == "advantages":
+        return torch.cat(parts)
     fill = pad_token_id if PADDING[name] is None else PADDING[name]
-    widths = np.max([part.shape[1:] for part in parts], axis=0).astype(int).tolist()
-    joined = parts[0].new_full([sum(map(len, parts)), *widths], fill)
-    for part, rows in zip(parts, joined.split(list(map(len, parts))), strict=True):
-        # Prompts are padded on the left, and everything else on the right.
-        sizes = part.shape[1:]
-        place = [slice(-size, None) if name.startswith("prompt") else slice(size) for size in sizes]
-        rows[:, *place] = part
-    return joined
+    side = "left" if name.startswith("prompt") else "right"
+    return pad([row for part in parts for row in part], fill, side)
 
 
 def _join_metric(name: str, waves: list[Wave]) -> float:
