@@ -61,7 +61,10 @@ def compare(
     named = configs if isinstance(configs, Mapping) else by_file_name(configs)
     folder, shared = any_path(workdir), {"reuse": Reuse()} | objects
     arms = {name: _arm(name, x, shared).as_begun(folder) for name, x in named.items()}
-    _check(list(arms.values()), listed)
+    if not arms:
+        raise InputError("there is no config to compare")
+    for arm in arms.values():
+        arm.check(listed)
 
     tuned = {}
     if learning_rates is not None:
@@ -96,10 +99,3 @@ def _arm(name: str, given: GivenArm, shared: dict[str, Any]) -> Arm:
     config, own = given if isinstance(given, tuple) else (given, {})
     loaded = config if isinstance(config, Config) else load_config(config)
     return Arm(name, loaded, {**shared, **own})
-
-
-def _check(arms: list[Arm], seeds: Sequence[int]) -> None:
-    if not arms:
-        raise InputError("there is no config to compare")
-    for arm in arms:
-        arm.check(seeds)
