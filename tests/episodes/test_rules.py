@@ -365,7 +365,7 @@ def test_the_overlong_penalty_is_for_the_longest_reply(act, scripted):
 def test_a_reply_that_the_environment_starts_is_continued(act, scripted):
     chat = [{"role": "user", "content": "Guess."}, {"role": "assistant", "content": "It is"}]
     act(["yes"], environment=game_with(prompt=lambda _: chat))
-    assert scripted[-1].prompts.last[0] == Tokenizer.of_bytes().encode_replies(["s"])[0][0]
+    assert scripted[-1].prompts.last_token[0] == Tokenizer.of_bytes().encode_replies(["s"])[0][0]
 
 
 def test_generate_answers_calls_and_gives_the_last_reply(act, tmp_path):
