@@ -46,4 +46,5 @@ nav:
       - settings.md
       - reference.md
       - architecture.md
+      - engines.md
       - measurements.md

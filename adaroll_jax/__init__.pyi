@@ -6,7 +6,6 @@ from .config.config import Config as Config
 from .config.gin_loader import load_config as load_config
 from .config.settings import Run as Run
 from .config.settings import WarmStart as WarmStart
-from .data.settings import Data as Data
 from .grpo.advantage import advantages as advantages
 from .grpo.objective import Rule as Rule
 from .grpo.settings import Objective as Objective
@@ -19,7 +18,9 @@ from .model.settings import Mesh as Mesh
 from .model.settings import Model as Model
 from .rewards.maths import grade as grade
 from .runs.export import export as export
+from .sampling.engine import Completion as Completion
 from .sampling.engine import Engine as Engine
+from .sampling.engine import Job as Job
 from .sampling.settings import Sampling as Sampling
 from .solver import Allocator as Allocator
 from .solver import Beta as Beta
@@ -38,6 +39,7 @@ from .solver import load_policy as load_policy
 from .solver import solve_policy as solve_policy
 from .study.compare import Comparison as Comparison
 from .study.compare import compare as compare
+from .tasks.settings import Data as Data
 from .training.callbacks import Callback as Callback
 from .training.callbacks import Step as Step
 from .training.result import Result as Result

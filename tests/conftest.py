@@ -33,12 +33,11 @@ def _compile_each_program_once(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _trace_each_program_once():
-    """Runs share one `Reuse`, unless a test passes its own, their optimiser and their policy."""
-    from adaroll_jax.grpo.update import Update
+    """Runs share one `Reuse`, unless a test passes its own, and their policy."""
     from adaroll_solver import solve_policy
     from tests.runs import REUSE
 
-    earlier, policies = {}, {}
+    policies = {}
 
     def solved(*arguments, **options):
         try:
@@ -48,18 +47,10 @@ def _trace_each_program_once():
         except TypeError:  # a prior for each question is no key
             return solve_policy(*arguments, **options)
 
-    def sharing(network, distribution, objective, optimizer, *, transformation, **options):
-        given = (network, distribution, objective, optimizer)
-        update = Update(*given, transformation=transformation, **options)
-        first = earlier.setdefault((network, objective.kl, optimizer, transformation), update)
-        update.init, update.apply, update._rates = first.init, first.apply, first._rates
-        return update
-
     with pytest.MonkeyPatch.context() as patch:
         for module in ("training.trainer", "inference.evaluation", "study.compare"):
             patch.setattr(f"adaroll_jax.{module}.Reuse", lambda: REUSE)
         patch.setattr("adaroll_jax.inference.language_model.Reuse", lambda: REUSE)
-        patch.setattr("adaroll_jax.training.trainer.Update", sharing)
         patch.setattr("adaroll_solver.allocation.adaroll.solve_policy", solved)
         yield
 

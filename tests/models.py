@@ -1,6 +1,6 @@
 """Small models for tests."""
 
-import dataclasses
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -8,14 +8,17 @@ import tokenizers
 import torch
 import transformers
 
-from adaroll_jax import Data, Mesh, Model, Sampling, Tally
+from adaroll_jax import Data, Mesh, Model, Sampling
+from adaroll_jax.base.timing import Stopwatch
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.rendering import Renderer
+from adaroll_jax.data.rollout import TokenSequence, padded
+from adaroll_jax.devices.made_up import experience_of, run_jobs
+from adaroll_jax.grpo.experience import Minibatch, Shapes
 from adaroll_jax.model.base_model import open_model
 from adaroll_jax.model.mesh import make_mesh
-from adaroll_jax.sampling.engine import Request
-from adaroll_jax.sampling.prompts import PromptSet
-from adaroll_jax.sampling.scheduler import schedule
+from adaroll_jax.sampling.engine import Job
+from adaroll_jax.sampling.prompts import PromptShape
 from adaroll_jax.sampling.slots.engine import SlotEngine
 from adaroll_jax.sampling.slots.programs import Programs
 
@@ -99,23 +102,53 @@ def logits_of(network, params, tokens):
     return forward(params, tokens)
 
 
-def make_sampler(model, distribution, stop_ids=None, **changes):
+def make_programs(model, distribution, stop_ids=None, **changes):
     settings = {"slots": 4, "max_new_tokens": 8, "decode_steps": 3, "halvings": 0} | changes
     stop_ids = stop_ids or model.tokenizer.stop_ids
-    return SlotEngine(Programs(model.network, distribution, stop_ids, Sampling(**settings)))
+    return Programs(model.network, distribution, stop_ids, Sampling(**settings))
 
 
-def opened(count, sizes=0):
-    tally = Tally(count)
-    tally.open(np.arange(count), sizes)
-    return tally
+def job_of(programs, tokens, seed, **changes):
+    most = programs.settings.max_new_tokens
+    return Job(tokens, most, seed, programs.distribution, programs.stop_ids)._replace(**changes)
 
 
-def sample(sampler, params, prompts, group_size, *, key=None, pads=0, limit=None, room=None):
-    """The padded prompts, and ungraded groups of the given size or sizes."""
-    known, tally = PromptSet.of(prompts), opened(len(prompts), group_size)
-    known = dataclasses.replace(known, longest=known.longest + pads)
-    key = jax.random.key(0) if key is None else key
-    request = Request(params, known, key, tally, room or len(prompts), limit)
-    rollouts = schedule(sampler, request, lambda tally, count: tally.fill(tally.planned, count))
-    return known.padded(tally.questions, len(prompts)), rollouts
+class Replies(NamedTuple):
+    """N replies of the built-in engine. Their arrays are [N, T], padded to the limit."""
+
+    sequences: list[TokenSequence]
+    group_id: list[int]
+    shapes: Shapes
+    slot_steps: int
+
+    def table(self, part):
+        return padded([getattr(x, part) for x in self.sequences], width=self.shapes.tokens)
+
+    tokens = property(lambda self: self.table("tokens"))
+    logprobs = property(lambda self: self.table("logprobs"))
+    mask = property(lambda self: self.table("mask"))
+    length = property(lambda self: self.mask.sum(axis=1))
+
+    def completion(self, index):
+        return self.sequences[index].tokens.tolist()
+
+    def minibatch(self, advantages):
+        """Its loss is the mean over the replies of each one's mean over its tokens."""
+        (examples,) = experience_of(self.sequences, advantages, self.shapes).minibatches
+        return Minibatch.pad(examples, self.shapes)
+
+
+def sample(programs, params, prompts, sizes, *, seed=(0, 0, 0), pads=0, limits=None, **options):
+    """Groups of that size or sizes. `limits` is [group, number], and `options` are of the jobs."""
+    shape, most = PromptShape.of(prompts), programs.settings.max_new_tokens
+    engine = SlotEngine(programs, shape := shape._replace(longest=shape.longest + pads))
+    engine.reserve(engine.capacity, options.pop("cached_prompts", len(prompts)))
+    jobs = []
+    for group, size in enumerate(np.broadcast_to(sizes, len(prompts))):
+        for number in range(size):
+            limit = most if limits is None else int(limits[group, number])
+            address = (*seed, group, number, 0)
+            jobs.append(job_of(programs, prompts[group], address, max_tokens=limit, **options))
+    sequences = run_jobs(engine, params, jobs, Stopwatch())
+    shapes = Shapes(shape, len(prompts), len(jobs), most)
+    return Replies(sequences, [job.seed[3] for job in jobs], shapes, engine.slot_steps)

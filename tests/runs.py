@@ -10,7 +10,8 @@ from adaroll_jax.cli import cluster
 from adaroll_jax.config.gin_loader import load_config
 from adaroll_jax.data.arithmetic import arithmetic_rows
 from adaroll_jax.data.question import Question
-from adaroll_jax.rewards.protocol import Reply, TrainerState
+from adaroll_jax.data.rollout import Rollout, TokenSequence
+from adaroll_jax.rewards.protocol import TrainerState
 
 REUSE = Reuse()  # of every test in a process
 ROWS = [row for _, row in arithmetic_rows()][::25]  # reading them all is slower than a run
@@ -55,9 +56,15 @@ def untimed(result):
     return [{name: x for name, x in row.items() if "seconds" not in name} for row in rows]
 
 
+def replied(response, question="", tokens=(), **parts):
+    """A rollout that is ready for its rewards. `question` may be only its answer."""
+    question = Question("?", question, "") if isinstance(question, str) else question
+    return Rollout(question, [TokenSequence([]).with_reply(tokens)], response=response, **parts)
+
+
 def compared(grader, response, answer):
     """The maths grader's pending verdict."""
-    return grader.start([Reply(Question("?", answer, ""), response, [])], TrainerState())[0]
+    return grader.start([replied(response, answer)], TrainerState())[0]
 
 
 def process_arguments():

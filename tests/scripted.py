@@ -11,68 +11,63 @@ from unittest import mock
 import jax
 import numpy as np
 
+from adaroll_jax import Completion, Engine
 from adaroll_jax.cli.main import main
-from adaroll_jax.sampling.engine import Finished
 
 DIGITS = range(7, 17)  # in the tokenizer of tests/models.py
 
 
-class ScriptedEngine:
-    """A rollout is random digits, by its address. Each call of `advance` gives it one more."""
+@functools.cache
+def batch_key(seed, stream, step):
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), step)
+    return np.asarray(jax.random.key_data(key)).tolist()
 
-    def __init__(self, capacity, max_new_tokens, events=None):
-        self.capacity, self.width = capacity, max_new_tokens
-        self.events = [] if events is None else events
+
+class ScriptedEngine(Engine):
+    """A reply is random digits and a stop token, by its job's seed. Each digit takes a step."""
+
+    def __init__(self, capacity, events=None):
+        self.capacity, self.events = capacity, [] if events is None else events
 
     @classmethod
-    def in_place_of_slots(cls, programs, stops):
-        return cls(programs.settings.slots, programs.settings.max_new_tokens)
+    def in_place_of_slots(cls, programs, *_):
+        return cls(programs.settings.slots)
 
-    def open(self, request, timed):
-        return ScriptedDecoding(self, np.asarray(jax.random.key_data(request.key)).tolist())
+    def load(self, params):
+        self.running, self.slot_steps = [], 0
 
+    def submit(self, jobs):
+        for job in jobs:
+            rng = np.random.default_rng([*batch_key(*map(int, job.seed[:3])), *job.seed[3:5]])
+            steps = int(rng.integers(1, job.max_tokens + 1))
+            tokens = [*rng.choice(DIGITS, job.max_tokens - 1)[:steps], job.stop_ids[0]]
+            self.running.append((steps, Completion(job, tokens, np.zeros(len(tokens)))))
+        assert len(self.running) <= self.capacity
 
-class ScriptedDecoding:
-    def __init__(self, engine, key):
-        self.engine, self.key, self.running, self.slot_steps = engine, key, [], 0
-
-    def __len__(self):
-        return len(self.running)
-
-    def start(self, rollouts):
-        width = self.engine.width
-        for group, number in rollouts:
-            rng = np.random.default_rng([*self.key, group, number])
-            length = int(rng.integers(1, width + 1))
-            tokens = rng.choice(DIGITS, width) * (np.arange(width) < length)
-            rollout = Finished(group, number, tokens, np.zeros(width, np.float32), length, True)
-            self.running.append((length, rollout))
-        assert len(self) <= self.engine.capacity
-
-    def advance(self):
-        self.engine.events.append("decoded")
-        self.slot_steps += self.engine.capacity
-        ended = [rollout for left, rollout in self.running if left == 1]
-        self.running = [(left - 1, rollout) for left, rollout in self.running if left > 1]
+    def step(self):
+        self.events.append("decoded")
+        self.slot_steps += self.capacity
+        ended = [completion for left, completion in self.running if left == 1]
+        self.running = [(left - 1, completion) for left, completion in self.running if left > 1]
         return ended
 
 
 class ScriptedGradient:
-    """Each weight's gradient follows from the experience, so a run's weights show its history."""
+    """Each weight's gradient follows from the minibatch, so a run's weights show its history."""
 
     batches = None
 
     def __init__(self, *_):
         pass
 
-    def __call__(self, params, reference, experience, frozen=None, anchor=None, first=False):
-        self.batches.append(experience)
-        mean = np.abs(experience.advantages).mean() + experience.tokens.mean() / 10
+    def __call__(self, params, frozen, batch, first=False):
+        self.batches.append(batch)
+        mean = np.abs(batch.rows.advantage).mean() + batch.rows.tokens.mean() / 10
         gradient = jax.tree.map(lambda x: np.full(x.shape, mean, np.float32), params)
         return (
             dict.fromkeys(["loss", "logprob_gap", "clipped_tokens", "trained_tokens"], 0),
             gradient,
-            np.full(experience.tokens.shape, -1.0),
+            np.full(batch.rows.tokens.shape, -1.0),
         )
 
 
@@ -82,7 +77,7 @@ def scripted_engine():
 
 @contextlib.contextmanager
 def scripted_gradient():
-    """Gives a list, which grows by each `Experience` that is learnt from."""
+    """Gives a list, which grows by each `Minibatch` that is learnt from."""
     with (
         mock.patch("adaroll_jax.grpo.update.Gradient", ScriptedGradient),
         mock.patch.object(ScriptedGradient, "batches", []) as batches,

@@ -14,44 +14,23 @@ _LAUNCHERS = [
 ]
 
 
-def use_most_of_a_gpu() -> None:
-    """JAX reads this when it first uses a device."""
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))
-
-
-def cache_in(folder: str) -> dict[str, str]:
-    """JAX's variables, for a process that has not imported it yet."""
-    return {
-        "JAX_COMPILATION_CACHE_DIR": folder,
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": str(CACHED_FROM_SECONDS),
-    }
-
-
-def cache_folder() -> str | None:
-    """For compiled programs. None if the user has chosen, as an empty value does for no cache."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    with contextlib.suppress(OSError):  # a read-only home only costs time
-        if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-            (folder := home / "adaroll" / "compiled").mkdir(mode=0o700, parents=True, exist_ok=True)
-            return str(folder)
-    return None
-
-
 def prepare_jax() -> None:
-    """Gives a call from Python what the command sets before it imports JAX."""
+    """Must come before JAX first uses a device, which is when it reads the share of a GPU."""
     import jax
     from jax.experimental.compilation_cache import compilation_cache
 
-    use_most_of_a_gpu()
-    is_alone = not jax.distributed.is_initialized()  # several hosts need a folder that they share
-    if (
-        is_alone
-        and jax.config.values["jax_compilation_cache_dir"] is None
-        and (folder := cache_folder())
-    ):
-        jax.config.update("jax_compilation_cache_dir", folder)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", CACHED_FROM_SECONDS)
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))
+    is_chosen = "JAX_COMPILATION_CACHE_DIR" in os.environ  # an empty value asks for no cache
+    is_chosen |= jax.config.values["jax_compilation_cache_dir"] is not None
+    if is_chosen or jax.distributed.is_initialized():  # several hosts need a folder that they share
+        return
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    with contextlib.suppress(OSError):  # a read-only home only costs time
+        (folder := home / "adaroll" / "compiled").mkdir(mode=0o700, parents=True, exist_ok=True)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", CACHED_FROM_SECONDS)
         compilation_cache.reset_cache()  # which may have found that there is none
 
 

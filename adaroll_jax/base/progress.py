@@ -41,8 +41,7 @@ class Progress:
         self.statuses: dict[str, str] = {}  # what is shown beside each bar, by its name
 
     def __enter__(self) -> Self:
-        if self._has_bars:
-            self._bars.start()
+        self._bars.start()
         return self
 
     def __exit__(self, *_: object) -> None:

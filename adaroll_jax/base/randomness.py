@@ -2,7 +2,6 @@
 
 import enum
 
-import jax
 import numpy as np
 
 
@@ -13,10 +12,6 @@ class Stream(enum.IntEnum):
     EVALUATION = 1
     WARM_START = 2
     SKIPPING = 3  # and 4 is the allocators'
-
-
-def sampling_key(seed: int, stream: Stream, step: int) -> jax.Array:
-    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), int(stream)), step)
 
 
 def uniform_draws(seed: int, stream: Stream, step: int, count: int) -> np.ndarray:

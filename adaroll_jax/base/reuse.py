@@ -1,5 +1,7 @@
 """Sharing between runs, for a caller that asks for it. Otherwise one run leaves nothing behind."""
 
+import functools
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -10,15 +12,12 @@ class Reuse:
     """Keeps what is slow to make, such as compiled programs, for as long as it is itself kept."""
 
     def __init__(self) -> None:
-        self._made: dict[Hashable, Any] = {}
+        self._call_once: Callable[..., Any] = functools.cache(operator.call)
         self._latest: dict[str, tuple[Hashable, Any]] = {}
 
     def made(self, make: Callable[..., T], *arguments: Hashable, **options: Hashable) -> T:
         """The result of that call, which is made once."""
-        key = (make, arguments, *options.items())
-        if key not in self._made:
-            self._made[key] = make(*arguments, **options)
-        return self._made[key]
+        return self._call_once(make, *arguments, **options)
 
     def latest(self, kind: str, key: Hashable, make: Callable[[], T]) -> T:
         """For large things: only the last one of each kind is kept."""

@@ -29,7 +29,8 @@ class Signals:
     def __init__(self) -> None:
         self.received = 0  # the signal's number, on this process
         self.stopped_by: str | None = None  # its name, once every process has agreed to stop
-        self._interrupts, self._patience = 0, 1  # the Ctrl-Cs so far, and those that are only noted
+        self._interrupts = 0  # the Ctrl-Cs so far
+        self._tolerated = 1  # how many of them are only noted
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
@@ -52,11 +53,11 @@ class Signals:
     @contextlib.contextmanager
     def shielded(self) -> Iterator[None]:
         """Around work whose interruption would lose steps. Only a third Ctrl-C interrupts it."""
-        earlier, self._patience = self._patience, 2
+        earlier, self._tolerated = self._tolerated, 2
         try:
             yield
         finally:
-            self._patience = earlier
+            self._tolerated = earlier
 
     def stop_if_asked(self) -> None:
         """Raises on all processes once any has had a signal."""
@@ -69,7 +70,7 @@ class Signals:
     def _note(self, number: int, _: Any) -> None:
         self.received = number
         self._interrupts += number == signal.SIGINT
-        if number == signal.SIGINT and self._interrupts > self._patience:
+        if number == signal.SIGINT and self._interrupts > self._tolerated:
             raise KeyboardInterrupt
 
 

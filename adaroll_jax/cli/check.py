@@ -7,6 +7,7 @@ import sys
 import time
 
 from adaroll_jax.base.errors import check_name, printable
+from adaroll_jax.base.machine import prepare_jax
 from adaroll_jax.cli import bench
 
 # Each with its deadline in seconds, which only a hang should reach.
@@ -58,4 +59,5 @@ def _verdict(name: str) -> tuple[bool, str]:
 
 
 if __name__ == "__main__":
+    prepare_jax()
     print("\n" + json.dumps(_verdict(sys.argv[1])))

@@ -30,7 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     add("--num-processes", metavar="P", type=int)
     add("--process-id", metavar="I", type=int, help="from 0 to P - 1")
-    parser.set_defaults(has_own_cache="JAX_COMPILATION_CACHE_DIR" in os.environ)
 
 
 @contextlib.contextmanager
@@ -58,11 +57,10 @@ def joined(arguments: argparse.Namespace) -> Iterator[None]:
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
         # With JAX 0.12, a start that finds programs in the cache hangs in its first collectives.
         jax.config.update("jax_enable_compilation_cache", False)
-    elif jax.process_count() > 1 and not arguments.has_own_cache:
+    elif jax.process_count() > 1 and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         # Only process 0 writes the cache, so it must be where every host can read it.
-        jax.config.update(
-            "jax_compilation_cache_dir", str(any_path(arguments.workdir) / "compiled")
-        )
+        shared = any_path(arguments.workdir) / "compiled"
+        jax.config.update("jax_compilation_cache_dir", str(shared))
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # they cannot use gs://
     try:
         yield

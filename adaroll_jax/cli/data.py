@@ -21,8 +21,9 @@ def run(arguments: argparse.Namespace) -> None:
     from adaroll_jax.config.rewards import make_rewards
     from adaroll_jax.data.cells import present
     from adaroll_jax.data.layouts import ANSWER_NAMES
-    from adaroll_jax.data.reading import read_split
-    from adaroll_jax.data.settings import Data, filled
+    from adaroll_jax.data.settings import filled
+    from adaroll_jax.tasks.reading import read_split
+    from adaroll_jax.tasks.settings import Data
 
     data = Data(**options.given(arguments, *options.COLUMNS))
     read = partial(read_split, arguments.source, data, prefer="train", split=arguments.split)

@@ -62,7 +62,8 @@ def run(arguments: argparse.Namespace) -> None:
                 f"  {label:<20}{x['share']:7.2%}  (95% interval {x['low']:.1%} to {x['high']:.1%})"
             )
     if prior:
-        print(f"Fitted prior: Allocation.prior = ({prior.alpha:.4g}, {prior.beta:.4g})")
+        print('To train with the fitted prior, set\n  Allocation.strategy = "adaroll"')
+        print(f"  Allocation.prior = ({prior.alpha:.4g}, {prior.beta:.4g})")
     else:
         print("No prior is fitted: that needs repeated attempts, and both successes and failures.")
 

@@ -1,6 +1,7 @@
 """Grade rows that have a response and an answer, and print each with its reward."""
 
 import argparse
+import contextlib
 import logging
 import sys
 
@@ -27,10 +28,11 @@ def run(arguments: argparse.Namespace) -> None:
     from adaroll_jax.data.files.rows import file_rows
     from adaroll_jax.data.question import Question
     from adaroll_jax.data.reader import Reader, read_response
-    from adaroll_jax.data.settings import Data
+    from adaroll_jax.data.rollout import Rollout, TokenSequence
     from adaroll_jax.inference.held_out import for_json
-    from adaroll_jax.rewards.protocol import Reply, TrainerState
+    from adaroll_jax.rewards.protocol import TrainerState
     from adaroll_jax.rewards.scoring import Scoresheet
+    from adaroll_jax.tasks.settings import Data
 
     limits = {"grading_workers": arguments.workers}
     if arguments.deadline is not None:
@@ -50,9 +52,9 @@ def run(arguments: argparse.Namespace) -> None:
             question = Question(
                 "", gold.answer, origin, other_answers=gold.others, row=whole, from_file=True
             )
-            replies[index] = Reply(question, response, [])
+            replies[index] = Rollout(question, [TokenSequence([])], response=response)
 
-    with rewards:
+    with contextlib.closing(rewards):
         if replies:
             rewards.check_rows([reply.question for reply in replies.values()])
         sheet = Scoresheet(rewards, TrainerState())

@@ -9,8 +9,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from adaroll_jax.base import machine
 from adaroll_jax.base.errors import InputError, printable
+from adaroll_jax.base.machine import prepare_jax
 
 _NAMES = "train check plan bench compare report solve simulate eval difficulty data grade export"
 COMMANDS = [importlib.import_module(f"adaroll_jax.cli.{name}") for name in _NAMES.split()]
@@ -48,9 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(warnings)
     logger.propagate = False  # a dependency's handler on the root logger would repeat them
     logging.getLogger("absl").addFilter(_is_news)
-    if folder := machine.cache_folder():
-        os.environ.update(machine.cache_in(folder) | os.environ)
-    machine.use_most_of_a_gpu()
+    prepare_jax()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path need not be text
     try:

@@ -13,17 +13,10 @@ if TYPE_CHECKING:
     from adaroll_jax.inference.evaluation import StandaloneEvaluation
 
 USEFUL_SETTINGS = (
-    *("Sampling.", "Mesh.", "Model.dtype", "Run.seed", "Allocation.batch_size", "Data.prompt"),
-    *("Data.chat", "Data.max_prompt_tokens", "Data.reward", "Data.success", "Data.grading_"),
-    *("Data.system_prompt", "Data.question_column", "Data.answer_"),
-    *("Data.encoding", "Data.control_tokens", "Data.strict_grading"),
-    *(
-        "Data.tools",
-        "Data.environment",
-        "Data.turn_seconds",
-    ),
-    *("Model.attention", "Model.decode_tensor"),
+    *("Data.", "Sampling.", "Mesh.", "Run.seed", "Allocation.batch_size"),
+    *("Model.dtype", "Model.attention", "Model.decode_tensor"),
 )
+REPLACED_BY_OPTIONS = ("Data.source", "Data.eval_source", "Data.eval_size")
 HOW_TO_GIVE_REWARDS = (
     "Put them in a Python file, and give each as --reward NAME=MODULE:FUNCTION. "
     "The maths grader is adaroll_jax:grade."
@@ -119,7 +112,7 @@ def _config(arguments: argparse.Namespace, is_a_run: bool) -> "Config":
     # A run's base model may have moved. Any other model is the one that MODEL names.
     useful = (*USEFUL_SETTINGS, "Model.source") if is_a_run else USEFUL_SETTINGS
     for name, value in changed.bindings().items():
-        if value != before[name] and not name.startswith(useful):
+        if value != before[name] and (name in REPLACED_BY_OPTIONS or not name.startswith(useful)):
             raise InputError(f"{name} plays no part here: see --help for the data and the samples")
     if changed.sampling.temperature != config.sampling.temperature:
         return changed.replace({"Run.eval_temperature": None})  # the one that was asked for holds

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, PlainValidator, PositiveInt
 
 from adaroll_jax.base.errors import InputError, as_input_error
+from adaroll_jax.base.migrations import changed_adaroll_settings
 from adaroll_jax.base.references import check_reference, find_named, import_named
 from adaroll_jax.base.settings import Options, Settings, Share
 from adaroll_solver import Allocator, Beta, Mixture, Utility
@@ -130,12 +131,6 @@ class Allocation(Settings):
     def budget(self) -> int:
         return self.batch_size * self.group_size
 
-    @property
-    def why_adaroll(self) -> str:
-        """Why "auto" stands for "adaroll" here; empty if it does not."""
-        changed = [x for x in AdaRoll.implied_by if getattr(self, x) != getattr(Allocation, x)]
-        return f"Allocation.{changed[0]} is set" if changed and self.strategy == "auto" else ""
-
     def taken_settings(self, kind: type[Allocator]) -> list[str]:
         """The fields that the allocator's constructor names, and so is passed."""
         named = {"batch_size", "group_size", *inspect.signature(kind).parameters}
@@ -172,12 +167,17 @@ class Allocation(Settings):
         return made
 
     def allocator_class(self) -> type[Allocator]:
-        if self.why_adaroll:
-            return AdaRoll
         found = find_named("Allocation.strategy", self.strategy, STRATEGIES)
         if not (isinstance(found, type) and issubclass(found, Allocator)):
             raise InputError(
                 f"Allocation.strategy {self.strategy!r} must be a subclass of "
                 f"adaroll_solver.Allocator, not {found!r}"
+            )
+        names = (f"Allocation.{x.name}" for x in dataclasses.fields(self))
+        changed = changed_adaroll_settings(dict(zip(names, dataclasses.astuple(self), strict=True)))
+        if found is Auto and changed:
+            raise InputError(
+                f"{changed[0]} is a setting of the paper's method, and the default strategy "
+                'would not use it. Set Allocation.strategy = "adaroll", or leave it at its default.'
             )
         return found

@@ -5,19 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import optax
 
 from adaroll_jax.base.errors import InputError, first_line
-from adaroll_jax.base.references import import_named, is_reference
+from adaroll_jax.base.references import import_named
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.rewards import RewardFunctions
 from adaroll_jax.data.sources import Source
-from adaroll_jax.grpo.advantage import Advantage, advantages
 from adaroll_jax.grpo.optimizer import learning_rates
-from adaroll_jax.grpo.settings import Objective, Optimizer
-from adaroll_jax.sampling.engine import EngineChoice
+from adaroll_jax.grpo.settings import Optimizer
+from adaroll_jax.sampling.sampler import EngineChoice
 from adaroll_solver import Allocator
 
 
@@ -32,33 +29,13 @@ class Objects:
     tools: Sequence[Callable[..., Any]] | None = None
     environment: Callable[..., Any] | None = None
     allocator: Allocator | type[Allocator] | None = None
-    advantage: Advantage | None = None
+    advantage: Callable[..., Any] | None = None
     optimizer: Any = None
     engine: EngineChoice | None = None
     callbacks: Sequence[Callable[..., Any]] = ()
 
 
 NO_OBJECTS = Objects()
-
-
-def allocator_of(config: Config, objects: Objects = NO_OBJECTS) -> Allocator:
-    given = objects.allocator
-    if isinstance(given, Allocator) and hasattr(given, "most_rollouts"):
-        return given
-    if given is None or (isinstance(given, type) and issubclass(given, Allocator)):
-        return config.allocation.allocator(given)
-    raise InputError(
-        "allocator must be a subclass of Allocator, or an instance whose constructor has called "
-        f"super().__init__(batch_size=..., group_size=...), not {given!r:.80}"
-    )
-
-
-def why_groups_are_needed(objective: Objective, objects: Objects, rewards: int) -> str:
-    """What rules "until_solved" out before any rollout is seen; empty if nothing does."""
-    usual = Objective(name=objective.name).advantage_name
-    if objects.advantage or objective.advantage_name != usual:
-        return "the chosen advantage compares the rollouts of a group"
-    return "there are several rewards" if rewards > 1 else ""
 
 
 def optimizer_of(settings: Optimizer, given: Any = None) -> optax.GradientTransformation | None:
@@ -95,33 +72,6 @@ def callbacks_of(config: Config, objects: Objects = NO_OBJECTS) -> list[Callable
         if not callable(callback) or isinstance(callback, type):
             raise InputError(f"a callback must be a function of a step, not {callback!r:.80}")
     return callbacks
-
-
-def check_objective(objective: Objective, advantage: Advantage | None = None) -> None:
-    """Traces a user's functions, so that a mistake shows before any sampling."""
-    if not (advantage or is_reference(objective.name) or is_reference(objective.advantage)):
-        return
-    rewards, tokens = jnp.zeros(3), jnp.zeros((3, 2))
-
-    def try_advantage() -> jax.Array:
-        return advantages(rewards, jnp.zeros(3, int), 1, advantage or objective.advantage_name)
-
-    def try_losses() -> jax.Array:
-        rule, mask = objective.rule(), tokens == 0
-        return rule.average(mask, rewards) * rule.token_losses(tokens, tokens, rewards, mask)
-
-    named = "advantage" if advantage else f"Objective.advantage {objective.advantage!r}"
-    of_losses = "(log_ratio [N, T], advantage [N], mask [N, T]) that gives [N, T]"
-    for what, trial, form in (
-        (named, try_advantage, "(rewards [N], groups) that gives [N]"),
-        (f"Objective.name {objective.name!r}", try_losses, of_losses),
-    ):
-        try:
-            jax.eval_shape(trial)
-        except Exception as error:  # it is the user's code
-            raise InputError(
-                f"{what} must be a JAX function of {form}: {first_line(error)}"
-            ) from error
 
 
 def _options_for(make: Callable[..., Any], settings: Optimizer) -> dict[str, float]:

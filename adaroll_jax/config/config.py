@@ -12,10 +12,10 @@ from adaroll_jax.base.settings import Settings
 from adaroll_jax.config.allocation import Allocation
 from adaroll_jax.config.settings import Run, WarmStart
 from adaroll_jax.config.trl_names import OUR_NAMES
-from adaroll_jax.data.settings import Data
 from adaroll_jax.grpo.settings import LORA_RATE, RATE, Objective, Optimizer
 from adaroll_jax.model.settings import Mesh, Model
 from adaroll_jax.sampling.settings import Sampling
+from adaroll_jax.tasks.settings import Data
 
 
 @dataclass(frozen=True, kw_only=True)

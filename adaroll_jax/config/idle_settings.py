@@ -1,5 +1,6 @@
 """Settings that others switch off. They are not refused, since a comparison's arms share them."""
 
+from adaroll_jax.base.migrations import EARLIER_DEFAULTS
 from adaroll_jax.config.allocation import Allocation
 from adaroll_jax.config.components import NO_OBJECTS, Objects
 from adaroll_jax.config.config import Config
@@ -17,12 +18,14 @@ _SWITCHES = [
 def idle_settings(config: Config, objects: Objects = NO_OBJECTS) -> dict[str, str]:
     """Those that were changed from their defaults to no effect, each with the cause."""
     given, allocation = config.bindings(), config.allocation
-    defaults = Config().bindings()
+    # A stored config spells out the defaults of its day, which nobody chose.
+    defaults = [Config().bindings(), *EARLIER_DEFAULTS.values()]
     switches = list(_SWITCHES)
     if objects.allocator is None:  # or else the strategy is not in force
         switches.insert(0, ("Allocation.strategy", allocation.strategy, _unread(allocation)))
     if not config.objective.skips_rollouts:
-        cause = "Objective.kl" if config.objective.kl else "Objective.name"
+        causes = ["Objective.kl", "Objective.entropy_coef", "Objective.name"]
+        cause = next(filter(given.get, causes))
         switches.append((cause, given[cause], ["Objective.skip_below"]))
     if not (objects.tools or objects.environment or config.data.tools):
         of_episodes = ["max_turns", "max_episode_tokens", "waiting_share"]
@@ -32,7 +35,7 @@ def idle_settings(config: Config, objects: Objects = NO_OBJECTS) -> dict[str, st
         name: f"{switch} = {off!r}"
         for switch, off, names in reversed(switches)
         for name in names
-        if given[switch] == off and given[name] != defaults[name]
+        if given[switch] == off and given[name] not in (x[name] for x in defaults if name in x)
     }
     if objects.advantage and not objects.allocator and allocation.allocator_class().gives_baselines:
         idle["advantage"] = f"Allocation.strategy = {allocation.strategy!r}"

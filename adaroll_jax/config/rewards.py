@@ -6,20 +6,20 @@ from typing import Any
 
 from adaroll_jax.base.errors import InputError, check_name
 from adaroll_jax.base.references import import_named, is_reference
-from adaroll_jax.data.settings import Data
-from adaroll_jax.episodes.rules import Rules
+from adaroll_jax.episodes.harness import Harness
 from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.rewards.maths import grade
 from adaroll_jax.rewards.scoring import Rewards
+from adaroll_jax.tasks.settings import Data
 
 RewardFunction = Callable[..., Any] | str  # or its "module:function"
 RewardFunctions = RewardFunction | Sequence[RewardFunction] | Mapping[str, RewardFunction]
 RewardWeights = Mapping[str, float] | Sequence[float]  # by name, or in the rewards' order
 
 
-def make_rules(
+def make_harness(
     data: Data, calls: Calls, tools: Any = None, environment: Any = None
-) -> Rules | None:
+) -> Harness | None:
     """For the tools and the environment that are given, or else the settings'; None for neither."""
     if not isinstance(tools := data.tools if tools is None else tools, list | tuple):
         raise InputError(f"tools must be a list of functions, not {tools!r:.80}")
@@ -27,19 +27,28 @@ def make_rules(
     environment = _imported("Data.environment", environment)
     if not tools and environment is None:
         return None
-    return Rules([_imported("Data.tools", tool) for tool in tools], environment, data, calls)
+    return Harness([_imported("Data.tools", tool) for tool in tools], environment, data, calls)
 
 
 def make_rewards(
     data: Data,
     given: RewardFunctions | None = None,
     calls: Calls | None = None,
-    rules: Rules | None = None,
+    harness: Harness | None = None,
 ) -> Rewards:
     """Those that are given, or else the settings', or else an environment's or the maths grader."""
-    functions = reward_functions(data, given, has_environment=bool(rules and rules.environment))
+    functions = reward_functions(data, given, has_environment=bool(harness and harness.environment))
     data = dataclasses.replace(data, reward_weights=named_weights(data.reward_weights, functions))
-    rewards = Rewards(functions, data, calls, rules)
+    rewards = Rewards(
+        functions,
+        data,
+        calls,
+        answer_column=data.answer_column,
+        has_turns=bool(harness),
+        environment=harness.environment if harness else None,
+    )
+    if not rewards.by_name:
+        raise InputError("there is no reward: pass one, or give the environment a get_reward")
     remedy = " If the run was passed its rewards in Python, repeat that call." * (given is None)
     for name in filter(None, [*data.reward_weights, data.success]):
         try:

@@ -20,6 +20,7 @@ OUR_NAMES = {
     "scale_rewards": "Objective.advantage",
     "importance_sampling_level": "Objective.name = 'gspo'",
     "beta": "Objective.kl",
+    "entropy_coef": "Objective.entropy_coef",
     "epsilon": "Objective.clip_low",
     "epsilon_high": "Objective.clip_high",
     "mask_truncated_completions": "Objective.mask_cut_off",

@@ -17,14 +17,6 @@ _STRUCTURED_NAMES = {"prompt", "messages", "conversations", "reward_model", "gro
 _WRITTEN_OUT = re.compile(r"""\s*+(?P<list>\[?)\s*+\{\s*+(['"])(?P<key>\w+)\2\s*:""")
 
 
-def check_is_row(row: Any, origin: str) -> None:
-    if not isinstance(row, Mapping):
-        raise InputError(
-            f"{origin} must be an object with named columns, such as 'question' and 'answer', "
-            f"not {row!r:.60}"
-        )
-
-
 def present(row: Mapping[str, Any], groups: Sequence[Sequence[str]]) -> list[str]:
     """The row's columns from the first group of names that has any."""
     keys = _keys_by_name(tuple(row))

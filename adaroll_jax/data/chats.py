@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,15 +20,9 @@ from adaroll_jax.data.cells import (
 from adaroll_jax.data.choices import as_shown, find_choices, labelled
 from adaroll_jax.data.files.csv_rows import TableRow
 from adaroll_jax.data.files.rows import ArrowRow, column_name
-from adaroll_jax.data.messages import (
-    Message,
-    is_wanted,
-    read_messages,
-    read_tools,
-    without_nulls,
-)
+from adaroll_jax.data.messages import Message, is_wanted, read_messages, read_tools, without_nulls
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.settings import QUESTION, Data, filled, placeholders
+from adaroll_jax.data.settings import QUESTION, RowSettings, filled, placeholders
 from adaroll_jax.model.chat import Turn, check_variables
 
 
@@ -71,20 +65,25 @@ class Chat:
         return max((at for at, turn in turns if turn.role == "user"), default=None)
 
     def question(self, end: int | None = None, asked: int | None = None, **more: Any) -> Question:
-        """The turns before `end`. The one at `asked` goes into `Data.prompt`."""
-        more["bare_text"] = self.bare_question
+        """The turns before `end`. The one at `asked`, or else the user's last, is the question."""
+        turns, asked = tuple(self.turns[:end]), self.last_question(end) if asked is None else asked
+        assert asked is not None
+        more |= {"earlier_turns": turns[:asked], "later_turns": turns[asked + 1 :]}
         more |= {"fields": tuple(self.fields.items()), "template_kwargs": self.template_kwargs}
-        return Question.of_chat(self.turns[:end], self.origin, asked, **more)
+        return Question(turns[asked].content, "", self.origin, bare_text=self.bare_question, **more)
 
 
 @dataclass(frozen=True)
 class ChatReader:
     """Reads the rows of RL, or with `for_fine_tuning` those that demonstrate a reply."""
 
-    data: Data
+    data: RowSettings
     for_fine_tuning: bool = False
     needs_answer: bool = True
     for_an_environment: bool = False  # whose rows may hold what the model is to find out
+    for_a_reward: bool = False  # of the user's
+    is_read_by_a_reward: Callable[[str], bool] = lambda column: False
+    for_the_grader: bool = True  # the maths grader
 
     @functools.cached_property
     def ignored(self) -> set[str]:
@@ -293,7 +292,8 @@ class ChatReader:
     def _add_tools(self, chat: Chat, cells: Mapping[str, Any]) -> None:
         for key in self._unused(chat, cells, layouts.TOOL_NAMES):
             tools = chat.template_kwargs.get("tools", []) + read_tools(cells[key], key, chat.origin)
-            chat.template_kwargs |= {"tools": list(map(_unpadded_schema, tools))} if tools else {}
+            # No part of a schema is null but a default, so any other null is what Arrow added.
+            chat.template_kwargs |= {"tools": without_nulls(tools, keep="default")} if tools else {}
 
     def _add_system_prompt(self, chat: Chat, cells: Mapping[str, Any]) -> None:
         for key in self._unused(chat, cells, layouts.SYSTEM_NAMES):
@@ -330,14 +330,6 @@ class ChatReader:
 
 def squashed(text: str) -> str:
     return " ".join(text.split())
-
-
-def _unpadded_schema(schema: Any) -> Any:
-    """No part of a schema is null but a default, so any other null is what Arrow added."""
-    if not isinstance(schema, Mapping):
-        return schema
-    kept = ((key, x) for key, x in schema.items() if x is not None or key == "default")
-    return {key: x if key == "default" else _unpadded_schema(x) for key, x in kept}
 
 
 def _as_filled(

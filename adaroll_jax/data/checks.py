@@ -1,7 +1,7 @@
 """Refuses rows that can be read, but may not mean what they would be taken to."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from adaroll_jax.base.errors import InputError, some_of, warn_of
@@ -13,6 +13,7 @@ from adaroll_jax.data.choices import choice_columns, find_choices
 from adaroll_jax.data.files.csv_rows import IF_MEANT
 from adaroll_jax.data.files.json_rows import with_numbers
 from adaroll_jax.data.files.rows import column_name, is_blank
+from adaroll_jax.data.settings import RowSettings
 from adaroll_jax.maths.finding import last_boxed
 from adaroll_jax.maths.verdict import quick_grade
 
@@ -40,39 +41,34 @@ class Read(NamedTuple):
         return {column_name(x) for name in names for x in (name, name.partition(".")[0])}
 
 
-def check_prompt_is_filled(chats: Sequence[Chat], reader: ChatReader) -> None:
+def check_prompt_is_filled(reads: Sequence[Read], reader: ChatReader) -> None:
     """Braces may be LaTeX, as {x} is, or show the form of a reply, as {your answer} does."""
     for name in reader.named_in_prompt:
-        lacking = [chat.origin for chat in chats if name not in chat.fields]
+        lacking = [read.chat.origin for read in reads if name not in read.chat.fields]
         may_be_text = len(name) == 1 or re.search("(?i) |answer", name)
-        if lacking and not (may_be_text and len(lacking) == len(chats)):
+        if lacking and not (may_be_text and len(lacking) == len(reads)):
             raise InputError(
                 f"Data.prompt names {{{name}}}, but there is no such column in {some_of(lacking)}. "
                 "If it is meant as text, add that name to Data.ignore_columns."
             )
 
 
-def check_all_columns_are_read(
-    reads: Iterable[Read],
-    reader: ChatReader,
-    is_read_by_a_reward: Callable[[str], bool],
-    only_parts: bool,
-) -> None:
+def check_all_columns_are_read(reads: Iterable[Read], reader: ChatReader) -> None:
     """Refuses a column that was not read, and could change what is asked or learnt.
 
     That is one which holds prose or a list. One that holds a label or a number is refused only if
-    it tells apart two rows that have one prompt and different answers. With `only_parts`, rows may
-    have any column but those whose names show them to be a part of the question.
+    it tells apart two rows that have one prompt and different answers. Without the maths grader, a
+    reward's rows may have any column but those whose names show them to be a part of the question.
     """
+    only_parts = reader.for_a_reward and not reader.for_the_grader
     first_with: dict[tuple[str, ...], Read] = {}
     for read in reads:
         used, chat = read.used(), read.chat
         unread = {k: x for k, x in read.cells.items() if column_name(str(k)) not in used}
         if not (unread := {key: x for key, x in unread.items() if not is_empty(x)}):
             continue
-        twin = first_with.setdefault(
-            (*(x.content for x in chat.turns), *chat.fields.values()), read
-        )
+        asked = (*(x.content for x in chat.turns), *chat.fields.values())
+        twin = first_with.setdefault(asked, read)
         choices = find_choices(read.cells, chat.origin)[1]
         choices = [] if read.gold.column in choices else choices
         lacks_choices = re.fullmatch("[A-E]", read.gold.answer) and not chat.says(read.gold.answer)
@@ -80,7 +76,7 @@ def check_all_columns_are_read(
             name = column_name(str(key))
             if key in choices or (lacks_choices and _MAY_LIST_CHOICES.fullmatch(name)):
                 may_matter = True
-            elif is_read_by_a_reward(key) or (only_parts and not _PARTS.fullmatch(name)):
+            elif reader.is_read_by_a_reward(key) or (only_parts and not _PARTS.fullmatch(name)):
                 continue
             elif reader.for_fine_tuning and _is_a_verdict(name, value):
                 _refuse_column(key, chat.origin)
@@ -133,15 +129,15 @@ def _is_new(name: str, value: Any, chat: Chat) -> bool:
     return not all(text in ("system", "user", "assistant") or chat.says(text) for text in texts)
 
 
-def check_golds(reads: Sequence[Read], *, is_named: bool, as_written: bool) -> None:
-    """For the maths grader. `is_named` says that the user chose the answer's column."""
+def check_golds(reads: Sequence[Read], data: RowSettings) -> None:
+    """For the maths grader."""
     broken = []
     for read in (x for x in reads if x.gold.answer):
         origin, answer = read.chat.origin, read.gold.answer
         check_is_no_index(read)
-        if not is_named:
+        if not data.answer_column:
             _check_columns_agree(read)
-        if as_written or (answer.isascii() and answer.isdigit()):
+        if data.as_written or (answer.isascii() and answer.isdigit()):
             continue
         own = answer if (boxed := last_boxed(answer)) is None else boxed
         if len(re.findall(r"(?<!\S)[^\W\d_]{2,}+(?!\S)", own)) > MOST_WORDS_IN_AN_ANSWER:

@@ -54,10 +54,8 @@ def check_spreadsheet(row: TableRow, origin: str, shown: Iterable[str], gold: st
     `shown` are the columns that the model sees. A gold within a longer text is as it was typed.
     """
     gold = gold.strip() if gold.strip() in map(str.strip, row.values()) else ""
-    for text in (
-        *(row[key].strip() for key in present(row, [list(map(column_name, shown))])),
-        gold,
-    ):
+    texts = [row[key].strip() for key in present(row, [list(map(column_name, shown))])]
+    for text in (*texts, gold):
         if _DATE_OR_TIME.fullmatch(text):
             _refuse(origin, text, "a spreadsheet may have made of a fraction, a range or a ratio")
         if _SHORTENED.fullmatch(text):
@@ -74,10 +72,8 @@ def check_backslashes(cells: Mapping[str, Any], origin: str, gold: str) -> None:
     """
     for name, cell in cells.items():
         for text in (leaf for leaf in leaves(cell) if isinstance(leaf, str)):
-            is_gold = text.strip() == gold.strip()
-            if found := (_LOST_COMMAND if is_gold or "\\" not in text else _NEVER_MEANT).search(
-                text
-            ):
+            is_suspect = text.strip() == gold.strip() or "\\" not in text
+            if found := (_LOST_COMMAND if is_suspect else _NEVER_MEANT).search(text):
                 command = found[0].translate(_AS_ESCAPES)
                 raise InputError(
                     f"{origin}: {name!r} seems to hold {command} with a single backslash, which "

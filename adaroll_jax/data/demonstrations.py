@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from adaroll_jax.base.errors import InputError, warn_of
 from adaroll_jax.data import layouts
 from adaroll_jax.data.answers import Gold
-from adaroll_jax.data.cells import check_is_row
 from adaroll_jax.data.chats import Chat
 from adaroll_jax.data.checks import Read, check_is_no_index
 from adaroll_jax.data.identity import part_of, row_key
@@ -19,9 +18,8 @@ from adaroll_jax.data.messages import without_nulls
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.reader import Reader, check_size
 from adaroll_jax.data.rendering import Renderer
-from adaroll_jax.data.settings import Data
+from adaroll_jax.data.rollout import TokenSequence
 from adaroll_jax.data.sources import Source, open_splits
-from adaroll_jax.episodes.rules import Rules
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.model.tokenizer import Tokenizer
 
@@ -29,39 +27,29 @@ HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 64
 _OPEN_THINKING = re.compile(r"<think>\s*\Z")
 
 
-class Demonstration(NamedTuple):
-    """A prompt, and the tokens after it."""
-
-    prompt: list[int]
-    tokens: list[int]
-    is_own: list[bool]  # which of them are the assistant's
-
-
 class Demonstrations(NamedTuple):
     """Those that are trained on, and those that give the held-out loss."""
 
-    training: list[Demonstration]
-    held_out: list[Demonstration]
+    training: list[TokenSequence]
+    held_out: list[TokenSequence]
     questions: Sequence[str] = ()  # the `row_key` of each, so that no branch holds one out
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps(self).encode()).hexdigest()
+        parts = (self.training, self.held_out)
+        listed = ([(x.prompt, x.tokens.tolist(), x.mask.tolist()) for x in part] for part in parts)
+        described = [*listed, self.questions]
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
 
 def read_demonstrations(
-    source: Source,
-    tokenizer: Tokenizer,
-    data: Data,
-    rules: Rules | None,
-    *,
-    positions: int,
-    reserved: Iterable[Question],
+    source: Source, renderer: Renderer, *, positions: int, reserved: Iterable[Question]
 ) -> Demonstrations:
     """A chat that answers one of the `reserved` questions is left out."""
     reserved = list(reserved)
     reserved += [Question(x.bare_text, "", "") for x in reserved if x.bare_text]
     barred, chats, leaked, questions = set(map(row_key, reserved)), [], [], set[str]()
-    for chat in _read_chats(source, Reader(data, for_fine_tuning=True, for_the_grader=False)):
+    reader = Reader(renderer.data, for_fine_tuning=True, for_the_grader=False)
+    for chat in _read_chats(source, reader):
         if barred.isdisjoint(keys := _keys(chat)):
             chats.append((keys[-1], chat))
             questions.update(keys)
@@ -73,7 +61,6 @@ def read_demonstrations(
 
     sizes = collections.Counter(key for key, _ in chats)
     apart = set(part_of(sizes, sorted(sizes), HELD_OUT_SHARE, MOST_HELD_OUT))
-    renderer = Renderer(tokenizer, data, rules.schemas if rules else ())
     training, held_out = (
         _encoded([chat for key, chat in chats if (key in apart) == is_apart], renderer, positions)
         for is_apart in (False, True)
@@ -83,22 +70,20 @@ def read_demonstrations(
 
 def in_few_passes(
     replies: Iterable[tuple[list[int], list[int]]], origin: str, positions: int
-) -> list[Demonstration]:
+) -> list[TokenSequence]:
     """A chat's replies share one pass, unless the template rewrites earlier turns, as Qwen3's does.
 
     Each of `replies` is a prompt, and the tokens to learn after it.
     """
-    made: list[Demonstration] = []
+    made: list[TokenSequence] = []
     for prompt, reply in replies:
         if len(prompt) + len(reply) > positions:
             raise InputError(f"{origin} passes the model's {positions} positions")
-        earlier = made[-1].prompt + made[-1].tokens if made else None
-        if earlier and prompt[: len(earlier)] == earlier:
-            given = prompt[len(earlier) :]
-            made[-1].tokens.extend(given + reply)
-            made[-1].is_own.extend([False] * len(given) + [True] * len(reply))
-        else:
-            made.append(Demonstration(prompt, reply, [True] * len(reply)))
+        earlier = made[-1].all_tokens() if made else []
+        if not earlier or prompt[: len(earlier)] != earlier:
+            made.append(TokenSequence(prompt))
+            earlier = prompt
+        made[-1] = made[-1].with_context(prompt[len(earlier) :]).with_reply(reply)
     return made
 
 
@@ -114,7 +99,6 @@ def _read_chats(source: Source, reader: Reader) -> list[Chat]:
     empty: list[str] = []
     unwanted: list[str] = []
     for origin, row in splits["train"].rows:
-        check_is_row(row, origin)
         chat = reader.chat(row, origin)
         check_size(origin, *(turn.content for turn in chat.turns))
         if not (replies := chat.replies()):
@@ -159,7 +143,7 @@ def _keys(chat: Chat) -> list[str]:
     return list(map(row_key, alone + questions))
 
 
-def _encoded(chats: list[Chat], renderer: Renderer, positions: int) -> list[Demonstration]:
+def _encoded(chats: list[Chat], renderer: Renderer, positions: int) -> list[TokenSequence]:
     """Each reply is learnt after the prompt that sampling would give it."""
     texts = [text for chat in chats for pair in _rendered(chat, renderer) for text in pair]
     prompts, tokenizer = iter(renderer.encode(texts[::2])), renderer.tokenizer

@@ -6,7 +6,8 @@ No new run comes here. Each version had the rules of the next, apart from these:
    message it was the text and the calls, as they stood. Demonstrations had a reader of their own.
 2. The rewards chose and trimmed the question's column, a listed answer was joined, a prompt lost
    its tool calls, and rows were told apart by their identifiers and their system messages.
-1. Rows were held out by their last turn, repeats were evaluated, and no reply was continued.
+1. Rows were held out by their last turn, repeats were evaluated, no reply was continued, and a row
+   could hold control tokens.
 """
 
 import contextlib
@@ -28,7 +29,6 @@ from adaroll_jax.data.checks import Read
 from adaroll_jax.data.demonstrations import (
     HELD_OUT_SHARE,
     MOST_HELD_OUT,
-    Demonstration,
     Demonstrations,
     in_few_passes,
     read_demonstrations,
@@ -41,23 +41,26 @@ from adaroll_jax.data.question import Question
 from adaroll_jax.data.reader import HELD_OUT_SHARE as SHARE_OF_ROWS
 from adaroll_jax.data.reader import ROWS_VERSION, Reader
 from adaroll_jax.data.rendering import Renderer
-from adaroll_jax.data.settings import QUESTION, Data, filled, placeholders
+from adaroll_jax.data.rollout import TokenSequence
+from adaroll_jax.data.settings import QUESTION, RowSettings, filled, placeholders
 from adaroll_jax.data.sources import Source, open_splits
-from adaroll_jax.episodes.call_format import with_calls_as_text
-from adaroll_jax.episodes.rules import Rules
+from adaroll_jax.model.call_format import with_calls_as_text
 from adaroll_jax.model.chat import Turn
-from adaroll_jax.model.tokenizer import Tokenizer
 
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 
-def readers_of(version: int, data: Data) -> tuple[Reader, Callable[..., Demonstrations]]:
+def readers_of(
+    version: int, data: RowSettings, *, is_reward_named: bool = False
+) -> tuple[Reader, Callable[..., Demonstrations]]:
     """What reads the rows of a run that has this `rows_version`, and its demonstrations."""
     if version == ROWS_VERSION:
         return Reader(data), read_demonstrations
     lists = data.answer_lists if version > 2 else "all"
     data = replace(data, as_written=True, answer_lists=lists)
-    return EarlierReader(data, version=version), _read_demonstrations
+    data = replace(data, control_tokens=True) if version == 1 else data
+    reader = EarlierReader(data, version=version, is_reward_named=is_reward_named)
+    return reader, _read_demonstrations
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class EarlierReader(Reader):
     """It refuses nothing, since the run's fingerprint shows whether its rows have changed."""
 
     version: int = 3
+    is_reward_named: bool = False  # whether `Data.reward` names one function
 
     def cells(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
         unknown = [] if self.data.answer_column else present(row, layouts.FINAL_ANSWER_NAMES[-1:])
@@ -143,7 +147,7 @@ class EarlierReader(Reader):
         if QUESTION not in prompt:
             return "Data.prompt", filled(prompt, fields) * any(map(str.strip, fields.values()))
         usual = layouts.QUESTION_NAMES
-        is_named = not self.for_a_reward or isinstance(self.data.reward, str)
+        is_named = not self.for_a_reward or self.is_reward_named
         if self.version < 3 and self.needs_answer and is_named:
             usual = [["question"], ["problem"], ["prompt", *usual[3]], ["input"]]
         name, cell = find(row, named, usual, origin, "question")
@@ -191,14 +195,9 @@ def _turns(value: Any, origin: str) -> list[Turn]:
 
 @_as_they_were()
 def _read_demonstrations(
-    source: Source,
-    tokenizer: Tokenizer,
-    data: Data,
-    rules: Rules | None,
-    *,
-    positions: int,
-    reserved: Iterable[Question],
+    source: Source, given: Renderer, *, positions: int, reserved: Iterable[Question]
 ) -> Demonstrations:
+    data = given.data
     names = placeholders(data.prompt)
     prompt = data.prompt.replace(f"{{{names[0]}}}", QUESTION) if len(names) == 1 else QUESTION
     data = replace(data, prompt=prompt, as_written=True)
@@ -207,9 +206,9 @@ def _read_demonstrations(
     keys = [identity.row_key(chat.question(chat.replies()[0])) for chat in chats]
     usable = sorted(set(keys) - set(map(identity.row_key, reserved)))
     count = min(int(HELD_OUT_SHARE * len(usable)), MOST_HELD_OUT)
-    renderer = Renderer(tokenizer, data, rules.schemas if rules else ())
+    renderer = Renderer(given.tokenizer, data, given.schemas)
 
-    def encoded(wanted: set[str]) -> list[Demonstration]:
+    def encoded(wanted: set[str]) -> list[TokenSequence]:
         by_tools: dict[str, list[Chat]] = {}
         for chat in itertools.compress(chats, (key in wanted for key in keys)):
             by_tools.setdefault(chat.cell, []).append(chat)

@@ -84,10 +84,12 @@ def read_tools(value: Any, name: str, origin: str) -> list[dict[str, Any]]:
     ]
 
 
-def without_nulls(value: Any) -> Any:
+def without_nulls(value: Any, keep: str | None = None) -> Any:
+    """Whatever is under the key `keep` stays as it is."""
     if isinstance(value, Mapping):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(without_nulls, value)) if is_list(value) else value
+        kept = ((key, x) for key, x in value.items() if x is not None or key == keep)
+        return {key: x if key == keep else without_nulls(x, keep) for key, x in kept}
+    return [without_nulls(item, keep) for item in value] if is_list(value) else value
 
 
 def _is_padded(message: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 from adaroll_jax.model.chat import Turn
 
@@ -24,7 +24,7 @@ class Question:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # with the row's own "tools"
     other_answers: tuple[str, ...] = ()  # any of which is right too
     # The next three tell the grader how it was asked.
-    is_tinys: bool = False  # the built-in task, asked of the built-in model, which writes scraps
+    may_be_scraps: bool = False  # as the built-in model's replies to the built-in task are
     asks_for_a_mark: bool = False  # such as a box
     opens_thinking: bool = False  # the prompt ends inside the model's thinking
     # The rest are kept only for a user's reward.
@@ -33,11 +33,3 @@ class Question:
     from_file: bool = False  # or from a hub; False for rows in memory
     needs_answer: bool = True  # whether a reward is given `answer`
     is_episode: bool = False  # of an environment, whose rows may share a prompt and yet differ
-
-    @classmethod
-    def of_chat(cls, turns: list[Turn], origin: str, asked: int | None = None, **more: Any) -> Self:
-        """The turn at `asked` is the question. By default that is the user's last."""
-        if asked is None:
-            asked = max(index for index, turn in enumerate(turns) if turn.role == "user")
-        more |= {"earlier_turns": tuple(turns[:asked]), "later_turns": tuple(turns[asked + 1 :])}
-        return cls(turns[asked].content, "", origin, **more)

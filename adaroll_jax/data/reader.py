@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,14 +18,14 @@ from adaroll_jax.data.answers import (
     may_give_away,
     without_empty_answers,
 )
-from adaroll_jax.data.cells import as_text, check_is_row, present
+from adaroll_jax.data.cells import as_text, present
 from adaroll_jax.data.chats import Chat, ChatReader
 from adaroll_jax.data.checks import Read
 from adaroll_jax.data.files.csv_rows import LARGEST_ROW, TableRow
 from adaroll_jax.data.files.rows import column_name
 from adaroll_jax.data.messages import read_messages
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.settings import QUESTION, Data
+from adaroll_jax.data.settings import QUESTION, RowSettings
 
 ROWS_VERSION = 4  # of these rules, which run.json records
 HELD_OUT_SHARE = 0.2  # of a source that has no test split
@@ -35,10 +35,6 @@ _INVITES_MORE = re.compile(r"(?i)\s*(?:<think>\s*)?(?:let\b|first\b|ok(?:ay)?\b|
 @dataclass(frozen=True)
 class Reader(ChatReader):
     """Today's rules. `earlier_rules.py` overrides them for the runs of earlier releases."""
-
-    for_a_reward: bool = False  # of the user's
-    is_read_by_a_reward: Callable[[str], bool] = lambda column: False
-    for_the_grader: bool = True  # the maths grader
 
     def header_names(self) -> list[list[str]]:
         """What the header of a table must have one of, for the question and for the answer."""
@@ -56,14 +52,11 @@ class Reader(ChatReader):
 
     def read(self, row: Any, origin: str, number: int) -> tuple[Question, Read]:
         """The question's text or its answer is empty if the row's is."""
-        check_is_row(row, origin)
         chat, cells = self.chat(row, origin), self.cells(row)
         question, reply = _last_question(chat, number=number, level=_level(row))
         gold, started = (self._needed if self.needs_answer else self._optional)(cells, chat, reply)
-        is_of_a_reply = (
-            gold.column == chat.column or column_name(gold.column) in layouts.REPLY_NAMES
-        )
-        gold = Gold() if is_of_a_reply and self.is_rejected(cells) else gold
+        if gold.column == chat.column or column_name(gold.column) in layouts.REPLY_NAMES:
+            gold = Gold() if self.is_rejected(cells) else gold
         check_size(origin, gold.answer, *chat.fields.values(), *(x.content for x in chat.turns))
         if self.is_a_gap(row, question.text, gold.answer):
             question = replace(question, text="")  # so it is left out, and does not draw the budget
@@ -92,13 +85,11 @@ class Reader(ChatReader):
 
     def check(self, reads: Sequence[Read]) -> None:
         """What only all the rows together, or only the maths grader, can find wrong."""
-        checks.check_prompt_is_filled([read.chat for read in reads], self)
+        checks.check_prompt_is_filled(reads, self)
         if self.for_the_grader:
-            named, as_written = bool(self.data.answer_column), self.data.as_written
-            checks.check_golds(reads, is_named=named, as_written=as_written)
+            checks.check_golds(reads, self.data)
         if not self.for_an_environment:
-            only_parts = self.for_a_reward and not self.for_the_grader
-            checks.check_all_columns_are_read(reads, self, self.is_read_by_a_reward, only_parts)
+            checks.check_all_columns_are_read(reads, self)
 
     def gold(self, cells: Mapping[str, Any], origin: str) -> Gold:
         named = self.data.answer_column
@@ -168,7 +159,7 @@ class Reader(ChatReader):
         return reply if reply and is_started else ""
 
 
-def read_prompt(prompt: Any, origin: str, data: Data) -> Question:
+def read_prompt(prompt: Any, origin: str, data: RowSettings) -> Question:
     """Text or messages that a model is to answer, or whose last reply it is to continue."""
     if not isinstance(prompt, str | list | tuple):
         raise InputError(f"{origin} must be text or a list of messages, not {prompt!r:.60}")
@@ -181,7 +172,7 @@ def read_prompt(prompt: Any, origin: str, data: Data) -> Question:
 
 def read_response(row: Any, origin: str, reader: Reader) -> tuple[str, Gold]:
     """The response of a row that is to be graded, and its gold."""
-    keys = [present(row, [[x]]) if isinstance(row, Mapping) else [] for x in ("response", "answer")]
+    keys = [present(row, [[x]]) for x in ("response", "answer")]
     if list(map(len, keys)) != [1, 1]:
         raise InputError(f"{origin} must have one 'response' field and one 'answer' field")
     response = as_text(row[keys[0][0]], "response", origin).strip()

@@ -7,9 +7,9 @@ from typing import Any
 from adaroll_jax.base.errors import InputError, warn_of
 from adaroll_jax.data.identity import as_json
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.settings import Data, filled
-from adaroll_jax.episodes.dialogue import Dialogue
+from adaroll_jax.data.settings import RowSettings, filled
 from adaroll_jax.model.chat import Turn
+from adaroll_jax.model.dialogue import Dialogue
 from adaroll_jax.model.tokenizer import Tokenizer
 
 
@@ -20,18 +20,21 @@ class Renderer:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, data: Data, schemas: Sequence[dict[str, Any]] = ()
+        self, tokenizer: Tokenizer, data: RowSettings, schemas: Sequence[dict[str, Any]] = ()
     ) -> None:
-        self.tokenizer, self.data, self._schemas = tokenizer, data, schemas
+        self.tokenizer, self.data, self.schemas = tokenizer, data, schemas
         self.has_template = data.chat and tokenizer.chat_template is not None
         self._dialogues: dict[str, Dialogue] = {}
         self._escaped: dict[str, None] = {}  # the origins of the rows that held a control token
 
     def dialogue(self, question: Question) -> Dialogue:
         variables = self.literal(dict(question.template_kwargs), question.origin)
-        if (key := json.dumps(variables, default=as_json)) not in self._dialogues:
-            schemas = variables.pop("tools", self._schemas)
-            self._dialogues[key] = Dialogue(self.tokenizer, self.data, schemas, variables)
+        key = json.dumps(variables, default=as_json) if variables else ""
+        if key not in self._dialogues:
+            schemas = variables.pop("tools", self.schemas)
+            variables = self.data.chat_template_kwargs | variables
+            template = self.tokenizer.template(variables) if self.data.chat else None
+            self._dialogues[key] = Dialogue(self.tokenizer, template, schemas)
         return self._dialogues[key]
 
     def text(self, question: Question, *, finished: bool = False) -> str:
@@ -72,6 +75,17 @@ class Renderer:
                 "Data.chat = False. To ask them as plain text, set Data.as_written = True."
             )
         return self.encode(list(map(self.text, questions)))
+
+    def reply(self, question: Question, text: str) -> list[int]:
+        """The tokens that the model would sample to give this reply, and then stop."""
+        literal = self.literal(text, question.origin)
+        # SentencePiece starts a text with a space, so a chat's reply is encoded in its place.
+        before = self.text(question) if self.has_template else ""
+        texts = [before, before + literal]
+        prompt, whole = self.tokenizer.encode(texts, add_special_tokens=False)
+        is_apart = whole[: len(prompt)] == prompt  # or else a token spans the two
+        tokens = whole[len(prompt) :] if is_apart else self.tokenizer.encode_piece(literal)
+        return [*tokens, self.dialogue(question).end_of_reply]
 
     def literal(self, value: Any, origin: str) -> Any:
         """A row's text, or each text inside its tool call."""

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.base.paths import plainly_named, user_path
 from adaroll_jax.base.references import import_named, is_reference
-from adaroll_jax.data.files.rows import Rows, arrow_row, dataset_rows, file_rows
-from adaroll_jax.data.settings import Data
+from adaroll_jax.data.files.rows import Rows, arrow_row, checked, dataset_rows, file_rows
+from adaroll_jax.data.settings import RowSettings
 
 # A name as `Data.source` takes it, rows, or a mapping from "train" and "test" to rows.
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]] | Mapping[str, Any]
@@ -31,7 +31,7 @@ class Split(NamedTuple):
 
 
 def open_splits(
-    source: Source, headers: Sequence[Sequence[str]], name: str, data: Data
+    source: Source, headers: Sequence[Sequence[str]], name: str, data: RowSettings
 ) -> dict[str, Split]:
     """A file's one split is "train". `headers` are `file_rows`'s; `name` is for messages."""
     if not isinstance(source, str | os.PathLike):
@@ -81,7 +81,7 @@ def _memory_split(rows: Any, name: str) -> Split:
     if len(held) > MOST_ROWS:
         raise InputError(f"{name} has more than {MOST_ROWS:,} rows, which is the limit")
     numbered = ((f"{name} row {number}", row) for number, row in enumerate(held, start=1))
-    return Split(name, numbered, from_file=False)
+    return Split(name, checked(numbered), from_file=False)
 
 
 def _hub_splits(name: str, subset: str | None, source: str) -> dict[str, Iterable[Any]]:

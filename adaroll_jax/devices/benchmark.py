@@ -13,7 +13,8 @@ import numpy as np
 
 from adaroll_jax.base.errors import check_name
 from adaroll_jax.base.timing import CompileTimer, Stopwatch
-from adaroll_jax.grpo.experience import Experience
+from adaroll_jax.devices.made_up import experience_of, run_jobs
+from adaroll_jax.grpo.experience import Shapes
 from adaroll_jax.grpo.settings import Objective, Optimizer
 from adaroll_jax.grpo.update import Update
 from adaroll_jax.model import known_shapes
@@ -21,13 +22,11 @@ from adaroll_jax.model.mesh import device_memory, make_mesh
 from adaroll_jax.model.network import Network
 from adaroll_jax.model.settings import Mesh, Model
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.engine import Request
-from adaroll_jax.sampling.prompts import PromptSet
-from adaroll_jax.sampling.scheduler import schedule
+from adaroll_jax.sampling.engine import Job
+from adaroll_jax.sampling.prompts import PromptShape
 from adaroll_jax.sampling.settings import Sampling
 from adaroll_jax.sampling.slots.engine import SlotEngine
 from adaroll_jax.sampling.slots.programs import Programs
-from adaroll_solver import Tally
 
 GROUP_SIZE = 8
 # Each with the GiB from which it is the default. Training holds 16 bytes a weight, and needs room
@@ -101,40 +100,40 @@ def random_steps(
     micro_batch: int | None,
 ) -> Iterator[dict[str, Any]]:
     """Each step has new prompts and lengths of answer, as in a run, so a later one may compile."""
-    shape, rng, key = network.shape, np.random.default_rng(0), jax.random.key(0)
+    shape, rng, prompt_shape = network.shape, np.random.default_rng(0), PromptShape(512)
     distribution = TokenDistribution(shape.vocab_size)
-    engine = SlotEngine(Programs(network, distribution, (-1,), sampling))
+    engine = SlotEngine(Programs(network, distribution, (-1,), sampling), prompt_shape)
+    engine.reserve(sampling.slots, questions)
+    shapes = Shapes(prompt_shape, questions, questions * GROUP_SIZE, sampling.max_new_tokens)
     update = Update(network, distribution, Objective(), Optimizer(micro_batch=micro_batch))
-    learner = update.init(network.random_params(0))
+    learner = update.descent.init(network.random_params(0))
     layers, logits = shape.weights_multiplied
     replicas = network.decoding_mesh.shape["data"]
     while True:
         sizes = rng.choice(uneven_lengths(90, 512), questions)
         ids = [rng.integers(shape.vocab_size, size=int(size)).tolist() for size in sizes]
-        prompts, limits = PromptSet(ids, 512), rng.choice(lengths, (questions, GROUP_SIZE))
-        tally, timed = Tally(questions), Stopwatch()
-        tally.open(np.arange(questions), GROUP_SIZE)
-        request = Request(learner.weights, prompts, key, tally, questions, limits.item)
+        length, timed = rng.choice(lengths, shapes.sequences), Stopwatch()
+        jobs = [
+            Job(ids[n // GROUP_SIZE], limit, (0, 0, 0, 0, n, 0), distribution)
+            for n, limit in enumerate(length.tolist())
+        ]
         with CompileTimer() as compiling:
-            rollouts = schedule(engine, request, lambda tally, n: tally.fill(GROUP_SIZE, n))
-        rows = (rollouts.group_id, rollouts.tokens, rollouts.mask, rollouts.logprobs)
-        padded, advantages = prompts.padded(tally.questions, questions), rollouts.number % 2 - 0.5
-        experience = Experience(padded, *rows, advantages, np.ones_like(advantages))
+            sequences = run_jobs(engine, learner.weights, jobs, timed)
+        experience = experience_of(sequences, np.arange(len(jobs)) % 2 - 0.5, shapes)
         with timed("update"), compiling:
-            learner, _ = update.learn(learner, experience)
+            learner = update.learn(learner, experience).learner
 
-        tokens, length = int(rollouts.length.sum()), rollouts.length
-        cached = (sizes[rollouts.group_id] * length + length**2 / 2).sum()
+        tokens = int(length.sum())
+        cached = (sizes.repeat(GROUP_SIZE) * length + length**2 / 2).sum()
         cached *= 2 * shape.layers * shape.kv_heads * shape.head_size
         # The least that decoding can read: each replica's weights once for a full pool, and
         # each rollout's own cache.
         read = (layers + logits) * replicas * tokens / sampling.slots + cached
         yield {
-            **rollouts.seconds,
             **timed.seconds,
             "compile": compiling.seconds,
             "tokens": tokens,
-            "occupancy": tokens / rollouts.slot_steps,
+            "occupancy": tokens / engine.slot_steps,
             "decode_bytes": read * network.dtype.itemsize,
             "update_operations": 6 * (int(sizes.sum()) * layers + tokens * (layers + logits)),
         }

@@ -5,20 +5,19 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from adaroll_jax.base.timing import Stopwatch
 from adaroll_jax.config.components import optimizer_of
 from adaroll_jax.config.config import Config
+from adaroll_jax.data.rollout import TokenSequence
+from adaroll_jax.devices.made_up import experience_of
 from adaroll_jax.devices.rehearsal import Rehearsal, bytes_a_chip
-from adaroll_jax.grpo.experience import Experience
+from adaroll_jax.grpo.experience import Shapes
 from adaroll_jax.grpo.update import Update
 from adaroll_jax.model import lora
 from adaroll_jax.model.network import Network
-from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.engine import Request
-from adaroll_jax.sampling.prompts import PromptSet
+from adaroll_jax.sampling.engine import Job
+from adaroll_jax.sampling.prompts import PromptShape
 from adaroll_jax.sampling.slots.engine import SlotEngine
 from adaroll_jax.sampling.slots.programs import Programs
-from adaroll_solver import Tally
 
 
 class LargestStep:
@@ -29,25 +28,25 @@ class LargestStep:
     ) -> None:
         """`sampling_network` is that of `Mesh.sampling`'s devices."""
         config = config.resolved(has_adapters=bool(network.lora))
-        self._allocator = allocator = config.allocation.allocator()
-        self._room, sampling = (
-            config.sampling.prompt_room(allocator),
-            config.sampling.under(allocator),
-        )
+        allocator = config.allocation.allocator()
+        sampling, positions = config.sampling.under(allocator), network.shape.max_positions
+        self._cached_prompts = sampling.cached_prompts(allocator)
         self._new_tokens = sampling.max_new_tokens
-        self._episode_tokens = 0
-        if config.data.tools or config.data.environment:
-            room = network.shape.max_positions - config.data.max_prompt_tokens
-            self._episode_tokens = max(min(sampling.max_episode_tokens, room), self._new_tokens)
-        self._rehearsal = rehearsal = Rehearsal(network.mesh, self._new_tokens)
-        distribution = TokenDistribution(
-            network.shape.vocab_size, sampling.temperature, sampling.top_p, sampling.top_k
+        longest = min(config.data.max_prompt_tokens, positions - self._new_tokens)
+        has_turns = bool(config.data.tools or config.data.environment)
+        tokens = sampling.most_tokens(positions, longest, has_turns)
+        self._shapes = Shapes(
+            PromptShape(longest), allocator.most_groups, allocator.most_rollouts, tokens
         )
+        self._rehearsal = rehearsal = Rehearsal(network.mesh, self._new_tokens)
+        self._distribution = distribution = sampling.distribution(network.shape.vocab_size)
         self._sampling, sampled = rehearsal, sampling_network or network
         if sampling_network:
             self._sampling = Rehearsal(sampled.mesh, self._new_tokens)
         programs = Programs(sampled, distribution, (0,), sampling, self._sampling.jit)
-        self._engine = SlotEngine(programs)
+        # An episode's cache is as wide as if its earlier turns were in its prompt.
+        self._last_prompt = longest + tokens - self._new_tokens
+        self._engine = SlotEngine(programs, PromptShape(self._last_prompt))
         self._update = Update(
             network,
             distribution,
@@ -57,11 +56,9 @@ class LargestStep:
             is_stale=config.run.lag > 0,
             jit=rehearsal.jit,
         )
-        self._learner = rehearsal.hold(self._update.learner_shapes)
-        self._weights, self._overlaps = (
-            self._learner.weights,
-            config.run.lag and not sampling_network,
-        )
+        self._learner = rehearsal.hold(self._update.descent.shapes)
+        self._weights = self._learner.weights
+        self._overlaps = config.run.lag and not sampling_network
         if sampling_network or config.run.lag:
             shapes = jax.tree.map(
                 lambda x, s: x.update(sharding=s), sampled.param_shapes, sampled.param_shardings
@@ -70,38 +67,37 @@ class LargestStep:
             self._weights = lora.join(copy, self._learner.frozen)
             # Under a lag, the next copy arrives before the last is dropped.
             self._older = config.run.lag and self._sampling.hold(lora.split(shapes)[0])
-        longest = min(config.data.max_prompt_tokens, network.shape.max_positions - self._new_tokens)
-        self._prompts = PromptSet([[0] * longest], longest)
-        self.state_bytes = bytes_a_chip(self._update.learner_shapes)
+        self.state_bytes = bytes_a_chip(self._update.descent.shapes)
         self.peaks = self._sampling.peaks = rehearsal.peaks
 
     def phases(self) -> Iterator[str]:
         """Compiles each in turn, and names it first."""
-        tally = Tally(1)
-        groups = np.arange(self._allocator.most_groups)
-        tally.open(0 * groups, 1 * (groups < self._room))  # the rest are computed when needed
-        request = Request(self._weights, self._prompts, jax.random.key(0), tally, self._room)
-        if self._episode_tokens:  # the cache is as wide as if the earlier turns were in the prompt
-            longest = self._prompts.longest + self._episode_tokens - self._new_tokens
-            request = request._replace(prompts=PromptSet([[0] * longest], longest))
+        engine, shapes, held = self._engine, self._shapes, self._cached_prompts
+        prompts = [[n] * self._last_prompt for n in range(shapes.prompts)]
+
+        def job(prompt: list[int]) -> Job:
+            return Job(prompt, self._new_tokens, (0,) * 6, self._distribution)
+
         yield self._begin("prefill")
-        decoding = self._engine.open(request, Stopwatch())
+        engine.reserve(engine.capacity, held)
+        engine.load(self._weights)
+        engine.prefetch(prompts, [n < held for n in range(len(prompts))])
 
         yield self._begin("decode")
-        decoding.start([(0, number) for number in range(max(self._engine.capacity - 1, 1))])
-        decoding.advance()
+        engine.submit([job(prompts[0])] * max(engine.capacity - 1, 1))
+        engine.step()
         # The pool now widens to its limit, and a prompt that is not held is computed beside it.
-        decoding.start([(len(tally) - 1, 0)][: self._engine.capacity - len(decoding)])
-        decoding.advance()
+        if engine.capacity > 1:
+            engine.submit([job(prompts[-1])])
+        engine.step()
         if not self._overlaps:
-            del decoding
+            engine.unload()
 
         yield self._begin("update")
-        count = self._allocator.most_rollouts
-        tokens = np.zeros((count, self._episode_tokens or self._new_tokens), np.int32)
-        rows = (np.arange(count) % len(tally), tokens, tokens == 0, tokens.astype(np.float32))
-        prompts = self._prompts.padded(tally.questions, len(tally))
-        self._update.learn(self._learner, Experience(prompts, *rows, *np.ones((2, count))))
+        asked = [TokenSequence(ids[: shapes.prompt.longest]) for ids in prompts]
+        reply = np.zeros(shapes.tokens)
+        sequences = [asked[n % len(asked)].with_reply(reply) for n in range(shapes.sequences)]
+        self._update.learn(self._learner, experience_of(sequences, np.ones(len(sequences)), shapes))
 
     def _begin(self, phase: str) -> str:
         self._rehearsal.phase = self._sampling.phase = phase

@@ -16,10 +16,10 @@ import jax
 from jax.experimental import topologies
 
 from adaroll_jax.base.errors import InputError
-from adaroll_jax.config.components import check_objective
 from adaroll_jax.config.config import Config
 from adaroll_jax.devices.largest_step import LargestStep
 from adaroll_jax.devices.targets import GpuNode, Target, find_target
+from adaroll_jax.grpo.trial import check_hooks
 from adaroll_jax.model.base_model import shapes_of
 from adaroll_jax.model.mesh import make_mesh, sampling_mesh
 from adaroll_jax.model.network import Network
@@ -60,7 +60,7 @@ def _for_its_compiler(target: Target) -> dict[str, str]:
         raise InputError('planning needs the TPU compiler, on Linux: run pip install ".[tpu]"')
     return {
         "TPU_SKIP_MDS_QUERY": "1",  # with the next two, no metadata server is asked
-        "TPU_ACCELERATOR_TYPE": target.accelerator_type,
+        "TPU_ACCELERATOR_TYPE": target.name.replace("v5e", "v5litepod"),
         "TPU_WORKER_HOSTNAMES": "localhost",
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # it takes no chip, so needs no lock on them
         "TPU_LOG_DIR": "disabled",
@@ -99,7 +99,7 @@ def absent_devices(target: Target) -> list[jax.Device]:
 
 def _compile_for(config: Config, target: Target) -> dict[str, Any]:
     devices, shape = absent_devices(target), shapes_of(config.model.source)
-    check_objective(config.objective)
+    check_hooks(config.objective)
     network, sampling = (
         Network(
             shape, as_planned(config.model, target), mesh, target.memory, stored_in_bfloat16=True

@@ -27,10 +27,6 @@ class Slice(NamedTuple):
     def name(self) -> str:
         return f"{self.generation}-{self.chips * self.cores_a_chip}"
 
-    @property
-    def accelerator_type(self) -> str:
-        return self.name.replace("v5e", "v5litepod")
-
 
 SLICES = {
     x.name: x

@@ -10,14 +10,14 @@ from typing import Any
 
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.data.question import Question
+from adaroll_jax.data.rollout import Rollout
 from adaroll_jax.rewards.calls import awaited
 from adaroll_jax.rewards.function import LARGEST_REWARD
-from adaroll_jax.rewards.protocol import FORFEIT, Grade, Pending, Reply, TrainerState, ready
+from adaroll_jax.rewards.protocol import FORFEIT, Grade, Pending, TrainerState, ready
 from adaroll_jax.rewards.signature import copied
 
 logger = logging.getLogger(__name__)
 
-ENVIRONMENT = "environment"  # the name of its reward
 _NO_TOOLS = ("reset", "get_reward", "close")
 
 
@@ -79,9 +79,9 @@ class Environment:
             )
         return float(value), success
 
-    def start(self, replies: Sequence[Reply], state: TrainerState) -> list[Pending]:
+    def start(self, rollouts: Sequence[Rollout], state: TrainerState) -> list[Pending]:
         """As a `Reward`. The value is NaN only where a step passed its deadline."""
-        grades = (Grade(x.episode_reward, False, x.episode_success) for x in replies)
+        grades = (Grade(x.environment_reward, False, x.environment_success) for x in rollouts)
         return [ready(Grade(FORFEIT, True) if math.isnan(x.value) else x) for x in grades]
 
     def _opened(self, row: Mapping[str, Any], origin: str) -> tuple[Any, Any]:

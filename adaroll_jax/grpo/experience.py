@@ -1,79 +1,101 @@
-"""What passes from sampling to learning, and the step from rewards to its advantages."""
+"""What passes from sampling to learning, and the padded arrays that the update makes of it."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from adaroll_jax.grpo.advantage import Advantage, advantages
-from adaroll_jax.grpo.objective import WEIGHTINGS
-from adaroll_jax.grpo.settings import Objective
-from adaroll_jax.sampling.prompts import Prompts
-from adaroll_solver import Groups
+from adaroll_jax.data.rollout import TokenSequence, padded
+from adaroll_jax.sampling.prompts import Prompts, PromptShape, round_up
+
+
+class Example(NamedTuple):
+    """One of a rollout's sequences, with its credit."""
+
+    sequence: TokenSequence
+    advantage: np.ndarray  # one number, or [T]
+    weight: np.ndarray  # [T], each token's in the loss
+
+
+class Shapes(NamedTuple):
+    """Those of a run's largest step. Every step is padded to them, so all share their programs."""
+
+    prompt: PromptShape
+    prompts: int  # B
+    sequences: int  # N
+    tokens: int  # T, after a prompt
 
 
 class Experience(NamedTuple):
-    """N flat rollouts, with all that the update needs of them.
+    """All that the update sees of a step."""
 
-    Group sizes live in `group_id`'s values, and never in a shape. A rollout of weight 0 plays no
-    part, so steps of any size can be padded to one shape and compile once.
-    """
+    minibatches: list[list[Example]]
+    shapes: Shapes
 
-    prompts: Prompts  # B of them
-    group_id: chex.Array  # [N]
+
+class Rows(NamedTuple):
+    """All that the loss needs of each sequence, which can so be computed apart from the others."""
+
     tokens: chex.Array  # [N, T]
-    mask: chex.Array  # [N, T], the model's own tokens; an episode's other turns lie between them
-    logprobs: chex.Array  # [N, T], at which the tokens were sampled
-    advantages: chex.Array  # [N]
-    weights: chex.Array  # [N], in the mean over rollouts
-    sampled_at: int = 0  # the number of steps that the sampling weights had taken
+    mask: chex.Array  # [N, T]
+    weight: chex.Array  # [N, T]
+    advantage: chex.Array  # [N], or [N, T]
+    share: chex.Array  # [N], the weight of each of its tokens in a plain mean over the minibatch
+    sampled_logprobs: chex.Array  # [N, T], at which the tokens were drawn
+    old_logprobs: chex.Array  # [N, T], which the ratio divides by
+    reference_logprobs: chex.Array | None = None  # [N, T], for the KL term
     routes: chex.Array | None = None  # [N, T], the sampler's choices of experts
 
-
-class Rewarded(NamedTuple):
-    """N rollouts' rewards, and what their allocator says of them."""
-
-    group_id: chex.Array  # [N]
-    rewards: chex.Array  # [N]; NaN for a rollout that plays no part
-    weights: chex.Array | None = None  # [N], on the advantage; at 0 it only serves its group's mean
-    baselines: chex.Array | None = None  # [N], in place of the objective's advantage
-    draws: chex.Array | None = None  # [N], uniform on [0, 1), for skipping rollouts
-    chances: chex.Array | None = None  # [N], of not being skipped
+    def narrowed(self, width: int) -> Self:
+        return jax.tree.map(lambda x: x[:, :width] if x.ndim > 1 else x, self)
 
 
-def assign_credit(
-    rewarded: Rewarded, num_groups: int, objective: Objective, own: Advantage | None = None
-) -> tuple[jax.Array, jax.Array]:
-    """`Experience.advantages` and `Experience.weights`. `own` replaces the objective's formula."""
-    group_id, rewards, weights, baselines, draws, chances = jax.tree.map(jnp.asarray, rewarded)
-    groups = Groups(group_id, ~jnp.isnan(rewards), num_groups)
-    if baselines is None:
-        kind, weighting = own or objective.advantage_name, objective.weighting
-        advantage = advantages(rewards, group_id, num_groups, kind, groups.valid)
-    else:
-        advantage, weighting = jnp.where(groups.valid, rewards - baselines, 0), "rollout"
-    if weights is not None:
-        groups = groups._replace(valid=groups.valid & (weights != 0))
-        advantage = jnp.where(groups.valid, advantage * weights, 0)
-    if draws is not None and objective.skips_rollouts:
-        if chances is not None:
-            advantage = jnp.where(draws < chances, advantage / chances, 0)
-        elif objective.skip_below:
-            advantage = thinned(advantage, objective.skip_below * jnp.abs(advantage).max(), draws)
-    return advantage, WEIGHTINGS[weighting](groups)
+class Minibatch(NamedTuple):
+    """Which rows share a prompt lives in `prompt_id`'s values, and never in a shape."""
+
+    prompts: Prompts  # B of them
+    prompt_id: np.ndarray  # [N]
+    rows: Rows
+
+    @classmethod
+    def pad(cls, examples: Sequence[Example], shapes: Shapes) -> Self:
+        """Rollouts of several sequences may pass `shapes`, which then grow."""
+        sequences, distinct = [x.sequence for x in examples], dict[tuple[int, ...], int]()
+        prompt_id = [distinct.setdefault(tuple(x.prompt), len(distinct)) for x in sequences]
+        count, height = (
+            most if needed <= most else round_up(needed)
+            for needed, most in ((len(distinct), shapes.prompts), (len(examples), shapes.sequences))
+        )
+
+        def table(rows: list[np.ndarray], dtype: type) -> np.ndarray:
+            return padded(rows, height, shapes.tokens, dtype)
+
+        def column(values: Sequence[object], dtype: type) -> np.ndarray:
+            return np.pad(np.array(values, dtype), (0, height - len(values)))
+
+        mask, advantages = table([x.mask for x in sequences], bool), [x.advantage for x in examples]
+        logprobs = table([x.logprobs for x in sequences], np.float32)
+        routes = [x.routes for x in sequences if x.routes is not None]
+        rows = Rows(
+            tokens=table([x.tokens for x in sequences], np.int32),
+            mask=mask,
+            weight=table([x.weight for x in examples], np.float32),
+            advantage=(table if any(map(np.ndim, advantages)) else column)(advantages, np.float32),
+            share=np.full(height, 1 / max(mask.sum(), 1), np.float32),
+            sampled_logprobs=logprobs,
+            old_logprobs=logprobs,
+            routes=table(routes, np.int32) if routes else None,
+        )
+        prompts = shapes.prompt.holding(list(distinct)).padded(list(distinct), count)
+        return cls(prompts, column(prompt_id, np.int32), rows)
+
+    def having(self, **parts: chex.Array) -> Self:
+        return self._replace(rows=self.rows._replace(**parts))
 
 
-def thinned(advantage: jax.Array, least: chex.Numeric, draws: jax.Array) -> jax.Array:
-    """An advantage A below `least` in size becomes ±`least` with chance |A|/`least`, or else 0.
-
-    Each built-in loss is proportional to A while A keeps its sign, so its mean is unchanged.
-    """
-    size = jnp.abs(advantage)
-    return jnp.where(draws * least < size, jnp.sign(advantage) * jnp.maximum(size, least), 0)
-
-
-def overlong_penalty(lengths: np.ndarray, limit: int, margin: int) -> np.ndarray:
-    """DAPO's: 0 up to `margin` tokens short of the limit, and then falling evenly to −1."""
-    return -np.maximum(lengths - (limit - margin), 0) / max(margin, 1)
+def extent(mask: chex.Array) -> chex.Array:
+    """[N, T]: every token up to the last one of `mask`, all of which the model has to read."""
+    positions = np.arange(1, mask.shape[-1] + 1)
+    return positions <= (mask * positions).max(axis=-1, keepdims=True)

@@ -1,27 +1,46 @@
-"""A whole batch's loss and gradient: jitted passes over the rollouts that have something to add."""
+"""A minibatch's loss and its gradient, from jitted passes over its bundles.
+
+A bundle is a few prompts with all their sequences. The cache of its prompts is called `prefixes`,
+and that of a start which every prompt has is called `shared`. Each is computed once, forwards and
+backwards. The layers add their gradient straight into an `accumulator`, which saves a copy.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
-from adaroll_jax.grpo import loss
-from adaroll_jax.grpo.experience import Experience
-from adaroll_jax.grpo.packing import plan_bundles, row_widths, rows_that_fit
+from adaroll_jax.grpo.experience import Minibatch, Rows, extent
+from adaroll_jax.grpo.logprobs import MicroBatch, score_micro_batch, written
+from adaroll_jax.grpo.objective import k3_divergence, truncated_importance
+from adaroll_jax.grpo.packing import Bundle, plan_bundles
 from adaroll_jax.grpo.settings import Objective
-from adaroll_jax.model import lora
+from adaroll_jax.model.kv_cache import KVCache
+from adaroll_jax.model.lora import join, split
 from adaroll_jax.model.network import Network, Params
-from adaroll_jax.model.sharding import row_devices, sharding
+from adaroll_jax.model.sharding import sharding
 from adaroll_jax.sampling.distribution import TokenDistribution
+from adaroll_jax.sampling.prompts import prefill, prefill_shared
 
+Metrics = dict[str, jax.Array]
 GAPS = ("logprob_gap", "routing_gap")  # between the sampler and this pass, for each token
 
 
+class Totals(NamedTuple):
+    """What the bundles of a minibatch have added up so far."""
+
+    metrics: Metrics  # sums over sequences
+    gradient: Params  # of the one named "loss"
+    logprobs: jax.Array  # [N, T], as this pass computed them
+    shared_gradient: KVCache | None  # for the prompts' shared start; `add_shared` takes it further
+
+
 class Gradient:
-    """Called with weights and an `Experience`, which `is_stale` if earlier weights sampled it."""
+    """Called with weights and a `Minibatch`, which `is_stale` if earlier weights sampled it."""
 
     def __init__(
         self,
@@ -32,76 +51,164 @@ class Gradient:
         jit: Callable[..., Any] = jax.jit,
         is_stale: bool = False,
     ) -> None:
-        self._objective, self._micro_batch = objective, micro_batch
-        self._network, self._own_anchor = network, is_stale or objective.rule().exact_ratio
+        self._network, self._objective, self._micro_batch = network, objective, micro_batch
         jit = partial(jit, compiler_options=network.compiler_options)
-        self._devices = row_devices(network.mesh)
         everywhere = sharding(network.mesh, (), ())
-        gradient = lora.split(network.param_shardings)[0]
-        layout = loss.Totals._make([everywhere, gradient, everywhere, everywhere])
+        gradient = split(network.param_shardings)[0]
+        layout = Totals._make([everywhere, gradient, everywhere, everywhere])
         add = partial(
-            loss.add_bundle,
+            add_bundle,
             network=network,
             distribution=distribution,
             objective=objective,
             is_stale=is_stale,
         )
-        self.weigh = jit(partial(loss.weigh, objective=objective), out_shardings=everywhere)
-        self.no_totals = jit(partial(loss.no_totals, objective=objective), out_shardings=layout)
+        self.no_totals = jit(no_totals, out_shardings=layout)
         self.add_bundle = jit(add, out_shardings=layout, donate_argnums=0)
-        self.compute_shared = jit(partial(loss.compute_shared, network=network))
+        self.prefill_shared = jit(partial(prefill_shared, network))
         self.add_shared = jit(
-            partial(loss.add_shared, network=network), out_shardings=layout, donate_argnums=0
+            partial(add_shared, network=network), out_shardings=layout, donate_argnums=0
         )
 
     def __call__(
-        self,
-        params: Params,
-        reference: Params | None,
-        experience: Experience,
-        frozen: Params | None = None,
-        anchor: chex.Array | None = None,
-        first: bool = False,
-    ) -> tuple[dict[str, float], Params, chex.Array]:
-        """The metrics (`loss` among them), the gradient, and the `anchor` for a further pass.
+        self, params: Params, frozen: Params | None, batch: Minibatch, first: bool = False
+    ) -> tuple[dict[str, float], Params, jax.Array]:
+        """The metrics (`loss` among them), the gradient, and the tokens' log-probabilities [N, T].
 
-        The ratio divides by `anchor`, which is at first the sampler's log-probabilities.
-        `first` says that `params` have not yet learnt from this experience.
+        With LoRA, `params` are the adapters, and `frozen` is the base model. `first` says that
+        `params` have not yet learnt from this step.
         """
-        anchor = experience.logprobs if anchor is None else anchor
-        weighted = jax.device_get(self.weigh(experience, anchor))
-        lengths = np.array(loss.extent(weighted.mask).sum(axis=1))
+        rows, start = batch.rows, batch.prompts.shared
+        lengths = np.array(extent(rows.mask).sum(axis=1))
         if self._objective.skips_rollouts:
-            lengths[weighted.advantage == 0] = 0
-        group_id, start = np.asarray(experience.group_id), experience.prompts.shared
-        coarse = not self._network.on_cpu
-        widths = row_widths(group_id, lengths, weighted.mask.shape[1], coarse)
-        shared = loss.Shared()
+            lengths *= np.reshape(rows.advantage, (len(lengths), -1)).any(axis=1)
+        shared = None
         if len(start) and lengths.any():
-            shared = self.compute_shared(params, reference, frozen, start)
+            shared = self.prefill_shared(join(params, frozen), start)[0]
 
-        totals = self.no_totals(params, weighted, shared)
-        for width in np.unique(widths[lengths > 0]).tolist():
-            rollouts = weighted.narrowed(width)
-            micro_batch = self._micro_batch or rows_that_fit(self._network, width)
-            for bundle in plan_bundles(
-                experience.prompts,
-                group_id,
-                lengths * (widths == width),
-                width=width,
-                micro_batch=min(micro_batch, len(lengths)),
-                devices=self._devices,
-                coarse=coarse,
-            ):
-                models = (params, reference, frozen, shared)
-                totals = self.add_bundle(totals, *models, rollouts, bundle, first)
-        if shared.policy:
+        totals = self.no_totals(params, rows, shared)
+        for narrowed, bundle in plan_bundles(batch, lengths, self._network, self._micro_batch):
+            totals = self.add_bundle(totals, params, frozen, shared, narrowed, bundle, first)
+        if shared:
             totals = self.add_shared(totals, params, frozen, start)
         metrics = {name: float(x) for name, x in jax.device_get(totals.metrics).items()}
-        trained = int(weighted.mask[lengths > 0].sum())
+        trained = int(rows.mask[lengths > 0].sum())
         for name in metrics.keys() & GAPS:
             metrics[name] /= trained or np.nan
         metrics["clipped_tokens"] /= trained or 1
-        if first and self._own_anchor:
-            anchor = np.array(totals.logprobs)
-        return metrics | {"trained_tokens": trained}, totals.gradient, anchor
+        return metrics | {"trained_tokens": trained}, totals.gradient, totals.logprobs
+
+
+def micro_batch_loss(
+    micro_batch: MicroBatch, first: bool, objective: Objective, is_stale: bool
+) -> Metrics:
+    """Its part of the "loss", which is Σ weight · token loss, and of the other metrics."""
+    rule, rows, logprobs = objective.rule(), micro_batch.rows, micro_batch.logprobs
+    mask, old = jnp.asarray(rows.mask), rows.old_logprobs
+    if rule.exact_ratio or is_stale:
+        old = jnp.where(first, jax.lax.stop_gradient(logprobs), old)
+    token_losses = partial(rule.token_losses, old, rows.advantage, mask, micro_batch.entropy)
+    losses = token_losses(logprobs)
+    if is_stale:
+        losses *= truncated_importance(old, rows.sampled_logprobs, mask)
+    # Under any surrogate, a token is clipped if it has an advantage and yet no gradient.
+    slope = jax.grad(lambda x: token_losses(x).sum())(jax.lax.stop_gradient(logprobs))
+    has_advantage = jnp.reshape(rows.advantage, (len(mask), -1)) != 0
+    metrics = {
+        "loss": (rows.weight * losses).sum(),
+        "logprob_gap": jnp.where(mask, jnp.abs(logprobs - rows.sampled_logprobs), 0).sum(),
+        "clipped_tokens": (mask & has_advantage & (slope == 0)).sum(),
+    }
+    if micro_batch.routes is not None and rows.routes is not None:
+        metrics["routing_gap"] = (mask & (rows.routes != micro_batch.routes)).sum()
+    if rows.reference_logprobs is not None:
+        metrics["kl"] = (rows.weight * k3_divergence(logprobs, rows.reference_logprobs, mask)).sum()
+        metrics["loss"] += objective.kl * metrics["kl"]
+    if objective.entropy_coef and micro_batch.entropy is not None:
+        metrics["loss"] -= (
+            objective.entropy_coef * (rows.share[:, None] * micro_batch.entropy).sum()
+        )
+    return metrics
+
+
+def no_totals(params: Params, rows: Rows, shared: KVCache | None) -> Totals:
+    names = ["loss", "logprob_gap", "clipped_tokens"]
+    names += ["kl"] * (rows.reference_logprobs is not None)
+    names += ["routing_gap"] * (rows.routes is not None)
+    return Totals(dict.fromkeys(names, jnp.zeros(())), *_zeros((params, rows.weight, shared)))
+
+
+def add_bundle(
+    totals: Totals,
+    params: Params,
+    frozen: Params | None,
+    shared: KVCache | None,
+    rows: Rows,
+    bundle: Bundle,
+    first: bool,
+    *,
+    network: Network,
+    distribution: TokenDistribution,
+    objective: Objective,
+    is_stale: bool = False,
+) -> Totals:
+    """`totals` with the bundle's share added.
+
+    Prompts go forwards once and backwards once. In between, the micro-batches add up the gradient
+    for the weights and for the prompts' KV cache.
+    """
+    (prefixes, _), through_prompts = jax.vjp(
+        lambda p, start: prefill(network, join(p, frozen), bundle.prompts, start, p["layers"]),
+        params,
+        shared,
+    )
+    score = partial(score_micro_batch, network, distribution, with_entropy=objective.needs_entropy)
+
+    def loss(at: jax.Array, params: Params, prefixes: KVCache) -> tuple[Any, Any]:
+        micro_batch = score(join(params, frozen), prefixes, rows, bundle, at, params["layers"])
+        metrics = micro_batch_loss(micro_batch, first, objective, is_stale)
+        return (metrics["loss"], micro_batch.accumulator), (metrics, micro_batch.logprobs)
+
+    def accumulate(at: jax.Array, carry: tuple[Totals, KVCache]) -> tuple[Totals, KVCache]:
+        totals, prefix_gradient = carry
+        _, backward, (metrics, logprobs) = jax.vjp(
+            partial(loss, at), params, prefixes, has_aux=True
+        )
+        gradient, for_prefixes = backward((1.0, totals.gradient["layers"]))
+        totals = totals._replace(
+            metrics={name: x + metrics.get(name, 0) for name, x in totals.metrics.items()},
+            gradient=_added(totals.gradient, gradient),
+            logprobs=written(totals.logprobs, bundle, at, logprobs),
+        )
+        return totals, jax.tree.map(jnp.add, prefix_gradient, for_prefixes)
+
+    totals, prefix_gradient = jax.lax.fori_loop(
+        0, bundle.used, accumulate, (totals, _zeros(prefixes))
+    )
+    prefix_gradient = optax.tree.cast_like(prefix_gradient, prefixes)
+    gradient, for_shared = through_prompts((prefix_gradient, totals.gradient["layers"]))
+    return totals._replace(
+        gradient=_added(totals.gradient, gradient),
+        shared_gradient=jax.tree.map(jnp.add, totals.shared_gradient, for_shared),
+    )
+
+
+def add_shared(
+    totals: Totals, params: Params, frozen: Params | None, tokens: np.ndarray, *, network: Network
+) -> Totals:
+    """`totals` after one backward pass through the shared tokens, for all the bundles together."""
+    (cache, _), backward = jax.vjp(
+        lambda p: prefill_shared(network, join(p, frozen), tokens, p["layers"]), params
+    )
+    for_shared = optax.tree.cast_like(totals.shared_gradient, cache)
+    (gradient,) = backward((for_shared, totals.gradient["layers"]))
+    return totals._replace(gradient=_added(totals.gradient, gradient))
+
+
+def _zeros(tree: Any) -> Any:
+    return jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), tree)
+
+
+def _added(total: Params, new: Params) -> Params:
+    """`new`'s layers came through the accumulator, and so hold the total already."""
+    return jax.tree.map(jnp.add, total, new) | {"layers": new["layers"]}

@@ -1,62 +1,85 @@
-"""Log-probabilities of completions that share their prompts."""
+"""Log-probabilities of sequences that share their prompts."""
 
 import math
+from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 
+from adaroll_jax.grpo.experience import Rows, extent
+from adaroll_jax.grpo.packing import Bundle
 from adaroll_jax.model.attention import Context
-from adaroll_jax.model.memory import Memory
+from adaroll_jax.model.kv_cache import KVCache
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.sharding import constrain
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.prompts import Prompts
 
 # Logits alive at once on a device: 128 MB of float32, some hundreds of tokens for a real model.
 CHUNK_LOGITS = 2**25
 # Or, where a device's memory is known, this share of it. Logits that fit are computed only once.
 LOGITS_SHARE = 1 / 28
 
+Scores = tuple[jax.Array, jax.Array | None]  # log-probabilities, and perhaps entropies
 
-def packed_logprobs(
+
+class MicroBatch(NamedTuple):
+    """Some of a bundle's sequences, and what one pass over them gave. Each array is [M, T]."""
+
+    rows: Rows
+    logprobs: jax.Array
+    entropy: jax.Array | None
+    routes: jax.Array | None
+    accumulator: Params | None
+
+
+def score_micro_batch(
     network: Network,
     distribution: TokenDistribution,
-    prompts: Prompts,
     params: Params,
-    prefixes: Memory,
-    prompt: jax.Array,
-    tokens: jax.Array,
-    mask: jax.Array,
+    prefixes: KVCache,
+    rows: Rows,
+    bundle: Bundle,
+    at: jax.Array,
     accumulator: Params | None = None,
-) -> tuple[jax.Array, Params | None, jax.Array | None]:
-    """[R, C, T] for `tokens` [R, C, T]: R rows of C completions, each row after its `prompt` [R].
+    *,
+    with_entropy: bool = False,
+) -> MicroBatch:
+    """The bundle's micro-batch `at`: R packed rows, each of up to C sequences end to end.
 
-    It also gives the accumulator, and the tokens' routes.
-    A row's completions are computed end to end, so their lengths must sum to T at most.
     `prefixes` comes from `prefill`, and the gradient flows back into it through the gather.
     """
-    chex.assert_rank(tokens, 3)
-    chex.assert_shape(prompt, tokens.shape[:1])
-    rows, _, width = tokens.shape
-    row, position, lengths = jnp.arange(rows)[:, None, None], jnp.arange(width), mask.sum(axis=2)
+    members, prompt = jnp.asarray(bundle.members)[at], jnp.asarray(bundle.prompt)[at]  # [R, C], [R]
+    taken = jax.tree.map(lambda x: x[members.ravel()], rows)
+    taken = taken._replace(mask=taken.mask & (members.reshape(-1, 1) >= 0))
+    tokens, is_read = (x.reshape(*members.shape, -1) for x in (taken.tokens, extent(taken.mask)))
+    height, _, width = tokens.shape
+    row, position = jnp.arange(height)[:, None, None], jnp.arange(width)
+    lengths = is_read.sum(axis=2)
     offset = (lengths.cumsum(axis=1) - lengths)[..., None] + position  # [R, C, T], in its row
 
     def packed(x: jax.Array) -> jax.Array:
-        empty = jnp.zeros((rows, width), jnp.int32)
-        filled = empty.at[row, jnp.where(mask, offset, width)].set(x, mode="drop")
+        empty = jnp.zeros((height, width), jnp.int32)
+        filled = empty.at[row, jnp.where(is_read, offset, width)].set(x, mode="drop")
         return constrain(network.mesh, filled, ["rows"])
 
+    def unpacked(x: jax.Array) -> jax.Array:
+        own = x[row, jnp.where(is_read, offset, 0)].reshape(-1, width)
+        return jnp.where(taken.mask, own, 0)
+
     targets, offsets = packed(tokens), packed(position)
-    first = jnp.asarray(prompts.last_token)[prompt, None]
+    first = jnp.asarray(bundle.prompts.last_token)[prompt, None]
     inputs = jnp.where(offsets == 0, first, jnp.roll(targets, 1, axis=1))
-    before = Context(prefixes, jnp.asarray(prompts.context_length)[prompt], prompt)
+    before = Context(prefixes, jnp.asarray(bundle.prompts.context_length)[prompt], prompt)
     hidden, _, accumulator, routes = network.bind(params)(inputs, before, offsets, accumulator)
-    scores = _scores(network, distribution, params, hidden, targets)
-    scores, routes = jax.tree.map(
-        lambda x: jnp.where(mask, x[row, jnp.where(mask, offset, 0)], 0), (scores, routes)
-    )
-    return scores, accumulator, routes
+    scores = _scores(network, distribution, params, hidden, targets, with_entropy)
+    logprobs, entropy, routes = jax.tree.map(unpacked, (*scores, routes))
+    return MicroBatch(taken, logprobs, entropy, routes, accumulator)
+
+
+def written(table: jax.Array, bundle: Bundle, at: jax.Array, values: jax.Array) -> jax.Array:
+    """The minibatch's `table` [N, T], with the `values` of a micro-batch in their rows."""
+    entries = table.at[jnp.asarray(bundle.members)[at].ravel(), : values.shape[1]]
+    return entries.set(values, mode="drop", wrap_negative_indices=False)
 
 
 def _scores(
@@ -65,16 +88,20 @@ def _scores(
     params: Params,
     hidden: jax.Array,
     tokens: jax.Array,
-) -> jax.Array:
+    with_entropy: bool,
+) -> Scores:
     rows, length, size = hidden.shape
 
-    def score(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
+    def score(chunk: tuple[jax.Array, jax.Array]) -> Scores:
         hidden, tokens = chunk
-        if not network.on_cpu:
-            return distribution.log_prob(network.bind(params).logits(hidden), tokens)
-        # As one matrix behind a barrier, or XLA copies the logits' gradient to transpose it.
-        logits = jax.lax.optimization_barrier(network.bind(params).logits(hidden.reshape(-1, size)))
-        return distribution.log_prob(logits.reshape(*tokens.shape, -1), tokens)
+        if network.on_cpu:
+            # One matrix behind a barrier, or XLA copies its gradient to transpose it.
+            logits = network.bind(params).logits(hidden.reshape(-1, size))
+            logits = jax.lax.optimization_barrier(logits).reshape(*tokens.shape, -1)
+        else:
+            logits = network.bind(params).logits(hidden)
+        entropy = distribution.entropy(logits) if with_entropy else None
+        return distribution.log_prob(logits, tokens), entropy
 
     # Chunks are runs of positions, which keeps each device's rows where they are.
     logits = rows * length * network.shape.vocab_size
@@ -89,4 +116,4 @@ def _scores(
 
     # The backward pass computes each chunk's logits again, so no [N, T, vocab] array is kept.
     scores = jax.lax.map(jax.checkpoint(score), (chunked(hidden), chunked(tokens)))
-    return scores.swapaxes(0, 1).reshape(rows, -1)[:, :length]
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, -1)[:, :length], scores)

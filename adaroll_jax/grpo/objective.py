@@ -4,16 +4,15 @@ The loss is Σ weight · token loss. Weights come from the whole batch before it
 micro-batches and devices only add their parts up.
 """
 
+import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
-
-from adaroll_solver.advantage import Groups
 
 # Log-ratios are clamped to this before `exp`, which overflows float32 at 88.
 MAX_LOG_RATIO = 20.0
@@ -26,7 +25,7 @@ def clipped_surrogate(
     """−min(ρ·A, clip(ρ, 1 − below, 1 + above)·A), with a ratio for each token."""
     ratio = jnp.exp(jnp.minimum(log_ratio, MAX_LOG_RATIO))
     clipped = jnp.clip(ratio, 1 - below, 1 + above)
-    return -jnp.minimum(ratio * advantage[:, None], clipped * advantage[:, None])
+    return -jnp.minimum(ratio * _by_token(advantage), clipped * _by_token(advantage))
 
 
 def gspo_surrogate(
@@ -38,7 +37,8 @@ def gspo_surrogate(
     above: float = 4e-4,
 ) -> jax.Array:
     """The same with one ratio for a rollout: the geometric mean of its tokens'."""
-    mean = log_ratio.sum(axis=1, keepdims=True) / jnp.maximum(mask.sum(axis=1, keepdims=True), 1)
+    lengths = jnp.maximum(mask.sum(axis=1, keepdims=True), 1)
+    mean = _of_sequence(log_ratio, advantage, mask) / lengths
     return clipped_surrogate(mean * mask, advantage, mask, below=below, above=above)
 
 
@@ -46,8 +46,8 @@ def tic_surrogate(
     log_ratio: jax.Array, advantage: jax.Array, mask: jax.Array, *, above: float = 0.28
 ) -> jax.Array:
     """−min(ρ, 1 + above)·A, where ρ is the product of a rollout's ratios."""
-    ratio = jnp.exp(jnp.minimum(log_ratio.sum(axis=1, keepdims=True), math.log(1 + above)))
-    return -ratio * advantage[:, None] * mask
+    ratio = jnp.exp(jnp.minimum(_of_sequence(log_ratio, advantage, mask), math.log(1 + above)))
+    return -ratio * _by_token(advantage) * mask
 
 
 def cispo_surrogate(
@@ -55,18 +55,18 @@ def cispo_surrogate(
 ) -> jax.Array:
     """−min(ρ, 1 + above)·A·log ρ, with no gradient through the first factor, so none is clipped."""
     weight = jnp.exp(jnp.minimum(jax.lax.stop_gradient(log_ratio), math.log(1 + above)))
-    return -weight * advantage[:, None] * log_ratio
+    return -weight * _by_token(advantage) * log_ratio
 
 
-def k3_divergence(logprobs: jax.Array, reference: jax.Array, mask: jax.Array) -> jax.Array:
+def k3_divergence(logprobs: jax.Array, reference: chex.Array, mask: jax.Array) -> jax.Array:
     """The estimate exp(d) − d − 1 of KL(policy ‖ reference), d = log(reference / policy)."""
     difference = jnp.clip(_masked(reference - logprobs, mask), -MAX_LOG_RATIO, MAX_LOG_RATIO)
     return jnp.expm1(difference) - difference
 
 
-def truncated_importance(anchor: jax.Array, sampled: jax.Array, mask: jax.Array) -> jax.Array:
-    """min(anchor / sampler, 2) for each token: the weight of one that earlier weights drew."""
-    return jnp.exp(jnp.minimum(_masked(anchor - sampled, mask), math.log(MAX_IMPORTANCE)))
+def truncated_importance(old: chex.Array, sampled: chex.Array, mask: jax.Array) -> jax.Array:
+    """min(old / sampler, 2) for each token: the weight of one that earlier weights drew."""
+    return jnp.exp(jnp.minimum(_masked(old - sampled, mask), math.log(MAX_IMPORTANCE)))
 
 
 def mean_over_rollouts(mask: jax.Array, weight: jax.Array) -> jax.Array:
@@ -79,36 +79,55 @@ def mean_over_tokens(mask: jax.Array, weight: jax.Array) -> jax.Array:
     return _normalised(weight[:, None] * mask)
 
 
-def sum_over_constant(mask: jax.Array, weight: jax.Array) -> jax.Array:
-    """Token weights for each rollout's sum over T, the limit on its length, and then a mean."""
-    return _normalised(weight)[:, None] * mask / mask.shape[1]
+def sum_over_constant(mask: jax.Array, weight: jax.Array, *, limit: int) -> jax.Array:
+    """Token weights for each rollout's sum over the `limit` on its length, and then a mean."""
+    return _normalised(weight)[:, None] * mask / limit
 
 
 class Rule(NamedTuple):
-    """An objective. `surrogate` must treat each rollout on its own: it sees a few at a time."""
+    """An objective of your own, whose loss is the sum over tokens of weight · token loss.
 
-    # (log ρ [N, T], 0 where masked; A [N]; mask [N, T]) → each token's loss [N, T]
-    surrogate: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-    # (mask [N, T], each rollout's weight [N]) → each token's weight [N, T]
-    average: Callable[[jax.Array, jax.Array], jax.Array] = mean_over_rollouts
-    # Whether ρ divides by the update's own first pass, and not by the sampler. They differ by
-    # rounding, which in bfloat16 would pass a rollout's narrow clip, or add up along it.
+    Attributes:
+        surrogate: a function of (log_ratio [N, T], advantage [N], mask [N, T]) that gives each
+            token's loss [N, T]. It must treat each row on its own, since it sees a few at a time.
+            The advantage is [N, T] if yours gives one for each token. If it has a parameter named
+            `entropy`, that gets the model's entropy at each token [N, T], with its gradient.
+        average: a function of (mask [N, T], each rollout's weight [N]) that gives each token's
+            weight [N, T]. A parameter named `limit` gets the most tokens that a rollout may have.
+        exact_ratio: whether the ratio divides by the update's own first pass, and not by the
+            sampler. They differ by rounding, which in bfloat16 would pass a narrow clip.
+    """
+
+    surrogate: Callable[..., jax.Array]
+    average: Callable[..., jax.Array] = mean_over_rollouts
     exact_ratio: bool = False
 
-    def token_losses(
-        self, logprobs: jax.Array, sampled: jax.Array, advantage: jax.Array, mask: jax.Array
-    ) -> jax.Array:
-        """[N, T], from the policy's log-probabilities and those at which tokens were sampled."""
-        chex.assert_equal_shape([logprobs, sampled, mask])
-        chex.assert_shape(advantage, mask.shape[:1])
-        return _masked(self.surrogate(_masked(logprobs - sampled, mask), advantage, mask), mask)
+    @property
+    def takes_entropy(self) -> bool:
+        return bool(asked_of(self.surrogate, 3, ["entropy"]))
 
-    def clipped(
-        self, logprobs: jax.Array, sampled: jax.Array, advantage: jax.Array, mask: jax.Array
+    def average_within(self, limit: int) -> Callable[..., jax.Array]:
+        return partial(self.average, **dict.fromkeys(asked_of(self.average, 2, ["limit"]), limit))
+
+    def token_losses(
+        self,
+        old: chex.Array,
+        advantage: chex.Array,
+        mask: jax.Array,
+        entropy: jax.Array | None,
+        logprobs: jax.Array,
     ) -> jax.Array:
-        """[N, T]: the tokens that have an advantage and yet no gradient, under any surrogate."""
-        slope = jax.grad(lambda x: self.token_losses(x, sampled, advantage, mask).sum())(logprobs)
-        return mask & (advantage != 0)[:, None] & (slope == 0)
+        """[N, T]. The surrogate sees a log-ratio of 0 outside the mask."""
+        more = {"entropy": entropy} if self.takes_entropy else {}
+        losses = self.surrogate(_masked(logprobs - old, mask), advantage, mask, **more)
+        chex.assert_equal_shape([losses := _masked(losses, mask), mask])
+        return losses
+
+
+def asked_of(function: Callable[..., Any], leading: int, offered: Container[str]) -> list[str]:
+    """Those of the `offered` that a user's function names, after its `leading` parameters."""
+    later = list(inspect.signature(function).parameters)[leading:]
+    return [x for x in later if x in offered and x not in getattr(function, "keywords", ())]
 
 
 OBJECTIVES = {
@@ -119,18 +138,26 @@ OBJECTIVES = {
     "tic_grpo": Rule(tic_surrogate, exact_ratio=True),
     "cispo": Rule(cispo_surrogate, mean_over_tokens),
 }
-# The gradient of the mean cross-entropy of tokens whose advantage is 1.
-SUPERVISED = Rule(
-    lambda log_ratio, a, _: -log_ratio * a[:, None], mean_over_tokens, exact_ratio=True
-)
-# A rollout's weight [N], before normalising: 1/(B·n) or 1/N in the end. Equal groups make them one.
-WEIGHTINGS: dict[str, Callable[[Groups], jax.Array]] = {
-    "question": lambda groups: groups.valid / jnp.maximum(groups.size(), 1),
-    "rollout": lambda groups: groups.valid.astype(jnp.float32),
-}
+# The mean cross-entropy of tokens that nothing sampled, whose old log-probabilities are so 0.
+CROSS_ENTROPY = Rule(lambda logprobs, advantage, mask: -logprobs, mean_over_tokens)
 
 
-def _masked(values: jax.Array, mask: jax.Array) -> jax.Array:
+def _by_token(advantage: jax.Array) -> jax.Array:
+    return advantage.reshape(len(advantage), -1)
+
+
+def _of_sequence(log_ratio: jax.Array, advantage: jax.Array, mask: jax.Array) -> jax.Array:
+    """Each row's sum, to broadcast over its tokens.
+
+    If each token has an advantage of its own, the gradient at a token is that token's alone, times
+    their number, as in GSPO-token.
+    """
+    total, count = log_ratio.sum(axis=1, keepdims=True), mask.sum(axis=1, keepdims=True)
+    own = count * (log_ratio - jax.lax.stop_gradient(log_ratio))
+    return total if advantage.ndim == 1 else jax.lax.stop_gradient(total) + own
+
+
+def _masked(values: chex.Array, mask: jax.Array) -> jax.Array:
     return jnp.where(mask, values, 0)  # not a product, which would let NaN and inf through
 
 

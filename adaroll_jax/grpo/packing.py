@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from adaroll_jax.grpo.experience import Minibatch, Rows
 from adaroll_jax.model.network import Network
 from adaroll_jax.model.sharding import row_devices
 from adaroll_jax.sampling.prompts import Prompts, bucket, prompts_at_once
@@ -32,7 +33,7 @@ class Bundle(NamedTuple):
 
 
 def row_widths(
-    group_id: np.ndarray, lengths: np.ndarray, limit: int, coarse: bool = False
+    prompt_id: np.ndarray, lengths: np.ndarray, limit: int, coarse: bool = False
 ) -> np.ndarray:
     """[N], the width of each rollout's row: a bucket that holds the longest of them all.
 
@@ -42,7 +43,7 @@ def row_widths(
     if coarse:  # one width, which seldom changes
         return np.full(len(lengths), bucket(int(lengths.max()), limit, per_doubling=1))
     widest = bucket(int(lengths.max()), limit, per_doubling=2)
-    needed, widths = np.bincount(group_id, lengths)[group_id], np.full(len(lengths), widest)
+    needed, widths = np.bincount(prompt_id, lengths)[prompt_id], np.full(len(lengths), widest)
     for part in (2, 4):
         if 2 * (narrower := bucket(widest // part, widest, per_doubling=2)) <= widest:
             widths[needed <= narrower] = narrower
@@ -65,20 +66,40 @@ def rows_that_fit(network: Network, width: int) -> int:
 def pack_rows(rollouts: list[int], lengths: list[int], width: int) -> list[list[int]]:
     """Longest first, each into the first row that has room."""
     rows: list[list[int]] = []
-    room: list[int] = []
+    free: list[int] = []
     for rollout in sorted(rollouts, key=lambda i: -lengths[i]):
-        at = next((i for i, left in enumerate(room) if left >= lengths[rollout]), len(rows))
+        at = next((i for i, left in enumerate(free) if left >= lengths[rollout]), len(rows))
         if at == len(rows):
             rows.append([])
-            room.append(width)
+            free.append(width)
         rows[at].append(rollout)
-        room[at] = room[at] - lengths[rollout] if len(rows[at]) < MOST_IN_A_ROW else 0
+        free[at] = free[at] - lengths[rollout] if len(rows[at]) < MOST_IN_A_ROW else 0
     return rows
 
 
 def plan_bundles(
+    batch: Minibatch, lengths: np.ndarray, network: Network, micro_batch: int | None
+) -> Iterator[tuple[Rows, Bundle]]:
+    """Each bundle, with the rows at its width. Sequences whose length [N] is 0 are left out."""
+    coarse, devices = not network.on_cpu, row_devices(network.mesh)
+    widths = row_widths(batch.prompt_id, lengths, batch.rows.mask.shape[1], coarse)
+    for width in np.unique(widths[lengths > 0]).tolist():
+        rows, height = batch.rows.narrowed(width), micro_batch or rows_that_fit(network, width)
+        for bundle in _bundles_of_width(
+            batch.prompts,
+            batch.prompt_id,
+            lengths * (widths == width),
+            width=width,
+            micro_batch=min(height, len(lengths)),
+            devices=devices,
+            coarse=coarse,
+        ):
+            yield rows, bundle
+
+
+def _bundles_of_width(
     prompts: Prompts,
-    group_id: np.ndarray,
+    prompt_id: np.ndarray,
     lengths: np.ndarray,
     *,
     width: int,
@@ -86,10 +107,9 @@ def plan_bundles(
     devices: int,
     coarse: bool = False,
 ) -> Iterator[Bundle]:
-    """Rollouts of length 0 are left out, and so are prompts that have no other."""
     groups: dict[int, list[int]] = {}
     for rollout in np.flatnonzero(lengths).tolist():
-        groups.setdefault(int(group_id[rollout]), []).append(rollout)
+        groups.setdefault(int(prompt_id[rollout]), []).append(rollout)
     sizes = lengths.tolist()
     rows = {question: pack_rows(members, sizes, width) for question, members in groups.items()}
     waiting = sorted(rows, key=lambda question: -prompts.prefix_length[question])

@@ -8,8 +8,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from adaroll_jax.base.references import check_reference, find_named
 from adaroll_jax.base.settings import Settings, Share
-from adaroll_jax.grpo.advantage import ADVANTAGES
-from adaroll_jax.grpo.objective import OBJECTIVES, WEIGHTINGS, Rule
+from adaroll_jax.grpo.objective import CROSS_ENTROPY, OBJECTIVES, Rule
+from adaroll_solver.advantage import ADVANTAGES, Advantage
 
 RATE, LORA_RATE = 1e-6, 1e-5
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -25,6 +25,7 @@ class Objective(Settings):
     clip_low: Share | None = None  # the ratio is clipped at 1 − this; None: the objective's own
     clip_high: NonNegativeFloat | None = None  # and at 1 + this
     kl: NonNegativeFloat = 0.0  # the weight of the KL divergence from the model at step 0
+    entropy_coef: NonNegativeFloat = 0.0  # the weight of a bonus for the tokens' mean entropy
     # DAPO's penalty falls to −1 over this many tokens before the limit.
     overlong_tokens: NonNegativeInt = 0
     mask_cut_off: bool = False  # a rollout that a limit cut off only serves its group's baseline
@@ -40,7 +41,7 @@ class Objective(Settings):
     def check(self) -> None:
         check_reference("Objective.name", self.name, OBJECTIVES)
         check_reference("Objective.advantage", self.advantage_name, ADVANTAGES)
-        self.require_one_of("weighting", WEIGHTINGS)
+        self.require_one_of("weighting", ["question", "rollout"])
         if self.advantage == "multi_scale":
             self.require("overlong_tokens", not self.overlong_tokens, "0: multi_scale needs 0 or 1")
         unclipped = f"None, since {self.name!r} has no such clip"
@@ -51,8 +52,15 @@ class Objective(Settings):
 
     @property
     def skips_rollouts(self) -> bool:
-        """Whether a rollout with no advantage has no gradient. An entropy bonus would give one."""
-        return not self.kl and self.name in OBJECTIVES
+        """Whether a rollout with no advantage has no gradient."""
+        return not (self.kl or self.entropy_coef) and self.name in OBJECTIVES
+
+    @property
+    def needs_entropy(self) -> bool:
+        return bool(self.entropy_coef) or self.rule().takes_entropy
+
+    def formula(self) -> Advantage:
+        return find_named("Objective.advantage", self.advantage_name, ADVANTAGES)
 
     def rule(self) -> Rule:
         """A user's plain function is a surrogate, averaged as GRPO's is."""
@@ -61,6 +69,13 @@ class Objective(Settings):
         ends = {"below": self.clip_low, "above": self.clip_high}
         clip = {end: x for end, x in ends.items() if x is not None}
         return rule._replace(surrogate=partial(rule.surrogate, **clip)) if clip else rule
+
+
+class Supervised(Objective):
+    """That of fine-tuning."""
+
+    def rule(self) -> Rule:
+        return CROSS_ENTROPY
 
 
 @dataclass(frozen=True, kw_only=True)

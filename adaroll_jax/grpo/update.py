@@ -4,39 +4,34 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
+from adaroll_jax.base.references import is_reference
 from adaroll_jax.base.reuse import Reuse
-from adaroll_jax.grpo.experience import Experience
+from adaroll_jax.grpo.experience import Example, Experience, Minibatch, Shapes
 from adaroll_jax.grpo.gradient import GAPS, Gradient
-from adaroll_jax.grpo.optimizer import clipped, learning_rates
+from adaroll_jax.grpo.learner import Descent, Learner
+from adaroll_jax.grpo.scorer import Scorer
 from adaroll_jax.grpo.settings import Objective, Optimizer
 from adaroll_jax.model import lora
-from adaroll_jax.model.network import Network, Params
-from adaroll_jax.model.sharding import weight_shardings
+from adaroll_jax.model.network import Network
 from adaroll_jax.sampling.distribution import TokenDistribution
 
 
-class Learner(NamedTuple):
-    """The arrays on the devices that an update reads and replaces."""
+class Learnt(NamedTuple):
+    """What a step's updates leave."""
 
-    params: Params  # those that learn
-    optimizer: optax.OptState
-    reference: Params | None  # the weights at step 0; kept only for the KL term
-    frozen: Params | None = None  # with LoRA, the base model
-
-    @property
-    def weights(self) -> Params:
-        return lora.join(self.params, self.frozen)
+    learner: Learner
+    metrics: dict[str, float]
+    logprobs: jax.Array  # [N, T], of the last minibatch, before its update
 
 
 class Update:
-    """`init(params)` gives a `Learner`, and `learn(learner, experience)` the next one.
+    """`learn` consumes a `Learner` and gives the next. `descent.init` makes the first.
 
-    Both consume their first argument, whose buffers are reused. `transformation` replaces the
-    settings' optimiser. With `is_stale`, the experience is taken to come from earlier weights.
+    `transformation` replaces the settings' optimiser. With `is_stale`, the experience is taken to
+    come from earlier weights.
     """
 
     def __init__(
@@ -51,95 +46,60 @@ class Update:
         reuse: Reuse | None = None,
         jit: Callable[..., Any] = jax.jit,
     ) -> None:
-        self._objective, self._settings, self._is_stale = objective, optimizer, is_stale
-        self._transformation = clipped(optimizer, transformation)
-        self._rates = None if transformation else jax.jit(learning_rates(optimizer))
-        # A user's function may have changed since an earlier run, so its programs are not shared.
-        if reuse is None or (":" in objective.name and not objective.name.startswith(__package__)):
+        self._objective, self._settings = objective, optimizer
+        self._has_own_ratio = is_stale or objective.rule().exact_ratio
+        reuse = reuse or Reuse()
+        self.descent = reuse.made(
+            Descent, network, optimizer, transformation, bool(objective.kl), jit
+        )
+        if is_reference(objective.name):  # a user's function may have changed since an earlier run
             reuse = Reuse()
         self.gradient = reuse.made(
             Gradient, network, distribution, objective, optimizer.micro_batch, jit, is_stale
         )
-        shapes = jax.eval_shape(self._init, network.param_shapes)
-        layout = weight_shardings(network.mesh, shapes)
-        self.learner_shapes: Any = jax.tree.map(lambda x, s: x.update(sharding=s), shapes, layout)
-        self.init = jit(self._init, out_shardings=layout, donate_argnums=0)
-        self.apply = jit(
-            self._apply,
-            out_shardings=(layout._replace(frozen=None), None),
-            donate_argnums=0,
-            compiler_options=network.compiler_options,
-        )
+        self.scorer = reuse.made(Scorer, network, distribution, optimizer.micro_batch, jit)
 
-    def learn(self, learner: Learner, experience: Experience) -> tuple[Learner, dict[str, float]]:
-        """The metrics are the first epoch's, but `grad_norm` and `clipped_tokens` cover all."""
-        return self.learn_and_score(learner, experience)[:2]
-
-    def learn_and_score(
-        self, learner: Learner, experience: Experience
-    ) -> tuple[Learner, dict[str, float], Any]:
-        """Also gives the log-probabilities [N, T] that the ratios divided by."""
-        minibatches, anchor, rate = self._minibatches(experience), None, self._rate(learner)
-        if len(minibatches) > 1 and (self._is_stale or self._objective.rule().exact_ratio):
-            # Every minibatch divides by the pass of the weights as they are, so that comes first.
-            anchor = self.gradient(
-                learner.params, learner.reference, experience, learner.frozen, first=True
-            )[2]
-        passes: list[dict[str, float]] = []
-        norms = []
-        for minibatch in minibatches * self._settings.updates:
-            first = not passes and len(minibatches) == 1
-            metrics, gradient, anchor = self.gradient(
-                learner.params, learner.reference, minibatch, learner.frozen, anchor, first
+    def learn(self, learner: Learner, experience: Experience) -> Learnt:
+        """One update for each minibatch, in each of `Optimizer.updates` passes over them."""
+        batches = [self.prepared(learner, x, experience.shapes) for x in experience.minibatches]
+        count, rate, passes = len(batches), self.descent.rate(learner), list[dict[str, float]]()
+        if count > 1 and self._has_own_ratio:
+            batches = [self._with_own_logprobs(learner, batch) for batch in batches]
+        for number in range(count * self._settings.updates):
+            batch, first = batches[number % count], number == 0 and count == 1
+            metrics, gradient, logprobs = self.gradient(
+                learner.params, learner.frozen, batch, first
             )
+            if first and self._has_own_ratio:  # a sole minibatch needs no pass of its own for them
+                batches = [batch.having(old_logprobs=np.array(logprobs))]
             # The frozen arrays stay the same objects, which is how the sampler recognises them.
-            learned, norm = self.apply(learner._replace(frozen=None), gradient)
+            learned, norm = self.descent.apply(learner._replace(frozen=None), gradient)
             learner = learned._replace(frozen=learner.frozen)
             del gradient  # before the next is made
-            passes.append(metrics)
-            norms.append(float(norm))
-        epoch = {name: [x[name] for x in passes[: len(minibatches)]] for name in passes[0]}
-        return (
-            learner,
-            {
-                **{name: float(np.mean(values)) for name, values in epoch.items()},
-                # Later minibatches have seen the weights move.
-                **{name: epoch[name][0] for name in GAPS if name in epoch},
-                "trained_tokens": sum(epoch["trained_tokens"]),
-                "clipped_tokens": float(np.mean([x["clipped_tokens"] for x in passes])),
-                "grad_norm": float(np.max(norms)),
-                **rate,
-            },
-            anchor,
-        )
+            passes.append(metrics | {"grad_norm": float(norm)})
+        return Learnt(learner, _summary(passes, count) | rate, logprobs)
 
-    def _rate(self, learner: Learner) -> dict[str, float]:
-        """That of the next update, as a metric. A user's optimiser has none."""
-        if self._rates is None:
-            return {}
-        count = optax.tree.get(learner.optimizer, "ScaleByScheduleState").count
-        return {"learning_rate": float(self._rates(np.asarray(count)))}
+    def prepared(self, learner: Learner, examples: list[Example], shapes: Shapes) -> Minibatch:
+        batch = Minibatch.pad(examples, shapes)
+        if learner.reference is None:
+            return batch
+        reference = lora.join(learner.reference, learner.frozen)
+        return batch.having(reference_logprobs=self.scorer(reference, batch))
 
-    def _minibatches(self, experience: Experience) -> list[Experience]:
-        """The groups are dealt out in turn. They come in a shuffled order already."""
-        group_id, weights = np.asarray(experience.group_id), np.asarray(experience.weights)
-        groups = np.unique(group_id[weights > 0])
-        count = max(min(self._settings.minibatches, len(groups)), 1)
-        dealt = (np.isin(group_id, groups[turn::count]) for turn in range(count))
-        return [experience._replace(weights=weights * mask) for mask in dealt]
+    def _with_own_logprobs(self, learner: Learner, batch: Minibatch) -> Minibatch:
+        """From the gradient's own program, so that the first ratio is exactly 1."""
+        _, _, logprobs = self.gradient(learner.params, learner.frozen, batch, first=True)
+        return batch.having(old_logprobs=np.array(logprobs))
 
-    def _init(self, params: Params) -> Learner:
-        params, frozen = lora.split(params)
-        reference = jax.tree.map(jnp.copy, params) if self._objective.kl else None
-        return Learner(params, self._transformation.init(params), reference, frozen)
 
-    def _apply(self, learner: Learner, gradient: Params) -> tuple[Learner, jax.Array]:
-        updates, moments = self._transformation.update(gradient, learner.optimizer, learner.params)
-        norm = optax.tree.norm(gradient)
-        # One gradient that is not finite would ruin the weights and every later checkpoint.
-        params, moments = optax.tree.where(
-            jnp.isfinite(norm),
-            (optax.apply_updates(learner.params, updates), moments),
-            (learner.params, learner.optimizer),
-        )
-        return learner._replace(params=params, optimizer=moments), norm
+def _summary(passes: list[dict[str, float]], minibatches: int) -> dict[str, float]:
+    """The figures are the first epoch's, but `grad_norm` and `clipped_tokens` cover all."""
+    every = {name: [x[name] for x in passes] for name in passes[0]}
+    return {
+        **{name: float(np.mean(values[:minibatches])) for name, values in every.items()},
+        # Later minibatches have seen the weights move.
+        **{name: every[name][0] for name in GAPS if name in every},
+        "trained_tokens": sum(every["trained_tokens"][:minibatches]),
+        "clipped_tokens": float(np.mean(every["clipped_tokens"])),
+        "grad_norm": float(np.max(every["grad_norm"])),
+    }

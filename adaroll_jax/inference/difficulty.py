@@ -7,7 +7,7 @@ import numpy as np
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.inference.accuracy import mean_with_interval
-from adaroll_jax.sampling.scheduler import Rollouts
+from adaroll_jax.sampling.sampler import Sampled
 from adaroll_solver import Beta
 
 if TYPE_CHECKING:
@@ -24,16 +24,16 @@ class Attempts(NamedTuple):
     first_success: int | None  # counted from 1, in the order in which they were started
 
 
-def attempts_by_question(rollouts: Rollouts) -> list[Attempts]:
-    scores = rollouts.scores
+def attempts_by_question(batch: Sampled) -> list[Attempts]:
+    scores = batch.scores
     if scores.decided_by is None or scores.decided_by in scores.penalties:
         raise InputError(
             "Attempts are counted up to a success, and no reward decides that. Name one in "
             "Data.success that reaches 1 for a right reply, and whose weight is not negative."
         )
-    rows, success = [], scores.success
-    for question in np.unique(rollouts.group_id):
-        outcomes = success[(rollouts.group_id == question) & ~np.isnan(success)]
+    rows = []
+    for _, group in itertools.groupby(batch.rollouts, lambda rollout: rollout.group):
+        outcomes = np.array([rollout.success for rollout in group if not np.isnan(rollout.success)])
         first = int(outcomes.argmax()) + 1 if outcomes.any() else None
         rows.append(Attempts(int(outcomes.sum()), len(outcomes), first))
     return rows

@@ -10,16 +10,16 @@ import numpy as np
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.progress import CUT_OFF_WARNING, Progress
-from adaroll_jax.base.randomness import Stream, sampling_key
+from adaroll_jax.base.randomness import Stream
 from adaroll_jax.base.reuse import Reuse
-from adaroll_jax.config.config import Config
-from adaroll_jax.data.task import Task
+from adaroll_jax.config.settings import Run
 from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.network import Params
 from adaroll_jax.rewards.protocol import TrainerState
-from adaroll_jax.rewards.scoring import Rewards, Scores
-from adaroll_jax.sampling.sampler import Sampler
-from adaroll_jax.sampling.scheduler import Rollouts
+from adaroll_jax.rewards.scoring import Scores
+from adaroll_jax.sampling.sampler import Plan, Sampled, Sampler
+from adaroll_jax.sampling.settings import Sampling
+from adaroll_jax.tasks.task import Task
 from adaroll_solver import Tally
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ MOST_SAMPLES = 4096
 
 @dataclasses.dataclass
 class Evaluation:
-    """Gives each question of a task `samples` scored rollouts, with keys that never change."""
+    """Gives each question of a task `samples` scored rollouts, with seeds that never change."""
 
     sampler: Sampler
     task: Task
@@ -39,21 +39,15 @@ class Evaluation:
 
     def batches(
         self, params: Params, state: TrainerState, progress: Progress, until_success: bool = False
-    ) -> Iterator[Rollouts]:
+    ) -> Iterator[Sampled]:
         task, size = self.task, self.batch_size
         for start in progress.track("Evaluation", range(0, len(task), size)):
             tally = Tally(len(task))
             tally.open(np.arange(start, min(start + size, len(task))), self.samples)
-            yield self.sampler.sample(
-                params,
-                task,
-                sampling_key(self.seed, Stream.EVALUATION, start),
-                tally,
-                _until_success if until_success else _as_planned,
-                state=state,
-                room=size,
-                adaptive_budget=len(tally) * self.samples if until_success else 0,
-            )
+            plan = Plan(tally, _as_planned, (self.seed, Stream.EVALUATION, start), size)
+            if until_success:
+                plan = plan._replace(choose=_until_success, adaptive_budget=size * self.samples)
+            yield self.sampler.sample(params, task, plan, state)
 
 
 class StandaloneEvaluation(Evaluation):
@@ -62,34 +56,33 @@ class StandaloneEvaluation(Evaluation):
     def __init__(
         self,
         model: BaseModel,
-        config: Config,
         task: Task,
-        rewards: Rewards | None,
+        settings: Sampling,
+        run: Run,
+        *,
         samples: Any,
         temperature: float | None,
+        batch_size: int,
         reuse: Reuse | None = None,
     ) -> None:
         if not (isinstance(samples, int | np.integer) and 1 <= samples <= MOST_SAMPLES):
             raise InputError(f"samples must be from 1 to {MOST_SAMPLES}, not {samples!r}")
         # A batch ends with its slots emptying, so it should hold several pools' worth.
-        slots = min(config.sampling.slots, len(task) * int(samples))
-        batch_size = max(config.allocation.batch_size, min(4 * slots // int(samples), slots))
-        settings, reuse = dataclasses.replace(config.sampling, slots=slots), reuse or Reuse()
-        sampler = Sampler(
-            model, settings, config.data, [task], rewards, reuse, temperature=temperature
-        )
-        super().__init__(sampler, task, int(samples), min(batch_size, len(task)), config.run.seed)
-        self._model, self._rewards = model, rewards or contextlib.nullcontext()
-        self._state = TrainerState(config.run.steps, max(config.run.steps, 1))
+        slots = min(settings.slots, len(task) * int(samples))
+        batch_size = max(batch_size, min(4 * slots // int(samples), slots))
+        settings = dataclasses.replace(settings, slots=slots)
+        sampler = Sampler(model, settings, [task], reuse or Reuse(), temperature=temperature)
+        super().__init__(sampler, task, int(samples), min(batch_size, len(task)), run.seed)
+        self._model, self._state = model, TrainerState(run.steps, max(run.steps, 1))
         self.faults: dict[str, float] = {}  # known once all the batches are in
 
-    def run(self, *, until_success: bool = False) -> Iterator[Rollouts]:
+    def run(self, *, until_success: bool = False) -> Iterator[Sampled]:
         total = cut_off = ungraded = late = 0
-        with Progress() as progress, self._rewards:
+        with Progress() as progress, contextlib.closing(self.task):
             params = self._model.load_params()
             for batch in self.batches(params, self._state, progress, until_success):
-                total += len(batch.stopped)
-                cut_off += int((~batch.stopped).sum())
+                total += len(batch.rollouts)
+                cut_off += sum(rollout.cut_off for rollout in batch.rollouts)
                 ungraded += int(np.isnan(batch.scores.reward).sum())
                 late += int(batch.scores.timed_out.sum())
                 yield batch

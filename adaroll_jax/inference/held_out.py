@@ -11,15 +11,15 @@ from adaroll_jax.base.progress import Progress
 from adaroll_jax.config.settings import Run
 from adaroll_jax.data.identity import as_json, row_key
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.task import Task
+from adaroll_jax.data.rollout import Rollout
 from adaroll_jax.inference.accuracy import evaluation_metrics, reported_ks
 from adaroll_jax.inference.evaluation import Evaluation
 from adaroll_jax.model.network import Params
 from adaroll_jax.rewards.protocol import TrainerState
-from adaroll_jax.rewards.scoring import Rewards, Scores
+from adaroll_jax.rewards.scoring import Scores
 from adaroll_jax.runs.logs import Row
 from adaroll_jax.sampling.sampler import Sampler
-from adaroll_jax.sampling.scheduler import Rollouts
+from adaroll_jax.tasks.task import Task
 
 EXAMPLES_KEPT = 4  # questions of each set whose first completion is logged
 
@@ -34,13 +34,12 @@ class HeldOut:
         self,
         sets: dict[str, Task],
         sampler: Sampler,
-        rewards: Rewards,
         run: Run,
         *,
         batch_size: int,
         slots: int,
     ) -> None:
-        self.sets, self._sampler, self._steps = sets, sampler, run.steps or 1
+        self.sets, self._steps = sets, run.steps or 1
         samples = 1 if run.eval_temperature == 0 else run.eval_samples
         if samples < 8:  # enough questions to fill the slots
             batch_size = max(batch_size, slots // samples)
@@ -55,6 +54,7 @@ class HeldOut:
             )
         if run.keep_best:
             figures = [f"pass@{k}" for k in reported_ks(samples)]
+            rewards = next(iter(sets.values())).rewards
             figures += ["reward", *(f"rewards/{name}" for name in rewards.by_name)]
             named = [f"{name}/{figure}" for name in sets if name for figure in figures]
             check_name("Run.keep_best", run.keep_best, figures + named)
@@ -72,20 +72,18 @@ class HeldOut:
             metrics["digests"] = _digests(task.questions)
             row = (row or metrics) | {f"{name}/{k}": x for k, x in metrics.items() if name}
             labels = {"step": step, "set": name} if name else {"step": step}
-            examples += [labels | example for example in self._examples(task, first)]
+            firsts = [rollout for rollout in first.rollouts if rollout.number == 0]
+            examples += [labels | _example(rollout) for rollout in firsts[:EXAMPLES_KEPT]]
         return {"step": step, **row}, examples
 
-    def _examples(self, task: Task, rollouts: Rollouts) -> list[Row]:
-        firsts = np.flatnonzero(rollouts.number == 0)[:EXAMPLES_KEPT]
-        return [
-            {
-                "question": question.text,
-                "answer": question.answer,
-                "response": self._sampler.response(task, rollouts, index),
-                "reward": for_json(rollouts.scores.reward[index]),
-            }
-            for index, question in zip(firsts, task.questions, strict=False)
-        ]
+
+def _example(rollout: Rollout) -> Row:
+    return {
+        "question": rollout.question.text,
+        "answer": rollout.question.answer,
+        "response": rollout.response,
+        "reward": for_json(rollout.reward),
+    }
 
 
 def _digests(questions: list[Question]) -> dict[str, str]:

@@ -1,21 +1,24 @@
 """A model to use from Python: generate with it, evaluate it and export it."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
+
+from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.machine import prepare_jax
 from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.components import NO_OBJECTS, Objects
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.gin_loader import override_config
-from adaroll_jax.config.rewards import RewardFunctions, RewardWeights, make_rules
+from adaroll_jax.config.rewards import RewardFunctions, RewardWeights, make_harness
 from adaroll_jax.data.reader import read_prompt
+from adaroll_jax.data.rollout import TokenSequence
 from adaroll_jax.data.settings import QUESTION
 from adaroll_jax.data.sources import Source
-from adaroll_jax.data.task import Task
+from adaroll_jax.grpo.scorer import Scorer
 from adaroll_jax.inference.accuracy import evaluation_metrics
 from adaroll_jax.inference.evaluation import StandaloneEvaluation
 from adaroll_jax.inference.stored_evaluation import evaluation_of_rows
@@ -24,6 +27,8 @@ from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.runs.export import write_model
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.stored_model import find_run, open_stored, stored_config
+from adaroll_jax.sampling.distribution import TokenDistribution
+from adaroll_jax.tasks.task import Task
 
 Chat = Sequence[Mapping[str, Any]]  # messages, each with a "role" and a "content"
 
@@ -66,24 +71,48 @@ class LanguageModel:
         the same call with the same seed gives the same replies. If the run has tools, the model's
         calls are answered, and its last reply is given.
         """
-        listed = [prompts] if isinstance(prompts, str) else list(prompts)
+        listed = _listed("prompts", prompts)
         config = self._changed(temperature, top_p, max_new_tokens, stop, seed)
         if not listed:
             return []
-        data = dataclasses.replace(config.data, prompt=QUESTION, environment=None)
-        with contextlib.closing(Calls(data.reward_workers)) as calls:
-            questions = [read_prompt(x, f"prompt {n}", data) for n, x in enumerate(listed, start=1)]
-            rules = make_rules(data, calls, self._objects.tools)
-            task = Task.of_all(questions, self._model.tokenizer, data, rules)
-            sampling = StandaloneEvaluation(
-                self._model, config, task, None, 1, temperature, self._reuse
-            )
-            replies = [
-                sampling.sampler.response(task, batch, index)
-                for batch in sampling.run()
-                for index in range(len(batch.length))
-            ]
+        sampling = StandaloneEvaluation(
+            self._model,
+            self._task_of(listed),
+            config.sampling,
+            config.run,
+            samples=1,
+            temperature=temperature,
+            batch_size=config.allocation.batch_size,
+            reuse=self._reuse,
+        )
+        replies = [rollout.response for batch in sampling.run() for rollout in batch.rollouts]
         return replies[0] if isinstance(prompts, str) else replies
+
+    def score(
+        self, prompts: str | Iterable[str | Chat], replies: str | Iterable[str]
+    ) -> np.ndarray | list[np.ndarray]:
+        """Gives an array for each pair, with the log-probability of each of the reply's tokens.
+
+        A prompt is put to the model as `generate` puts it. A reply is text, and its last token is
+        the stop token that ends it. The temperature is 1. Two texts give one array.
+        """
+        asked, given = _listed("prompts", prompts), _listed("replies", replies)
+        if len(asked) != len(given) or not all(isinstance(reply, str) for reply in given):
+            raise InputError(f"replies must hold one text for each of the {len(asked)} prompts")
+        if not asked:
+            return []
+        task, network, sequences = self._task_of(asked), self._model.network, []
+        for question, prompt, reply in zip(task.questions, task.prompts, given, strict=True):
+            sequence = TokenSequence(prompt).with_reply(task.renderer.reply(question, reply))
+            if len(prompt) + len(sequence.tokens) > (positions := network.shape.max_positions):
+                raise InputError(
+                    f"{question.origin} and its reply pass the model's {positions} positions"
+                )
+            sequences.append(sequence)
+        distribution = TokenDistribution(network.shape.vocab_size)
+        scorer = self._reuse.made(Scorer, network, distribution, self.config.optimizer.micro_batch)
+        scored = scorer.sequences(self._model.load_params(), sequences)
+        return scored[0] if isinstance(prompts, str) else scored
 
     def evaluate(
         self,
@@ -140,6 +169,12 @@ class LanguageModel:
         """
         write_model(self._model, folder, dtype, adapter)
 
+    def _task_of(self, prompts: Sequence[Any]) -> Task:
+        data = dataclasses.replace(self.config.data, prompt=QUESTION, environment=None)
+        questions = [read_prompt(x, f"prompt {n}", data) for n, x in enumerate(prompts, start=1)]
+        harness = make_harness(data, Calls(data.reward_workers), self._objects.tools)
+        return Task.of_all(questions, self._model.tokenizer, data, harness)
+
     def _changed(self, temperature: float | None, *others: Any) -> Config:
         names = ("Sampling.top_p", "Sampling.max_new_tokens", "Sampling.stop", "Run.seed")
         given = dict(zip(names, others, strict=True))
@@ -176,6 +211,12 @@ def evaluate(
 ) -> dict[str, Any]:
     """Calls `LanguageModel.evaluate` on a model, or on what `load_model` takes."""
     return _loaded(model).evaluate(data, **options)
+
+
+def _listed(name: str, given: Any) -> list[Any]:
+    if not isinstance(given, Iterable):
+        raise InputError(f"{name} must be a text or a list, not {given!r:.80}")
+    return [given] if isinstance(given, str) else list(given)
 
 
 def _loaded(model: LanguageModel | str | os.PathLike[str]) -> LanguageModel:

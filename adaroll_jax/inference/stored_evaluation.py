@@ -8,17 +8,17 @@ from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.components import Objects
 from adaroll_jax.config.config import Config
-from adaroll_jax.config.rewards import RewardWeights, make_rewards, make_rules, named_rewards
+from adaroll_jax.config.rewards import RewardWeights, make_harness, make_rewards, named_rewards
 from adaroll_jax.data.identity import sample_of, without_repeats
-from adaroll_jax.data.reading import read_split
-from adaroll_jax.data.settings import Data
 from adaroll_jax.data.sources import Source
-from adaroll_jax.data.task import Task
-from adaroll_jax.episodes.environment import ENVIRONMENT
 from adaroll_jax.inference.evaluation import StandaloneEvaluation
 from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.rewards.calls import Calls
+from adaroll_jax.rewards.protocol import ENVIRONMENT
 from adaroll_jax.runs.folder import RunFolder
+from adaroll_jax.tasks.reading import read_split
+from adaroll_jax.tasks.settings import Data
+from adaroll_jax.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -43,17 +43,25 @@ def evaluation_of_rows(
     """`how_to_give` says how the caller takes rewards. What is left out is as the run evaluated."""
     data = _with_weights(config.data, run, objects, how_to_give, weights, success)
     calls = Calls(data.reward_workers)
-    rules = make_rules(data, calls, objects.tools, objects.environment)
-    rewards = make_rewards(data, objects.rewards, calls, rules)
+    harness = make_harness(data, calls, objects.tools, objects.environment)
+    rewards = make_rewards(data, objects.rewards, calls, harness)
     questions = read_split(source, data, rewards, prefer=prefer, split=split)
     questions = without_repeats(questions)
-    task = Task.encode(
-        sample_of(questions, limit) if limit else questions, model.tokenizer, data, rules
-    )
+    questions = sample_of(questions, limit) if limit else questions
+    task = Task.of_all(questions, model.tokenizer, data, harness, rewards).within_limit()
     temperature = config.run.eval_temperature if temperature is None else temperature
     if samples is None:
         samples = 1 if temperature == 0 else config.run.eval_samples
-    return StandaloneEvaluation(model, config, task, rewards, samples, temperature, reuse)
+    return StandaloneEvaluation(
+        model,
+        task,
+        config.sampling,
+        config.run,
+        samples=samples,
+        temperature=temperature,
+        batch_size=config.allocation.batch_size,
+        reuse=reuse,
+    )
 
 
 def _with_weights(

@@ -1,4 +1,4 @@
-"""PEFT's LoRA adapters: reading one, and describing ours in its format."""
+"""Reads and checks a LoRA adapter in PEFT's format."""
 
 import math
 from typing import Any
@@ -8,7 +8,6 @@ import safetensors.numpy
 
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.model.folder import ModelFolder
-from adaroll_jax.model.lora import Lora
 from adaroll_jax.model.settings import LORA_TARGETS
 from adaroll_jax.model.tensors import TEXT_PREFIXES, of_text_model
 
@@ -112,15 +111,3 @@ def _read_tensors(folder: ModelFolder) -> dict[str, np.ndarray]:
 
 def factor_names(weight: str) -> list[str]:
     return [f"{weight.removesuffix('.weight')}.lora_{x}.weight" for x in "AB"]
-
-
-def peft_config(lora: Lora, base: str, revision: str | None, modules: list[str]) -> dict[str, Any]:
-    return {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "revision": revision,
-        "r": lora.rank,
-        "lora_alpha": lora.alpha,
-        "target_modules": modules,
-    }

@@ -37,7 +37,7 @@ class KeyValues(NamedTuple):
 class Context(NamedTuple):
     """The prompts that new rows follow."""
 
-    stored: Any  # a `Memory`; inside a layer, its own `KeyValues`
+    stored: Any  # a `KVCache`; inside a layer, its own `KeyValues`
     lengths: jax.Array  # [R], how many stored positions each new row attends to
     rows: jax.Array  # [R], the stored row that each new row reads
 

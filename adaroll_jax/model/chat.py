@@ -38,7 +38,7 @@ class Turn(NamedTuple):
 _END_OF_CONTENT = "\ufdd1"  # Unicode keeps this for a program's own use
 _CLOCK = re.compile(r"""strftime_now(?:\((['"])(.*?)\1\))?""")
 _DATE = datetime.datetime(2025, 7, 1)
-_HELLO = Turn("user", "Hello")
+HELLO = Turn("user", "Hello")
 _NO_VARIABLES = {"chat_template", "messages", "add_generation_prompt", "continue_final_message"}
 
 
@@ -68,14 +68,7 @@ class ChatTemplate:
 
     def after_a_reply(self, turns: Sequence[Turn] = ()) -> str:
         """What follows the assistant's last word: its turn's end, or all up to its next reply."""
-        return self._around([_HELLO], "Hello", turns)[1]
-
-    def reply_that_calls(self, function: dict[str, Any]) -> str:
-        """A reply that only calls the tool `function`, which has a "name" and "arguments"."""
-        calls = [{"type": "function", "function": function}]
-        reply = {"role": "assistant", "content": "", "tool_calls": calls}
-        whole = self._render([_HELLO, reply], add_generation_prompt=False)
-        return whole.removeprefix(self.prompt([_HELLO]))
+        return self._around([HELLO], "Hello", turns)[1]
 
     def _around(
         self, earlier: Sequence[Turn], reply: str, later: Sequence[Turn] = ()
@@ -89,8 +82,8 @@ class ChatTemplate:
             raise InputError("the model's chat template drops a reply, so none can be continued")
         return before, after
 
-    def _render(self, turns: Sequence[Turn | dict[str, Any]], **variables: Any) -> str:
-        messages = [turn.as_message() if isinstance(turn, Turn) else turn for turn in turns]
+    def _render(self, turns: Sequence[Turn], **variables: Any) -> str:
+        messages = [turn.as_message() for turn in turns]
         try:
             options = self._variables | variables
             return self._renderer.apply_chat_template(messages, tokenize=False, **options)

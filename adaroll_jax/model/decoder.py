@@ -15,8 +15,8 @@ from adaroll_jax.model import lora
 from adaroll_jax.model.architecture import Architecture
 from adaroll_jax.model.attention import KeyValues, attend_cache
 from adaroll_jax.model.delta_net import Recurring
+from adaroll_jax.model.kv_cache import LayerCache
 from adaroll_jax.model.layer import Attending, probed
-from adaroll_jax.model.memory import Kept
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.rope import Rotation
 from adaroll_jax.model.sharding import constrain, weight_shardings
@@ -75,9 +75,9 @@ def next_logits(
     network: Network,
     weights: DecodingWeights,
     tokens: jax.Array,
-    cache: list[Kept],
+    cache: list[LayerCache],
     at: jax.Array,
-) -> tuple[jax.Array, list[Kept], jax.Array | None]:
+) -> tuple[jax.Array, list[LayerCache], jax.Array | None]:
     """Logits [R, vocab] after `tokens` [R], the cache with them in it, and their routes [R].
 
     A row whose position `at` is past the cache's end is idle, and its cache stays as it is.
@@ -89,8 +89,13 @@ def next_logits(
 
     @partial(jax.jit, static_argnums=0)  # traced once for all the layers of a kind
     def layer(
-        window: int | None, own: Params, x: jax.Array, rotate: Rotation, stored: Kept, at: jax.Array
-    ) -> tuple[jax.Array, Kept, jax.Array | None]:
+        window: int | None,
+        own: Params,
+        x: jax.Array,
+        rotate: Rotation,
+        stored: LayerCache,
+        at: jax.Array,
+    ) -> tuple[jax.Array, LayerCache, jax.Array | None]:
         past: Attending | Recurring
         if isinstance(stored, KeyValues):
             attend = partial(attend_cache, cache=stored, kernel=network.kernels.cache)
@@ -102,11 +107,9 @@ def next_logits(
 
     tokens, at = constrain(mesh, (tokens[:, None], at), ["rows"])
     model, cache = bound({}), list(cache)
-    x, routes, rotations = (
-        model.embedded(tokens),
-        model.no_routes(tokens),
-        model.rotations(at[:, None]),
-    )
+    x = model.embedded(tokens)
+    routes = model.no_routes(tokens)
+    rotations = model.rotations(at[:, None])
     order = shape.layers_of_kind(False) + shape.layers_of_kind(True)  # of the cache
     for number, own in enumerate(weights.layers):
         place, rotate = order.index(number), rotations[shape.rope_of(number)]

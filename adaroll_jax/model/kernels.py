@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,6 @@ from adaroll_jax.model.sharding import sharding
 TILE = 128
 SHORTEST_BLOCK, MOST_BLOCKS = 256, 5  # of queries, on a CPU. Each block is compiled.
 LANES = 16  # the numbers in a CPU's widest vector
-Implementation = Literal["cudnn", "xla"]  # XLA's version of the same call runs on any device
 
 
 class Kernels(NamedTuple):
@@ -104,11 +103,7 @@ def unpacked_cache_attention(queries: jax.Array, cache: KeyValues, lengths: jax.
 
 
 def cudnn_attention(
-    queries: jax.Array,
-    spans: Sequence[Span],
-    *,
-    mesh: jax.sharding.Mesh,
-    implementation: Implementation = "cudnn",
+    queries: jax.Array, spans: Sequence[Span], *, mesh: jax.sharding.Mesh
 ) -> jax.Array:
     """Fused attention from cuDNN."""
 
@@ -117,7 +112,7 @@ def cudnn_attention(
     ) -> jax.Array:
         queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
         return jax.nn.dot_product_attention(
-            queries, keys, values, mask=mask[:, None], implementation=implementation
+            queries, keys, values, mask=mask[:, None], implementation="cudnn"
         ).swapaxes(1, 2)
 
     arrays = _joined(queries, spans, multiple=8)  # cuDNN's backward pass refuses a mask of odd size
@@ -125,12 +120,7 @@ def cudnn_attention(
 
 
 def cudnn_cache_attention(
-    queries: jax.Array,
-    cache: KeyValues,
-    lengths: jax.Array,
-    *,
-    mesh: jax.sharding.Mesh,
-    implementation: Implementation = "cudnn",
+    queries: jax.Array, cache: KeyValues, lengths: jax.Array, *, mesh: jax.sharding.Mesh
 ) -> jax.Array:
     """cuDNN reads each sequence only up to its length."""
 
@@ -141,7 +131,7 @@ def cudnn_cache_attention(
         return jax.nn.dot_product_attention(
             *(x[:, :, None] for x in (queries, keys, values)),
             key_value_seq_lengths=ends,
-            implementation=implementation,
+            implementation="cudnn",
         )
 
     return _on_each_device(partial(_by_head, attend), mesh, queries, *cache, lengths)
@@ -174,9 +164,9 @@ def paged_attention(
 
 
 def splash_attention(
-    queries: jax.Array, spans: Sequence[Span], *, mesh: jax.sharding.Mesh, interpret: bool = False
+    queries: jax.Array, spans: Sequence[Span], *, mesh: jax.sharding.Mesh
 ) -> jax.Array:
-    """The TPU's kernel, used if the queries fill a tile. With `interpret`, it runs anywhere."""
+    """The TPU's kernel, used if the queries fill a tile."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     length, head_size = queries.shape[2:]
@@ -188,9 +178,7 @@ def splash_attention(
 
     def of_row(row: tuple[jax.Array, ...]) -> jax.Array:
         *inputs, visible = row
-        kernel = splash.make_splash_mha_single_device(
-            visible[None], block_sizes=blocks, interpret=interpret
-        )
+        kernel = splash.make_splash_mha_single_device(visible[None], block_sizes=blocks)
         # Only a profiler's label, which JAX 0.10 turns into a tracer and then branches on.
         kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
         return jnp.asarray(kernel(*inputs))

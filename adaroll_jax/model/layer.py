@@ -1,6 +1,7 @@
 """One block of the transformer: attention or a recurrence, and then an MLP or experts.
 
-The parts are base classes, since a checkpoint names each module directly under "layers".
+The recurrence and the experts are base classes, since a checkpoint names each module
+directly under "layers".
 """
 
 from collections.abc import Callable
@@ -8,9 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
-from adaroll_jax.model.architecture import Architecture
 from adaroll_jax.model.attention import KeyValues
 from adaroll_jax.model.delta_net import DeltaNet, Recurring, States
 from adaroll_jax.model.experts import Experts
@@ -26,13 +25,12 @@ class Attending(NamedTuple):
     attention: Callable[[jax.Array, KeyValues], tuple[jax.Array, KeyValues]]
 
 
-class SelfAttention(nnx.Module):
-    """Grouped-query attention."""
+class Layer(DeltaNet, Experts):
+    """It has the modules of every kind of layer in its model, and reads only those of one."""
 
-    shape: Architecture
-
-    def add_attention(self, make: Maker) -> None:
-        shape = make.shape
+    def __init__(self, make: Maker) -> None:
+        self.shape = shape = make.shape
+        self.attention_norm = make.norm(shape.hidden_size)
         hidden, inner, bias = shape.hidden_size, shape.heads * shape.head_size, shape.qkv_bias
         self.query = make.linear("query", hidden, inner * (1 + shape.gated_attention), bias)
         self.key = make.linear("key", hidden, shape.kv_heads * shape.head_size, bias)
@@ -40,56 +38,15 @@ class SelfAttention(nnx.Module):
         if shape.qk_norm:
             self.query_norm, self.key_norm = make.norm(shape.head_size), make.norm(shape.head_size)
         self.output = make.linear("output", inner, hidden)
-
-    def attend(
-        self, x: jax.Array, past: Attending, transposed: bool
-    ) -> tuple[jax.Array, KeyValues]:
-        shape, tokens = self.shape, x.shape[:2]
-        queries, keys, values = (
-            y.reshape(*tokens, -1, shape.head_size).swapaxes(1, 2)
-            for y in together((self.query, self.key, self.value), x, transposed)
-        )
-        if shape.gated_attention:
-            queries, gates = queries[:, 0::2], queries[:, 1::2]
-        if shape.qk_norm:
-            queries, keys = self.query_norm(queries), self.key_norm(keys)
-        queries = past.rotate(queries) * shape.query_scale
-        attended, kept = past.attention(queries, KeyValues(past.rotate(keys), values))
-        if shape.gated_attention:
-            attended *= jax.nn.sigmoid(gates)
-        return self.output(attended.swapaxes(1, 2).reshape(*tokens, -1), transposed), kept
-
-
-class GatedMlp(nnx.Module):
-    """SwiGLU, or Gemma's GeGLU."""
-
-    shape: Architecture
-
-    def add_mlp(self, make: Maker) -> None:
-        hidden, inner = make.shape.hidden_size, make.shape.mlp_size
-        self.gate, self.up = make.linear("gate", hidden, inner), make.linear("up", hidden, inner)
-        self.down = make.linear("down", inner, hidden)
-
-    def mlp(self, x: jax.Array, transposed: bool) -> jax.Array:
-        activation = jax.nn.gelu if self.shape.gemma_layers else jax.nn.silu
-        gate, up = together((self.gate, self.up), x, transposed)
-        return self.down(activation(gate) * up, transposed)
-
-
-class Layer(SelfAttention, DeltaNet, GatedMlp, Experts):
-    """It has the modules of every kind of layer in its model, and reads only those of one."""
-
-    def __init__(self, make: Maker) -> None:
-        self.shape = shape = make.shape
-        self.attention_norm = make.norm(shape.hidden_size)
-        self.add_attention(make)
         if shape.delta:
             self.add_delta_net(make, shape.delta)
         self.mlp_norm = make.norm(shape.hidden_size)
         if shape.routing:
             self.add_experts(make, shape.routing)
         else:
-            self.add_mlp(make)
+            self.gate = make.linear("gate", hidden, shape.mlp_size)
+            self.up = make.linear("up", hidden, shape.mlp_size)
+            self.down = make.linear("down", shape.mlp_size, hidden)
         if shape.gemma_layers:
             self.attended_norm = make.norm(shape.hidden_size)
             self.mlp_output_norm = make.norm(shape.hidden_size)
@@ -114,6 +71,31 @@ class Layer(SelfAttention, DeltaNet, GatedMlp, Experts):
         else:
             update = self.mlp(self.mlp_norm(x), transposed)
         return x + (self.mlp_output_norm(update) if is_gemma else update), kept, route
+
+    def attend(
+        self, x: jax.Array, past: Attending, transposed: bool
+    ) -> tuple[jax.Array, KeyValues]:
+        """Grouped-query attention."""
+        shape, tokens = self.shape, x.shape[:2]
+        queries, keys, values = (
+            y.reshape(*tokens, -1, shape.head_size).swapaxes(1, 2)
+            for y in together((self.query, self.key, self.value), x, transposed)
+        )
+        if shape.gated_attention:
+            queries, gates = queries[:, 0::2], queries[:, 1::2]
+        if shape.qk_norm:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        queries = past.rotate(queries) * shape.query_scale
+        attended, kept = past.attention(queries, KeyValues(past.rotate(keys), values))
+        if shape.gated_attention:
+            attended *= jax.nn.sigmoid(gates)
+        return self.output(attended.swapaxes(1, 2).reshape(*tokens, -1), transposed), kept
+
+    def mlp(self, x: jax.Array, transposed: bool) -> jax.Array:
+        """SwiGLU, or Gemma's GeGLU."""
+        activation = jax.nn.gelu if self.shape.gemma_layers else jax.nn.silu
+        gate, up = together((self.gate, self.up), x, transposed)
+        return self.down(activation(gate) * up, transposed)
 
 
 def probed(routes: jax.Array | None, own: jax.Array | None, is_turn: jax.Array) -> jax.Array | None:

@@ -52,7 +52,7 @@ def restacked(tree: Any) -> Any:
 
 @dataclass(frozen=True)
 class Lora:
-    """The rank and scale of the low-rank adapters, and how they are initialised."""
+    """The rank and scale of the low-rank adapters."""
 
     rank: int
     alpha: float
@@ -61,13 +61,6 @@ class Lora:
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
-
-    def initial(self, key: jax.Array, kernel_shape: tuple[int, ...]) -> Params:
-        """B is 0, so the model starts as its base. A is drawn as PEFT draws it."""
-        *layers, inputs, outputs = kernel_shape
-        limit = inputs**-0.5
-        a = jax.random.uniform(key, (*layers, inputs, self.rank), minval=-limit, maxval=limit)
-        return {"lora_a": a, "lora_b": jnp.zeros((*layers, self.rank, outputs))}
 
 
 def split(params: Params, names: Sequence[str] = ADAPTER_NAMES) -> tuple[Params, Params | None]:

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from adaroll_jax.model.architecture import Architecture
-from adaroll_jax.model.lora import ADAPTER_NAMES, Lora
+from adaroll_jax.model.lora import Lora
 from adaroll_jax.model.products import matmul, times, times_transposed
 
 
@@ -23,9 +23,10 @@ class Linear(nnx.Module):
         self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), (inputs, outputs)))
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
         self.lora, self.outputs = lora, outputs
-        if lora:
-            adapters = lora.initial(rngs.params(), (inputs, outputs))
-            self.lora_a, self.lora_b = (nnx.Param(adapters[name]) for name in ADAPTER_NAMES)
+        if lora:  # B is 0, so the model starts as its base. A is drawn as PEFT draws it.
+            limit = inputs**-0.5
+            a = jax.random.uniform(rngs.params(), (inputs, lora.rank), minval=-limit, maxval=limit)
+            self.lora_a, self.lora_b = nnx.Param(a), nnx.Param(jnp.zeros((lora.rank, outputs)))
 
     def __call__(self, x: jax.Array, transposed: bool) -> jax.Array:
         """In x's precision. `transposed` says that the kernel is held as [out, in]."""

@@ -130,12 +130,10 @@ class Tokenizer:
 
     def as_plain_text(self, text: str) -> str:
         """Marks any control token in `text`, so that it is encoded as the characters that it is."""
-        if self.text_version == 1 or not self._control_tokens:
-            return text
         return self._control_tokens.sub(lambda found: found[0] + BREAK, text)
 
     def starts_with_control(self, text: str) -> bool:
-        return bool(self._control_tokens and self._control_tokens.match(text))
+        return bool(self._control_tokens.match(text))
 
     def ends_with_marked_stop(self, text: str) -> bool:
         """For what `as_plain_text` gave."""
@@ -145,10 +143,10 @@ class Tokenizer:
     def as_foreign_text(self, text: str) -> str:
         """Marks every added token, since tags such as </tool_response> are often not special."""
         text = text.encode(errors="replace").decode()  # a lone surrogate cannot be tokenised
-        return self._tags.sub(lambda found: found[0] + BREAK, text) if self._tags else text
+        return self._tags.sub(lambda found: found[0] + BREAK, text)
 
     @cached_property
-    def _tags(self) -> re.Pattern[str] | None:
+    def _tags(self) -> re.Pattern[str]:
         return _first_characters([x for x in _added_tokens(self.backend) if x.strip(" \t\n▁")])
 
     @cached_property
@@ -157,7 +155,7 @@ class Tokenizer:
         return {*self.stop_ids, self.backend.token_to_id(padding) if padding else None}
 
     @cached_property
-    def _control_tokens(self) -> re.Pattern[str] | None:
+    def _control_tokens(self) -> re.Pattern[str]:
         added = self.backend.get_added_tokens_decoder().items()
         return _first_characters([x.content for i, x in added if x.special or i in self.stop_ids])
 
@@ -173,10 +171,10 @@ class Tokenizer:
         return tokenizers.Tokenizer.from_str(json.dumps(described))
 
 
-def _first_characters(tokens: list[str]) -> re.Pattern[str] | None:
+def _first_characters(tokens: list[str]) -> re.Pattern[str]:
     """Matches the first character of any that is long enough to be broken."""
     longer = [re.escape(token) for token in tokens if len(token) > 1]
-    return re.compile(f"(?={'|'.join(longer)}).", re.DOTALL) if longer else None
+    return re.compile(f"(?={'|'.join(longer) or '(?!)'}).", re.DOTALL)  # (?!) matches nothing
 
 
 def _added_tokens(backend: tokenizers.Tokenizer) -> list[str]:
@@ -229,9 +227,7 @@ def _load(folder: ModelFolder) -> tuple[tokenizers.Tokenizer, str | None, dict[s
 
 def _split_control_tokens(backend: tokenizers.Tokenizer) -> None:
     """Unlike sentencepiece's own, a converted unigram model would find them in plain text."""
-    if starts := _first_characters(_added_tokens(backend)):
-        split = tokenizers.pre_tokenizers.Split(
-            tokenizers.Regex(starts.pattern), "merged_with_previous"
-        )
-        steps = [*filter(None, [backend.pre_tokenizer]), split]
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
+    starts = tokenizers.Regex(_first_characters(_added_tokens(backend)).pattern)
+    split = tokenizers.pre_tokenizers.Split(starts, "merged_with_previous")
+    steps = [*filter(None, [backend.pre_tokenizer]), split]
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)

@@ -20,9 +20,9 @@ from flax import nnx
 
 from adaroll_jax.model.attention import Context, Kernel, attend_rows
 from adaroll_jax.model.delta_net import Recurring
+from adaroll_jax.model.kv_cache import KVCache, LayerCache
 from adaroll_jax.model.layer import Attending, Layer, probed
 from adaroll_jax.model.lora import LARGE_NAMES, Params, is_unstacked, join, layer_of, split
-from adaroll_jax.model.memory import Kept, Memory
 from adaroll_jax.model.modules import Maker
 from adaroll_jax.model.products import product, times_transposed
 from adaroll_jax.model.rope import Rope, Rotation
@@ -34,7 +34,7 @@ class Pass(NamedTuple):
     """What the layers make of some rows of tokens."""
 
     hidden: jax.Array  # [R, T, hidden]
-    memory: Memory
+    cache: KVCache
     accumulator: Params | None
     routes: jax.Array | None  # [R, T], in a mixture of experts
 
@@ -70,7 +70,7 @@ class Transformer(nnx.Module):
     ) -> Pass:
         """For tokens [R, T] after `prompt`.
 
-        Rows are padded on the right, out of sight of the tokens, and the memory is that of their
+        Rows are padded on the right, out of sight of the tokens, and the cache is that of their
         first `lengths` [R]. A row may hold several sequences: `offsets` [R, T] then gives each
         token's index in its own. An `accumulator` takes the layers' gradient, and is handed back.
         """
@@ -101,7 +101,7 @@ class Transformer(nnx.Module):
             rotate = jax.tree.map(partial(jax.lax.select_n, ropes[number]), *rotations.values())
             return Attending(rotate, attention)
 
-        def layer(recurrent: bool, carry: Any, sliced: Any) -> tuple[Any, Kept]:
+        def layer(recurrent: bool, carry: Any, sliced: Any) -> tuple[Any, LayerCache]:
             (x, accumulator, routes), (number, place, stored) = carry, sliced
             weights, places = self._weights_of(stacked, recurrent, number, place)
             if accumulator is not None:
@@ -110,20 +110,20 @@ class Transformer(nnx.Module):
             x, kept, route = nnx.merge(graph, stacked | weights)(x, past, self.mesh)
             return (x, accumulator, probed(routes, route, positions % shape.layers == number)), kept
 
-        nothing = Memory.empty(shape, self.dtype, len(tokens), 0)
+        nothing = KVCache.empty(shape, self.dtype, len(tokens), 0)
         before = prompt.stored if prompt else (None, nothing.recurrent)
         start = (self.embedded(tokens), accumulator, self.no_routes(tokens))
-        (x, accumulator, routes), memory = self._scan(layer, start, before)
-        return Pass(self.final_norm(x), memory, accumulator, routes)
+        (x, accumulator, routes), cache = self._scan(layer, start, before)
+        return Pass(self.final_norm(x), cache, accumulator, routes)
 
-    def _scan(self, layer: Any, carry: Any, before: Any) -> tuple[Any, Memory]:
+    def _scan(self, layer: Any, carry: Any, before: Any) -> tuple[Any, KVCache]:
         """Each run of like layers is a scan, and so are the repeats of their pattern."""
         kinds = list(map(self.shape.is_recurrent, range(count := self.shape.layers)))
         # Even without `remat`, only the weights' products are kept: the rest is cheap to redo.
         keep = None if self.remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
 
         def pattern(kinds: list[bool], carry: Any, sliced: Any) -> tuple[Any, list[Any]]:
-            kept: list[list[Kept]] = [[] for _ in sliced]
+            kept: list[list[LayerCache]] = [[] for _ in sliced]
             for recurrent, run in itertools.groupby(range(len(kinds)), kinds.__getitem__):
                 places = [kinds[:number].count(recurrent) for number in run]
                 part = jax.tree.map(itemgetter(slice(places[0], places[-1] + 1)), sliced[recurrent])
@@ -137,10 +137,10 @@ class Transformer(nnx.Module):
         repeats = max(n for n in range(1, count + 1) if kinds[: count // n] * n == kinds)
         if repeats in (1, count):
             carry, kept = pattern(kinds, carry, sliced)
-            return carry, Memory(*kept)
+            return carry, KVCache(*kept)
         sliced = jax.tree.map(lambda x: x.reshape(repeats, -1, *x.shape[1:]), sliced)
         carry, kept = jax.lax.scan(partial(pattern, kinds[: count // repeats]), carry, sliced)
-        return carry, Memory(*jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), kept))
+        return carry, KVCache(*jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), kept))
 
     def _weights_of(
         self, stacked: Params, recurrent: bool, number: jax.Array, place: jax.Array

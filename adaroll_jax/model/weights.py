@@ -71,17 +71,21 @@ class StoredWeights:
             if (dtype := stored.get_dtype()) not in ("F32", "BF16", "F16", "F64"):
                 raise InputError(f"its {name} is quantised ({dtype}); use the unquantised model")
 
-        unused = set(self._readers)
-        for path, leaf in jax.tree.leaves_with_path(_stacked_shapes(network)):
-            shape = leaf.shape[(names := _names(path, network)).ndim :]
-            for name in names.flat:
-                self._check(name, shape[::-1] if _is_transposed(path) else shape)
-                unused.remove(name)
+        shapes = {name: tuple(x.get_shape()) for name, x in self._readers.items()}
+        expected = stored_shapes(network)
+        for name, shape in expected.items():
+            if name not in shapes:
+                raise InputError(f"its weights lack {name}")
+            if shapes[name] != shape:
+                raise InputError(
+                    f"its {name} has shape {shapes[name]}, where its config.json gives {shape}"
+                )
+        unused = shapes.keys() - expected.keys()
         # A tied model may store its head all the same, and old files hold RoPE's frequencies.
         if extra := sorted(n for n in unused if not n.endswith(("lm_head.weight", ".inv_freq"))):
             raise InputError(f"its weights hold {extra[0]}, which its config.json has no place for")
         if adapter:
-            adapter.check({name: tuple(x.get_shape()) for name, x in self._readers.items()})
+            adapter.check(shapes)
 
     def load(self, seed: int = 0) -> Params:
         """The weights, on the network's mesh. `seed` draws the adapters, if it has any."""
@@ -89,33 +93,23 @@ class StoredWeights:
 
         def read(path: KeyPath, leaf: Any, sharding: jax.sharding.Sharding) -> jax.Array:
             """A host reads only what its devices hold."""
-            piece = partial(self._read_piece, path[:3], leaf.dtype)
-            if path[3:]:  # one layer of an unstacked kernel
-                piece = partial(piece, layer=path[-1].idx)
+            piece = partial(self._read_piece, path, leaf)
             return jax.make_array_from_callback(leaf.shape, sharding, piece)
 
-        base = jax.tree.map_with_path(
-            read, *map(_base, (network.param_shapes, network.param_shardings))
-        )
+        layout = network.param_shapes, network.param_shardings
         if self._adapter and not self._merging:
-            return lora.join(self._stored_adapters(self._adapter), base)
+            return jax.tree.map_with_path(read, *layout)
+        base = jax.tree.map_with_path(read, *map(_base, layout))
         return lora.join(network.new_adapters(seed), base) if network.lora else base
 
-    def _stored_adapters(self, adapter: StoredAdapter) -> Params:
-        def read(path: KeyPath, leaf: Any, sharding: jax.sharding.Sharding) -> jax.Array:
-            which, names = lora.ADAPTER_NAMES.index(path[-1].key), _names(path, network)
-            whole = np.stack([adapter.factor(name, which, leaf.shape[1:]) for name in names])
-            return jax.make_array_from_callback(leaf.shape, sharding, whole.__getitem__)
-
-        network = self._network
-        layout = (lora.split(x)[0] for x in (network.param_shapes, network.param_shardings))
-        return jax.tree.map_with_path(read, *layout)
-
-    def _read_piece(
-        self, path: KeyPath, dtype: Any, index: tuple[slice, ...], layer: int | None = None
-    ) -> np.ndarray:
+    def _read_piece(self, whole_path: KeyPath, leaf: Any, index: tuple[slice, ...]) -> np.ndarray:
+        path = whole_path[:3]
         names = _names(path, self._network)
-        names = names if layer is None else names[layer, ...]
+        if self._adapter and path[-1].key in lora.ADAPTER_NAMES:
+            which = lora.ADAPTER_NAMES.index(path[-1].key)
+            return np.stack([self._adapter.factor(x, which, leaf.shape[1:]) for x in names])[index]
+        if whole_path[3:]:  # one layer of an unstacked kernel
+            names = names[whole_path[-1].idx, ...]
         leading: Any = (*index[: names.ndim], ...)
         names, within = names[leading], index[names.ndim :]
         within = within[::-1] if _is_transposed(path) else within
@@ -123,13 +117,17 @@ class StoredWeights:
         if self._adapter and self._merging:
             parts = [self._adapter.merged(*x, within) for x in zip(names.flat, parts, strict=True)]
         parts = [part.T if _is_transposed(path) else part for part in parts]
-        return np.array(parts, dtype, order="C").reshape(names.shape + parts[0].shape)
+        return np.array(parts, leaf.dtype, order="C").reshape(names.shape + parts[0].shape)
 
-    def _check(self, name: str, shape: tuple[int, ...]) -> None:
-        if name not in self._readers:
-            raise InputError(f"its weights lack {name}")
-        if (found := tuple(self._readers[name].get_shape())) != shape:
-            raise InputError(f"its {name} has shape {found}, where its config.json gives {shape}")
+
+def stored_shapes(network: Network) -> dict[str, tuple[int, ...]]:
+    """The shape of each tensor that the model's files hold, by its name."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    stacked = jax.eval_shape(lora.restacked, _base(network.param_shapes))
+    for path, leaf in jax.tree.leaves_with_path(stacked):
+        shape = leaf.shape[(names := _names(path, network)).ndim :]
+        shapes |= dict.fromkeys(names.flat, shape[::-1] if _is_transposed(path) else shape)
+    return shapes
 
 
 def is_in_bfloat16(files: list[Path]) -> bool:
@@ -196,10 +194,6 @@ def _sums(weights: Params) -> jax.Array:
         return ((mixed ^ (mixed >> 15)) * mixed).sum(dtype=jnp.uint32)
 
     return jnp.array(list(map(of, jax.tree.leaves(lora.restacked(weights)))), jnp.uint32)
-
-
-def _stacked_shapes(network: Network) -> Params:
-    return jax.eval_shape(lora.restacked, _base(network.param_shapes))
 
 
 def _base(tree: Params) -> Params:

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Sequence
 
 from adaroll_jax.base.errors import InputError
-from adaroll_jax.data.settings import Data
+from adaroll_jax.data.rollout import Rollout
 from adaroll_jax.maths.verdict import Formulas, quick_grade
 from adaroll_jax.maths.workers import Workers
-from adaroll_jax.rewards.protocol import Grade, Pending, Reply, TrainerState, ready
+from adaroll_jax.rewards.protocol import Grade, Pending, TrainerState, ready
+from adaroll_jax.rewards.settings import RewardSettings
 
 
 class MathsGrader:
@@ -15,21 +16,22 @@ class MathsGrader:
 
     takes_batches = blocks = False
 
-    def __init__(self, settings: Data) -> None:
+    def __init__(self, settings: RewardSettings) -> None:
         self.workers = Workers(settings.grading_workers, settings.grading_seconds)
         self._strict = settings.strict_grading
 
-    def start(self, replies: Sequence[Reply], state: TrainerState) -> list[Pending]:
-        return list(map(self._compare, replies))
+    def start(self, rollouts: Sequence[Rollout], state: TrainerState) -> list[Pending]:
+        return list(map(self._compare, rollouts))
 
-    def _compare(self, reply: Reply) -> Pending:
+    def _compare(self, rollout: Rollout) -> Pending:
         """An answer that passes the deadline is wrong."""
-        question = reply.question
+        question = rollout.question
         # Where a reply is cut off, its last number is only where it had got to.
-        strict = self._strict or question.asks_for_a_mark or not (reply.ended or question.is_tinys)
-        text = "<think>" * reply.opened + reply.text
+        is_cut_off = not (rollout.stopped or question.may_be_scraps)
+        strict = self._strict or question.asks_for_a_mark or is_cut_off
+        text = "<think>" * rollout.in_thinking + rollout.answer
         each = [
-            self.settle(quick_grade(text, answer, strict, scraps=question.is_tinys))
+            self.settle(quick_grade(text, answer, strict, scraps=question.may_be_scraps))
             for answer in (question.answer, *question.other_answers)
         ]
         return Pending(lambda: max(x.wait() for x in each), any(x.needs_algebra for x in each))
@@ -66,4 +68,4 @@ def grade_without_algebra(response: str, answer: str) -> int:
 @functools.cache
 def _grader_for_calls() -> MathsGrader:
     """Its workers take seconds to start, and remember nothing. A run has a grader of its own."""
-    return MathsGrader(Data())
+    return MathsGrader(RewardSettings())

@@ -1,28 +1,14 @@
 """What every reward is given, and what it gives back."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from adaroll_jax.data.question import Question
-from adaroll_jax.model.chat import Turn
+from adaroll_jax.data.rollout import Rollout
 
+ENVIRONMENT = "environment"  # the name of its reward
 # The value of a rollout that did not earn one, by hanging or stalling. It becomes the worst.
 FORFEIT = -math.inf
-
-
-class Reply(NamedTuple):
-    """A finished rollout, as a reward sees it."""
-
-    question: Question
-    text: str  # of an episode, the last reply; empty if that was a call that was never answered
-    token_ids: Sequence[int]
-    transcript: Sequence[Turn] = ()  # an episode's turns after the prompt
-    episode_reward: float = 0.0
-    ended: bool = True  # False if the limit on new tokens cut it off
-    opened: bool = False  # whether it began inside thinking
-    episode_success: float = math.nan
-    environment: Callable[[], Any] | None = None  # gives the user's episode
 
 
 class Grade(NamedTuple):
@@ -63,4 +49,12 @@ class Reward(Protocol):
     takes_batches: bool  # if so, it is given as many replies at once as can be
     blocks: bool  # whether `start` itself does the work
 
-    def start(self, replies: Sequence[Reply], state: TrainerState) -> list[Pending]: ...
+    def start(self, rollouts: Sequence[Rollout], state: TrainerState) -> list[Pending]: ...
+
+
+class EnvironmentReward(Reward, Protocol):
+    """An environment, which also writes each row's prompt."""
+
+    has_reward: bool
+
+    def prompt_for(self, row: Mapping[str, Any], origin: str) -> Any: ...

@@ -7,13 +7,20 @@ import numpy as np
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.settings import Data
-from adaroll_jax.episodes.environment import ENVIRONMENT
-from adaroll_jax.episodes.rules import Rules
+from adaroll_jax.data.rollout import Rollout
 from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.rewards.function import FunctionReward
 from adaroll_jax.rewards.maths import MathsGrader, grade
-from adaroll_jax.rewards.protocol import FORFEIT, Grade, Pending, Reply, Reward, TrainerState
+from adaroll_jax.rewards.protocol import (
+    ENVIRONMENT,
+    FORFEIT,
+    EnvironmentReward,
+    Grade,
+    Pending,
+    Reward,
+    TrainerState,
+)
+from adaroll_jax.rewards.settings import RewardSettings
 from adaroll_jax.rewards.signature import Signature
 
 FULL_SCORE = 1 - 1e-6  # ten tenths add up to less than 1
@@ -66,46 +73,43 @@ def tells_success(values: np.ndarray) -> bool:
 
 
 class Rewards:
-    """Named reward functions with their weights. Leaving it as a context ends their workers.
+    """Named reward functions with their weights. `close` ends their workers.
 
-    With `rules`, what is scored is an episode, and the environment has a reward of its own.
+    If a rollout `has_turns`, what is scored is an episode. An `environment` adds its own reward.
     """
 
     def __init__(
         self,
         functions: Mapping[str, Any],
-        settings: Data,
+        settings: RewardSettings,
         calls: Calls | None = None,
-        rules: Rules | None = None,
+        *,
+        answer_column: str | None = None,
+        has_turns: bool = False,
+        environment: EnvironmentReward | None = None,
     ) -> None:
-        self.functions, self.lag = functions, settings.reward_lag
+        self.functions, self.lag, self.environment = functions, settings.reward_lag, environment
         self._calls, self._maths = calls or Calls(settings.reward_workers), MathsGrader(settings)
         self.by_name: dict[str, Reward] = {}
-        self._rules = rules
-        self.environment = rules.environment if rules else None
         if self.environment and self.environment.has_reward:
             if ENVIRONMENT in functions:
                 raise InputError(f"{ENVIRONMENT!r} names the environment's own reward")
             self.by_name[ENVIRONMENT] = self.environment
 
         self.signatures: list[Signature] = []  # of the user's functions
-        episodes = {"turns": bool(rules), "environment": bool(self.environment)}
         for name, function in functions.items():
             self.by_name[name] = self._maths
             if function is not grade:
-                signature = Signature(name, function, settings.answer_column, **episodes)
+                signature = Signature(name, function, answer_column, has_turns, bool(environment))
                 self.signatures.append(signature)
                 self.by_name[name] = FunctionReward(function, signature, settings, self._calls)
-        if rules:
-            rules.shows_environments = any(x.takes_environments for x in self.signatures)
-        if not self.by_name:
-            raise InputError("there is no reward: pass one, or give the environment a get_reward")
+        self.reads_environments = any(x.takes_environments for x in self.signatures)
         self.has_maths_grader = len(self.signatures) < len(functions)
         self.reads_rows = bool(self.signatures or self.environment)  # a user's code does
 
         assert isinstance(settings.reward_weights, dict), "make_rewards names those of a list"
-        self._weights = {name: settings.reward_weights.get(name, 1.0) for name in self.by_name}
-        self.penalties = sorted(name for name, weight in self._weights.items() if weight < 0)
+        self.weights = {name: settings.reward_weights.get(name, 1.0) for name in self.by_name}
+        self.penalties = sorted(name for name, weight in self.weights.items() if weight < 0)
         self._is_named = settings.success is not None
         self.success = settings.success or self._evident_success()
 
@@ -116,14 +120,9 @@ class Rewards:
         evident += self.by_name if len(self.by_name) == 1 else []
         return min(evident, key=lambda name: name in self.penalties, default=None)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._calls.close()
         self._maths.workers.close()
-        if self._rules:
-            self._rules.close()
 
     def why_answers_are_needed(self, columns: Container[str], *, from_file: bool) -> str:
         """A sentence that says which reward is given each row's final answer; empty if none is."""
@@ -159,11 +158,13 @@ class Rewards:
         the one that decides success did. But to TRL, None means that a function does not apply to
         a row, so under one of its functions such a rollout is graded and not passed.
         """
-        values, timed_out, said = np.array(grades, float).reshape(-1, len(self.by_name), 3).T
+        shape = (len(grades), len(self.by_name), len(Grade._fields))
+        values, timed_out, said = np.array(grades, float).reshape(shape).T
         given = dict(zip(self.by_name, values, strict=True))
-        parts = {name: _with_forfeits_paid(x, self._weights[name]) for name, x in given.items()}
+        parts = {name: _with_forfeits_paid(x, self.weights[name]) for name, x in given.items()}
         # In the order of the names, so that not even the rounding depends on how they were listed.
-        total = np.nansum([self._weights[name] * parts[name] for name in sorted(parts)], axis=0)
+        weighted = [self.weights[name] * parts[name] for name in sorted(parts)]
+        total = np.nansum([np.zeros(len(grades)), *weighted], axis=0)
         ungraded, success = np.isnan(values).all(axis=0), np.full(len(total), np.nan)
         is_named = self._is_named
         if self.success:
@@ -189,13 +190,13 @@ class Scoresheet:
 
     def __init__(self, rewards: Rewards, state: TrainerState) -> None:
         self._rewards, self._state = rewards, state
-        self._replies: dict[int, Reply] = {}
+        self._rollouts: dict[int, Rollout] = {}
         self._pending: dict[str, dict[int, Pending]] = {name: {} for name in rewards.by_name}
 
-    def add(self, replies: Mapping[int, Reply]) -> None:
-        self._replies |= replies
+    def add(self, rollouts: Mapping[int, Rollout]) -> None:
+        self._rollouts |= rollouts
         single = [name for name, x in self._rewards.by_name.items() if not x.takes_batches]
-        self._start(single, list(replies))
+        self._start(single, list(rollouts))
 
     def needs_algebra(self, index: int) -> bool:
         pending = self._pending.get(self._rewards.success or "", {}).get(index)
@@ -221,5 +222,5 @@ class Scoresheet:
         rewards = self._rewards.by_name
         for name in sorted(names, key=lambda name: rewards[name].blocks):
             if new := [index for index in indices if index not in self._pending[name]]:
-                started = rewards[name].start([self._replies[i] for i in new], self._state)
+                started = rewards[name].start([self._rollouts[i] for i in new], self._state)
                 self._pending[name] |= zip(new, started, strict=True)

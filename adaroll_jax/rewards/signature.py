@@ -7,8 +7,9 @@ from typing import Any
 from adaroll_jax.base.errors import InputError, check_name
 from adaroll_jax.data.layouts import ANY_ANSWER_NAME
 from adaroll_jax.data.question import Question
+from adaroll_jax.data.rollout import Rollout
 from adaroll_jax.model.chat import Turn
-from adaroll_jax.rewards.protocol import Reply, TrainerState
+from adaroll_jax.rewards.protocol import TrainerState
 
 Arguments = tuple[list[Any], dict[str, Any]]  # by position, and by name
 
@@ -89,47 +90,49 @@ class Signature:
                 what = f"{lacking.origin} has no column {name!r}, which the reward {self.name!r}"
                 check_name(f"{what} takes. A parameter", name, known)
 
-    def arguments(self, replies: Sequence[Reply], state: TrainerState) -> Arguments:
+    def arguments(self, rollouts: Sequence[Rollout], state: TrainerState) -> Arguments:
         """For one call, which has one reply unless the function takes batches."""
-        return self._for_batch(replies, state) if self.takes_batches else self._for_reply(*replies)
+        return (
+            self._for_batch(rollouts, state) if self.takes_batches else self._for_reply(*rollouts)
+        )
 
-    def _for_reply(self, reply: Reply) -> Arguments:
-        question = reply.question
+    def _for_reply(self, rollout: Rollout) -> Arguments:
+        question = rollout.question
         row = copied(dict(question.row or {}))
         prompt = copied(question.prompt)
-        offered = row | {"response": reply.text, "prompt": prompt, "row": row}
-        if reply.transcript:
-            offered["transcript"] = [turn.as_text() for turn in reply.transcript]
-        if self.takes_environments and reply.environment:
-            offered["environment"] = reply.environment()
+        offered = row | {"response": rollout.answer, "prompt": prompt, "row": row}
+        if rollout.transcript:
+            offered["transcript"] = [turn.as_text() for turn in rollout.transcript]
+        if self.takes_environments and rollout.environment:
+            offered["environment"] = rollout.environment()
         if self._second is None:
             return self._select(offered)
         by_answer = self.answer_parameter(row, from_file=question.from_file)
         for name in self._first_two:
             offered.pop(name, None)
         second = question.answer if by_answer else row[self._second]
-        return [reply.text, second], self._select(offered)[1]
+        return [rollout.answer, second], self._select(offered)[1]
 
-    def _for_batch(self, replies: Sequence[Reply], state: TrainerState) -> Arguments:
+    def _for_batch(self, rollouts: Sequence[Rollout], state: TrainerState) -> Arguments:
         """A list for each column. A chat's completion is a list of messages."""
-        rows = [copied(dict(reply.question.row or {})) for reply in replies]
+        rows = [copied(dict(rollout.question.row or {})) for rollout in rollouts]
         columns = dict.fromkeys(name for row in rows for name in row)
         if "prompt" not in self._named:
             columns.pop("prompt", None)
-        prompts = [copied(reply.question.prompt) for reply in replies]
+        prompts = [copied(rollout.question.prompt) for rollout in rollouts]
         offered: dict[str, Any] = {name: [row.get(name) for row in rows] for name in columns}
         offered |= {
             "prompts": prompts,
             "completions": [
-                _as_messages(x) if isinstance(prompt, list) else x.text
-                for x, prompt in zip(replies, prompts, strict=True)
+                _as_messages(x) if isinstance(prompt, list) else x.answer
+                for x, prompt in zip(rollouts, prompts, strict=True)
             ],
-            "completion_ids": [list(reply.token_ids) for reply in replies],
+            "completion_ids": [rollout.sequences[-1].tokens.tolist() for rollout in rollouts],
             "trainer_state": state,
             **dict.fromkeys(["log_extra", "log_metric"], lambda *_, **__: None),
         }
         if self.takes_environments:
-            offered["environments"] = [x.environment and x.environment() for x in replies]
+            offered["environments"] = [x.environment and x.environment() for x in rollouts]
         return self._select(offered)
 
     def _select(self, offered: dict[str, Any]) -> Arguments:
@@ -159,8 +162,10 @@ class Signature:
         return second.name
 
 
-def _as_messages(reply: Reply) -> list[dict[str, Any]]:
-    return copied([x.as_message() for x in reply.transcript or [Turn("assistant", reply.text)]])
+def _as_messages(rollout: Rollout) -> list[dict[str, Any]]:
+    return copied(
+        [x.as_message() for x in rollout.transcript or [Turn("assistant", rollout.answer)]]
+    )
 
 
 def copied(value: Any) -> Any:

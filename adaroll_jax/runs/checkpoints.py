@@ -24,7 +24,7 @@ from etils import epath
 from adaroll_jax.base import hosts
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.base.paths import in_bucket, plainly_named
-from adaroll_jax.grpo.update import Learner
+from adaroll_jax.grpo.learner import Learner
 from adaroll_jax.model import lora
 from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.network import Network, Params
@@ -38,6 +38,7 @@ FORMAT_VERSION = 1
 WITHOUT_BASE = 2  # the version of a LoRA checkpoint that holds only a checksum of the frozen base
 # Orbax needs a deadline for the whole write. A large state on a slow disk can take hours.
 SAVE_SECONDS = 7 * 24 * 3600
+LAGGED = "behind"  # the stored name of `RunState.lagged_params`
 POLL_SECONDS = 0.02
 _UNFINISHED = ".orbax-checkpoint-tmp"
 
@@ -51,7 +52,7 @@ class RunState(NamedTuple):
     learner: Learner
     allocator: State
     rollouts: int | None = 0  # generated so far; None in a checkpoint that did not record them
-    behind: Params | None = None  # under Run.lag, the weights a step ago, which sample the next
+    lagged_params: Params | None = None  # under Run.lag, those a step ago, which sample the next
 
 
 class Damaged(InputError):
@@ -191,8 +192,8 @@ class Checkpoints:
         arrays = self._verified(step, notes, wanted)
         if "base" in notes:
             arrays["frozen"] = self._frozen(step, notes["base"])
-        allocator, behind = arrays.pop("allocator"), arrays.pop("behind", None)
-        return RunState(step, Learner(**arrays), allocator, notes.get("rollouts"), behind)
+        allocator, lagged = arrays.pop("allocator"), arrays.pop(LAGGED, None)
+        return RunState(step, Learner(**arrays), allocator, notes.get("rollouts"), lagged)
 
     def notes(self, step: int) -> Notes:
         """All that is stored as JSON. A format that this release cannot read is refused."""
@@ -234,7 +235,7 @@ class Checkpoints:
         wanted = {
             name: part
             for name, part in _arrays(shapes).items()
-            if name in ("optimizer", "reference", "behind")
+            if name in ("optimizer", "reference", LAGGED)
             and part is not None
             and sorted(_shapes(part).values()) == sorted(_shapes(stored.get(name)).values())
         }
@@ -369,4 +370,4 @@ def _arrays(state: RunState) -> dict[str, Any]:
     arrays = {**state.learner._asdict(), "allocator": state.allocator}
     if state.learner.frozen is None:  # only a LoRA run's checkpoint has this entry
         del arrays["frozen"]
-    return arrays | ({"behind": state.behind} if state.behind else {})
+    return arrays | ({LAGGED: state.lagged_params} if state.lagged_params else {})

@@ -1,27 +1,28 @@
 """Writes a run's model as a folder that `transformers` loads."""
 
 import json
+import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
+from huggingface_hub import split_state_dict_into_shards_factory
 
 from adaroll_jax.base.errors import InputError, check_name, first_line
 from adaroll_jax.base.paths import naming, plainly_named, user_path
-from adaroll_jax.model.adapter import CONFIG, PREFIX, WEIGHTS, peft_config
+from adaroll_jax.model.adapter import CONFIG, PREFIX, WEIGHTS
 from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.families import reads_images
 from adaroll_jax.model.folder import COMPANION_FILES
 from adaroll_jax.model.known_shapes import TINY_CONFIG
 from adaroll_jax.model.network import Params
 from adaroll_jax.model.tensors import TEXT_PREFIXES
-from adaroll_jax.model.weights import hugging_face_tensors, peft_tensors
+from adaroll_jax.model.weights import hugging_face_tensors, peft_tensors, stored_shapes
 from adaroll_jax.runs.stored_model import StepChoice, find_run, open_stored, stored_config
 
 SHARD_BYTES = 5 * 10**9
@@ -93,9 +94,23 @@ def _checked(out: str | os.PathLike[str], dtype: str) -> Path:
 
 
 def _write_whole(folder: Path, model: BaseModel, params: Params, dtype: str) -> None:
+    """Keeps a shard in memory only until it is complete."""
     _write_description(folder, model, dtype)
-    tensors = hugging_face_tensors(model.network, params)
-    _write_weights(folder, ((k, x.astype(jnp.dtype(dtype), order="C")) for k, x in tensors))
+    split = split_state_dict_into_shards_factory(
+        stored_shapes(model.network),
+        get_storage_size=lambda shape: math.prod(shape) * jnp.dtype(dtype).itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    held: dict[str, dict[str, np.ndarray]] = {file: {} for file in split.filename_to_tensors}
+    for name, tensor in hugging_face_tensors(model.network, params):
+        file = split.tensor_to_filename[name]
+        held[file][name] = tensor.astype(jnp.dtype(dtype), order="C")
+        if len(held[file]) == len(split.filename_to_tensors[file]):
+            _write_file(folder / file, held.pop(file), folder / "config.json")
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        _write_json(folder / "model.safetensors.index.json", index)
 
 
 def _write_adapter(folder: Path, model: BaseModel, params: Params, dtype: str) -> None:
@@ -109,12 +124,18 @@ def _write_adapter(folder: Path, model: BaseModel, params: Params, dtype: str) -
     tensors = peft_tensors(model.network, params, own or usual)
     modules = sorted({name.removeprefix(PREFIX).rpartition(".lora_")[0] for name in tensors})
     _copy_companions(folder, model)
-    config = peft_config(model.network.lora, model.base_name, model.folder.revision, modules)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": model.base_name,
+        "revision": model.folder.revision,
+        "r": model.network.lora.rank,
+        "lora_alpha": model.network.lora.alpha,
+        "target_modules": modules,
+    }
     _write_json(folder / CONFIG, config)
-    _write_file(
-        folder / WEIGHTS, {k: x.astype(jnp.dtype(dtype), order="C") for k, x in tensors.items()}
-    )
-    shutil.copymode(folder / CONFIG, folder / WEIGHTS)
+    converted = {name: x.astype(jnp.dtype(dtype), order="C") for name, x in tensors.items()}
+    _write_file(folder / WEIGHTS, converted, folder / CONFIG)
 
 
 def _copy_companions(folder: Path, model: BaseModel) -> None:
@@ -125,11 +146,12 @@ def _copy_companions(folder: Path, model: BaseModel) -> None:
         (folder / name).write_bytes(content)
 
 
-def _write_file(path: Path, tensors: dict[str, np.ndarray]) -> None:
+def _write_file(path: Path, tensors: dict[str, np.ndarray], mode_of: Path) -> None:
     try:
         safetensors.numpy.save_file(tensors, path, {"format": "pt"})
     except safetensors.SafetensorError as error:  # which is how it reports a full disk
         raise OSError(first_line(error)) from error
+    shutil.copymode(mode_of, path)  # safetensors writes for the owner alone
 
 
 def _write_description(folder: Path, model: BaseModel, dtype: str) -> None:
@@ -151,34 +173,6 @@ def _write_description(folder: Path, model: BaseModel, dtype: str) -> None:
         }
         _write_json(folder / "tokenizer_config.json", described)
     _write_json(folder / "config.json", config | {"dtype": dtype, "torch_dtype": dtype})
-
-
-def _write_weights(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
-    """Holds one shard at a time."""
-    shards: list[list[str]] = []
-    held: dict[str, np.ndarray] = {}
-
-    def write_shard() -> None:
-        _write_file(folder / f"{len(shards)}.part", held)
-        shards.append(list(held))
-        held.clear()
-
-    total = 0
-    for name, tensor in tensors:
-        if held and sum(x.nbytes for x in held.values()) + tensor.nbytes > SHARD_BYTES:
-            write_shard()
-        held[name], total = tensor, total + tensor.nbytes
-    write_shard()
-
-    file_of: dict[str, str] = {}
-    for number, names in enumerate(shards):
-        part = f"-{number + 1:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        file = (folder / f"{number}.part").rename(folder / f"model{part}.safetensors")
-        shutil.copymode(folder / "config.json", file)  # safetensors writes for the owner alone
-        file_of |= dict.fromkeys(names, file.name)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": file_of}
-        _write_json(folder / "model.safetensors.index.json", index)
 
 
 def _write_json(path: Path, contents: dict[str, Any]) -> None:

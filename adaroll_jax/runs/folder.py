@@ -12,10 +12,12 @@ from adaroll_jax.base.migrations import (
     MOVED_NAMES,
     as_they_ran,
     current_name,
+    with_implied_strategy,
 )
 from adaroll_jax.base.paths import any_path, in_bucket, user_path
 from adaroll_jax.config.config import Config
-from adaroll_jax.model.settings import TEXT_VERSION, TINY
+from adaroll_jax.model.settings import TINY
+from adaroll_jax.model.source_adapter import SourceAdapter
 from adaroll_jax.runs.fingerprints import Described, has_changed
 from adaroll_jax.runs.kept_adapter import kept_adapter
 from adaroll_jax.runs.logs import Log
@@ -200,24 +202,24 @@ class RunFolder:
         saved = saved_steps(self.checkpoints) or saved_steps(self.warm_start)
         return self.record_file.exists() and bool(saved)
 
-    def as_begun(self, config: Config) -> tuple[int, str | None]:
-        """The text version that the run began with, and its model's revision on the hub.
+    def as_begun(self, config: Config) -> tuple[int, str | None, SourceAdapter | None]:
+        """The run's text version, its model's revision on the hub, and any adapter it began from.
 
-        A run keeps both, so that its questions and weights stay the same.
+        A run keeps these, so that its tokens and weights stay the same.
         """
-        if not self.has_checkpoint():
-            return TEXT_VERSION, None
         record = self.record()
         is_same_model = record.settings["Model.source"] == config.model.source
-        return record.text_version, record.revision if is_same_model else None
+        revision = record.revision if is_same_model else None
+        return record.text_version, revision, kept_adapter(self.path)
 
     def with_own_defaults(self, config: Config) -> Config:
         """`config` as it was meant when this run began, if the defaults have changed since."""
-        if not (changed := EARLIER_DEFAULTS.get(self.defaults_version())):
+        if (version := self.defaults_version()) == DEFAULTS_VERSION:
             return config
         given, defaults, stored = config.bindings(), Config().bindings(), self.record().settings
-        relied_on = [name for name in changed if name in stored and given[name] == defaults[name]]
-        return config.replace({name: stored[name] for name in relied_on})
+        changed = (name for name in EARLIER_DEFAULTS.get(version, ()) if name in stored)
+        relied_on = {name: stored[name] for name in changed if given[name] == defaults[name]}
+        return Config.from_bindings(with_implied_strategy(given, version) | relied_on)
 
     def defaults_version(self) -> int:
         version = self.record().defaults_version if self.record_file.exists() else DEFAULTS_VERSION

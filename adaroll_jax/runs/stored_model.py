@@ -15,7 +15,6 @@ from adaroll_jax.model.network import Params
 from adaroll_jax.model.settings import Mesh, Model
 from adaroll_jax.runs.checkpoints import Checkpoints
 from adaroll_jax.runs.folder import RunFolder, saved_steps
-from adaroll_jax.runs.kept_adapter import kept_adapter
 from adaroll_jax.runs.logs import best_evaluations
 
 StepChoice = int | Literal["best"] | None  # a run's checkpoint; None is the latest
@@ -56,8 +55,7 @@ def open_stored(
             raise InputError(f"a step was given, but {config.model.source!r} is not a run's folder")
         return open_model(config.model, make_mesh(config.mesh), config.run.seed, reuse)
     chosen = saved_step(run, step, config.run.keep_best)
-    as_begun = (*run.as_begun(config), kept_adapter(run.path))
-    base = open_model(config.model, make_mesh(config.mesh), 0, reuse, *as_begun)
+    base = open_model(config.model, make_mesh(config.mesh), 0, reuse, *run.as_begun(config))
     run.check_base(base.description())
     return base._replace(load_params=partial(_weights, run, chosen, base, checksum))
 

@@ -35,6 +35,11 @@ class TokenDistribution:
             scaled = jnp.where(self._kept(scaled) | sampled, scaled, -jnp.inf)
         return _log_softmax_at(scaled, tokens)
 
+    def entropy(self, logits: jax.Array) -> jax.Array:
+        """At this temperature, and as in TRL before top-k and top-p."""
+        logprobs = jax.nn.log_softmax(logits[..., : self.vocab_size] / self.temperature)
+        return -(jnp.exp(logprobs) * logprobs).sum(axis=-1)
+
     def _scaled(self, logits: jax.Array) -> jax.Array:
         if logits.shape[-1] == self.vocab_size:
             return logits / self.temperature

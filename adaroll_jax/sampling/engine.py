@@ -1,115 +1,92 @@
-"""The seam between the scheduler, which decides what to sample, and the engine, which does it."""
+"""The seam to whatever samples: jobs of tokens go in, and tokens come out."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
-import jax
-import numpy as np
+from numpy.typing import ArrayLike
 
-from adaroll_jax.base.timing import Stopwatch
-from adaroll_jax.data.question import Question
-from adaroll_jax.model.base_model import BaseModel
-from adaroll_jax.model.chat import Turn
 from adaroll_jax.model.network import Params
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.prompts import PromptSet
-from adaroll_jax.sampling.settings import Sampling
-from adaroll_solver import Tally
-
-Limit = Callable[[int, int], int]  # (group, number) → the most tokens that the rollout may take
 
 
-class Request(NamedTuple):
-    """What one batch of rollouts is sampled from."""
-
-    params: Params
-    prompts: PromptSet
-    key: jax.Array  # a token's randomness is addressed by (key, group, rollout, position)
-    tally: Tally  # says which question each group asks; more groups may open at any time
-    room: int  # the prompts whose keys and values are held at once
-    limit: Limit | None = None  # for benchmarks, to give random weights realistic lengths
-    questions: Sequence[Question] = ()  # of the prompts; a benchmark has none
-    # Above 0, a rollout whose reply has ended keeps its slot, and may grow to so many tokens.
-    episode_tokens: int = 0
-    in_flight: int | None = None  # the most rollouts at once, if that is below the capacity
-    distribution: TokenDistribution | None = None  # to draw from; an evaluation's may differ
-
-    def slots(self, capacity: int) -> int:
-        return min(capacity, self.in_flight or capacity)
-
-
-class History(NamedTuple):
-    """What an episode adds to a rollout."""
-
-    longest_reply: int
-    given: np.ndarray  # [T], the tokens of the other turns
-    transcript: list[Turn]  # after the prompt
-    reward: float  # the environment's
-    events: list[str]  # what is counted of its tool calls
-    unfinished: bool  # whether the limit on turns or on tokens ended it
-    last_reply: tuple[bool, bool]  # whether it ended by itself, and whether it began in thinking
-    success: float = math.nan  # if the environment gave that apart
-    environment: Callable[[], Any] | None = None  # gives the user's episode, for a reward
-
-
-class Finished(NamedTuple):
-    """A rollout that has ended."""
-
-    group: int
-    number: int  # its index in its group
-    tokens: np.ndarray  # [T], 0 beyond `length`
-    logprobs: np.ndarray  # [T]
-    length: int
-    stopped: bool  # False if the limit on new tokens cut it off
-    history: History | None = None
-    routes: np.ndarray | None = None  # [T], the experts that were chosen, as `Pass.routes`
-
-
-class Extension(NamedTuple):
-    """The other turns that follow a rollout's reply, and the limit on its next."""
-
-    reply: Finished
-    tokens: list[int]
-    limit: int
-    opens_thinking: bool = False
-
-
-class Decoding(Protocol):
-    """An engine's work on one batch. Its length is the number of rollouts that are running."""
-
-    slot_steps: int  # slots × decode steps so far
-
-    def __len__(self) -> int: ...
-
-    def start(self, rollouts: list[tuple[int, int]]) -> None:
-        """Starts each (group, number), and computes any prompt that is not held."""
-
-    def advance(self) -> list[Finished]:
-        """Decodes a few tokens of every running rollout."""
-
-
-class Extendable(Decoding, Protocol):
-    """Under `Request.episode_tokens`, each finished reply must be extended or released."""
-
-    def extend(self, extensions: list[Extension]) -> None:
-        """Computes the new tokens after what each slot has cached, and starts its next reply."""
-
-    def release(self, replies: list[Finished]) -> None: ...
-
-
-@runtime_checkable
-class Engine(Protocol):
-    """Turns prompts into rollouts. A rollout must not depend on what runs beside it.
+class Job(NamedTuple):
+    """A request for one reply.
 
     Attributes:
-        capacity: the most rollouts that run at once.
+        tokens: all that the model has seen so far.
+        max_tokens: the most tokens that the reply may have.
+        seed: the address of its randomness, as six numbers of 32 bits. No two jobs of a batch have
+            the same one, and a reply should depend on nothing but its job and the weights.
+        distribution: the `temperature`, `top_p` and `top_k` to sample at, over the first
+            `vocab_size` ids. A temperature of 0 is greedy.
+        stop_ids: the tokens that end the reply, and are a part of it.
+        stop_length: None, or a function that finds a stop string. It takes the reply's tokens and
+            how many of them it has seen before, and gives the length at which the reply ends, or
+            None. An engine may call it to stop early. The reply is cut there in any case.
+        cache_key: None, or a key that later jobs will share, whose tokens start with this job's and
+            its reply's. An engine may keep what it has computed until that key is released.
     """
 
-    capacity: int
+    tokens: Sequence[int]
+    max_tokens: int
+    seed: tuple[int, ...]
+    distribution: TokenDistribution
+    stop_ids: tuple[int, ...] = ()
+    stop_length: Callable[[Sequence[int], int], int | None] | None = None
+    cache_key: Hashable | None = None
 
-    def open(self, request: Request, timed: Stopwatch) -> Decoding:
-        """Begins a batch, which is sampled from the weights `request.params`."""
+
+class Completion(NamedTuple):
+    """The reply to a job.
+
+    Attributes:
+        job: the job that it answers.
+        tokens: the reply, unpadded. It ends with a stop token, holds a stop string, or has
+            `max_tokens` tokens.
+        logprobs: the log-probability of each under the job's distribution.
+        routes: for a mixture of experts, a checksum of the experts that each token chose, or None.
+    """
+
+    job: Job
+    tokens: ArrayLike
+    logprobs: ArrayLike
+    routes: ArrayLike | None = None
 
 
-EngineChoice = Engine | Callable[[BaseModel, Sampling], Engine]  # or what makes one
+class Engine:
+    """Turns jobs into completions. It knows no question, group, reward or turn.
+
+    A subclass defines `load`, `submit` and `step`. It may ignore the other methods' hints.
+
+    Attributes:
+        capacity: the most jobs that it is given at once.
+        slot_steps: if the engine counts it, the tokens that it has had room to decode since `load`.
+            The log's `occupancy` is the share of them that were used.
+    """
+
+    capacity: int = 64
+    slot_steps: int = 0
+
+    def load(self, params: Params) -> None:
+        """Begins a batch, which is sampled from these weights."""
+        raise NotImplementedError
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """Starts these jobs beside those that are running."""
+        raise NotImplementedError
+
+    def step(self) -> list[Completion]:
+        """Decodes a few tokens of each running job, and returns those that have finished."""
+        raise NotImplementedError
+
+    def reserve(self, jobs: int, prompts: int) -> None:
+        """Says before `load` how many jobs will run at once, and how many prompts to cache."""
+
+    def prefetch(self, prompts: Sequence[Sequence[int]], are_certain: Sequence[bool]) -> None:
+        """Names prompts that later jobs will or may have, so that one pass can prefill them."""
+
+    def release(self, cache_key: Hashable) -> None:
+        """Says that no further job has this key."""
+
+    def unload(self) -> None:
+        """Ends the batch, even if jobs are running. The update then needs the devices' memory."""

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 
 from adaroll_jax.base import hosts
-from adaroll_jax.rewards.protocol import Reply, TrainerState
+from adaroll_jax.data.rollout import Rollout
+from adaroll_jax.rewards.protocol import TrainerState
 from adaroll_jax.rewards.scoring import Rewards, Scores, Scoresheet
-from adaroll_jax.sampling.engine import Finished
 from adaroll_solver import Tally
 
 
@@ -27,27 +27,22 @@ class Grading:
     """
 
     def __init__(
-        self,
-        rewards: Rewards,
-        reply: Callable[[Finished], Reply],
-        tally: Tally,
-        state: TrainerState,
-        adaptive_budget: int,
+        self, rewards: Rewards, tally: Tally, state: TrainerState, adaptive_budget: int
     ) -> None:
-        self._rewards, self._reply, self._tally = rewards, reply, tally
-        self._sheet, self._adaptive_budget = Scoresheet(rewards, state), adaptive_budget
-        self._groups: list[int] = []  # by index
+        self._rewards, self._tally, self._adaptive_budget = rewards, tally, adaptive_budget
+        self._sheet = Scoresheet(rewards, state)
+        self._rollouts: list[Rollout] = []  # by index
         self._unreported: list[int] = []
 
-    def add(self, ended: list[Finished]) -> None:
+    def add(self, ended: list[Rollout]) -> None:
         """Starts to grade them, and reports the outcomes that are due."""
-        new = dict(enumerate(ended, start=len(self._groups)))
-        self._groups += [rollout.group for rollout in ended]
+        new = dict(enumerate(ended, start=len(self._rollouts)))
+        self._rollouts += ended
         self._unreported += new
 
         def due() -> list[int]:
-            self._sheet.add({index: self._reply(new[index]) for index in self._own(list(new))})
-            last = len(self._groups) - self._rewards.lag if self.is_awaited() else 0
+            self._sheet.add({index: new[index] for index in self._own(list(new))})
+            last = len(self._rollouts) - self._rewards.lag if self.is_awaited() else 0
             return [
                 index
                 for index in self._own(self._unreported if last > 0 else [])
@@ -63,24 +58,28 @@ class Grading:
     def report_all(self) -> None:
         self._report(lambda: self._own(self._unreported))
 
-    def finish(self, order: list[int]) -> Scores:
-        """The scores of the rollouts in that order."""
-        own = self._own(order)
+    def finish(self) -> tuple[list[Rollout], Scores]:
+        """Gives each rollout its rewards. They are ordered by group, and then by number."""
+        places = [(rollout.group, rollout.number) for rollout in self._rollouts]
+        order = sorted(range(len(places)), key=places.__getitem__)
+        own, rollouts = self._own(order), [self._rollouts[index] for index in order]
         grades = self._shared(lambda: (own, self._sheet.grades(own)))
         scores = self._rewards.scores([grades[index] for index in order])
-        successes = dict(zip(order, scores.success, strict=True))
-        for index in self._unreported:
-            self._tally.finish(self._groups[index], successes[index])
-        return scores
+        for at, rollout in enumerate(rollouts):
+            rollout.reward, rollout.success = scores.reward[at], scores.success[at]
+            rollout.rewards = {name: values[at] for name, values in scores.parts.items()}
+        for rollout in (self._rollouts[index] for index in self._unreported):
+            self._tally.finish(rollout.group, rollout.success)
+        return rollouts, scores
 
     def _own(self, indices: list[int]) -> list[int]:
         processes, own = jax.process_count(), jax.process_index()
-        return [index for index in indices if self._groups[index] % processes == own]
+        return [index for index in indices if self._rollouts[index].group % processes == own]
 
     def _report(self, due: Callable[[], list[int]]) -> None:
         successes = self._shared(lambda: (own := due(), self._sheet.successes(own)))
         for index, success in successes.items():
-            self._tally.finish(self._groups[index], success)
+            self._tally.finish(self._rollouts[index].group, success)
         if successes:
             self._unreported = [index for index in self._unreported if index not in successes]
 
@@ -94,18 +93,3 @@ class Grading:
                 "kind of machine, and an allocator and a utility with no randomness of their own."
             )
         return {index: x for _, found in everyones for index, x in zip(*found, strict=True)}
-
-
-class NoGrading:
-    """For rollouts that are only wanted as text. Each is ungraded."""
-
-    def add(self, ended: list[Finished]) -> None: ...
-
-    def report_all(self) -> None: ...
-
-    def is_awaited(self) -> bool:
-        return False
-
-    def finish(self, order: list[int]) -> Scores:
-        missing = np.full(len(order), np.nan)
-        return Scores(missing, missing, np.zeros(len(order), bool), {})

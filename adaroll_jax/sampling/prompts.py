@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 
+from adaroll_jax.data.rollout import padded
 from adaroll_jax.model.attention import Context
-from adaroll_jax.model.memory import Memory
+from adaroll_jax.model.kv_cache import KVCache
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.sharding import KEY_VALUE_AXES, constrain
 
@@ -27,6 +27,11 @@ def bucket(length: int, limit: int, per_doubling: int = 4) -> int:
     return min(math.ceil(max(length, 1) / step) * step, limit)
 
 
+def round_up(size: int) -> int:
+    """To a power of two, for a size that has no limit."""
+    return 2 ** (size - 1).bit_length()
+
+
 def prompt_bucket(length: int, limit: int, coarse: bool) -> int:
     """An accelerator compiles slowly and pads cheaply, so its `coarse` ladder has two sizes."""
     if not coarse:
@@ -37,38 +42,20 @@ def prompt_bucket(length: int, limit: int, coarse: bool) -> int:
 
 def prompts_at_once(prompts: int, width: int, tokens: int, devices: int) -> int:
     """How many prompts of `width` make about `tokens` tokens, with a row for each device."""
-    wanted = 2 ** (math.ceil(tokens / width) - 1).bit_length()
+    wanted = round_up(math.ceil(tokens / width))
     return math.ceil(min(wanted, prompts) / devices) * devices
-
-
-def pad_rows(rows: Sequence[Sequence[int]], height: int, width: int) -> tuple[np.ndarray, ...]:
-    """Rows of ids as one right-padded array [height, width], and their lengths [height]."""
-    ids, lengths = np.zeros((height, width), np.int32), np.zeros(height, np.int32)
-    for number, row in enumerate(rows):
-        ids[number, : len(row)], lengths[number] = row, len(row)
-    return ids, lengths
 
 
 class Prompts(NamedTuple):
     """A prompt's last token is kept apart, to be each of its rollouts' first input.
 
-    So every logit comes from a rollout's own row, and the layers' memory is all that is shared.
+    So every logit comes from a rollout's own row, and the layers' cache is all that is shared.
     """
 
     prefix: np.ndarray  # [B, P], the tokens between the shared ones and the last
     prefix_length: np.ndarray  # [B]
     last_token: np.ndarray  # [B]
     shared: np.ndarray  # [H], the tokens that every prompt starts with; H may be 0
-
-    @classmethod
-    def pad(
-        cls, prompts: Sequence[Sequence[int]], batch_size: int, longest: int, shared: int = 0
-    ) -> Self:
-        """In the shapes that fit any `batch_size` prompts of up to `longest` tokens."""
-        width = max(longest - 1 - shared, 1)
-        prefix, lengths = pad_rows([ids[shared:-1] for ids in prompts], batch_size, width)
-        last, _ = pad_rows([ids[-1:] for ids in prompts], batch_size, 1)
-        return cls(prefix, lengths, last[:, 0], np.array(prompts[0][:shared], np.int32))
 
     @property
     def context_length(self) -> np.ndarray:
@@ -86,55 +73,63 @@ class Prompts(NamedTuple):
         return taken._replace(prefix=prefix[:, : taken.width(coarse)])
 
 
-@dataclass(frozen=True)
-class PromptSet:
-    """The prompts that a step may open, by question."""
+class PromptShape(NamedTuple):
+    """What all the prompts of a run have in common, from which its programs take their shapes."""
 
-    ids: Sequence[Sequence[int]]
     longest: int
-    shared: int = 0  # how many tokens they all start with
+    shared: tuple[int, ...] = ()  # the tokens that they all start with
 
     @classmethod
-    def of(cls, ids: list[list[int]]) -> Self:
-        first, last, most = min(ids), max(ids), min(map(len, ids)) - 1  # the rest sort between
+    def of(cls, prompts: Sequence[list[int]]) -> Self:
+        first, last = min(prompts), max(prompts)  # the rest sort between these
+        most = min(map(len, prompts)) - 1
         shared = next((at for at in range(most) if first[at] != last[at]), most)
-        return cls(ids, max(map(len, ids)), shared if shared >= SHORTEST_SHARED else 0)
+        return cls(max(map(len, prompts)), tuple(first[:shared]) * (shared >= SHORTEST_SHARED))
+
+    def holding(self, prompts: Sequence[tuple[int, ...]]) -> Self:
+        """This shape, or a looser one if a rollout's rewritten context does not fit it."""
+        longest, count = max(map(len, prompts), default=0), len(self.shared)
+        shared = self.shared * all(x[:-1][:count] == self.shared for x in prompts)
+        return type(self)(self.longest if longest <= self.longest else round_up(longest), shared)
 
     def prefix_width(self, tokens: int) -> int:
         """`Prompts.width` for prompts of at most so many tokens."""
-        return bucket(tokens - 1 - self.shared, max(self.longest - 1 - self.shared, 1))
+        apart = 1 + len(self.shared)
+        return bucket(tokens - apart, max(self.longest - apart, 1))
 
-    def padded(self, questions: np.ndarray, height: int) -> Prompts:
-        return Prompts.pad([self.ids[i] for i in questions], height, self.longest, self.shared)
+    def padded(self, prompts: Sequence[Sequence[int]], height: int) -> Prompts:
+        prefixes = [ids[len(self.shared) : -1] for ids in prompts]
+        prefix = padded(prefixes, height, max(self.longest - 1 - len(self.shared), 1), np.int32)
+        ends = [(len(x), ids[-1]) for x, ids in zip(prefixes, prompts, strict=True)]
+        lengths, last = padded(ends, height, 2, np.int32).T
+        return Prompts(prefix, lengths, last, np.array(self.shared, np.int32))
 
 
 def prefill_shared(
     network: Network, params: Params, shared: np.ndarray, accumulator: Params | None = None
-) -> tuple[Memory, Params | None]:
-    """The memory of the shared tokens [H], as one row; and the accumulator."""
+) -> tuple[KVCache, Params | None]:
+    """The cache of the shared tokens [H], as one row; and the accumulator."""
     done = network.bind(params)(jnp.asarray(shared)[None], accumulator=accumulator)
-    return constrain(network.mesh, done.memory, KEY_VALUE_AXES), done.accumulator
+    return constrain(network.mesh, done.cache, KEY_VALUE_AXES), done.accumulator
 
 
 def prefill(
     network: Network,
     params: Params,
     prompts: Prompts,
-    shared: Memory | None = None,
+    shared: KVCache | None = None,
     accumulator: Params | None = None,
-) -> tuple[Memory, Params | None]:
-    """The memory of all but the last token, a row for each prompt; and the accumulator.
+) -> tuple[KVCache, Params | None]:
+    """The cache of all but the last token, a row for each prompt; and the accumulator.
 
     `shared` comes from `prefill_shared`, and is None if the prompts share nothing.
     """
     assert (shared is None) == (len(prompts.shared) == 0)
-    prefix, first = (
-        constrain(network.mesh, prompts.prefix, ["rows"]),
-        jnp.zeros_like(prompts.last_token),
-    )
+    prefix = constrain(network.mesh, prompts.prefix, ["rows"])
+    first = jnp.zeros_like(prompts.last_token)
     before = shared and Context(shared, first + len(prompts.shared), first)
     done = network.bind(params)(
         prefix, before, None, accumulator, jnp.asarray(prompts.prefix_length)
     )
-    memory = done.memory.after(shared) if shared else done.memory
-    return constrain(network.mesh, memory, KEY_VALUE_AXES), done.accumulator
+    cache = done.cache.after(shared) if shared else done.cache
+    return constrain(network.mesh, cache, KEY_VALUE_AXES), done.accumulator

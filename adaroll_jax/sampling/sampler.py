@@ -1,32 +1,53 @@
 """From questions to scored rollouts, for a training step or an evaluation."""
 
-import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.base.signals import Signals
-from adaroll_jax.data.settings import Data
-from adaroll_jax.data.task import Task
-from adaroll_jax.episodes.dialogue import Dialogue
+from adaroll_jax.base.timing import Stopwatch
+from adaroll_jax.data.rollout import Rollout
 from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.network import Params
-from adaroll_jax.rewards.protocol import Reply, TrainerState
-from adaroll_jax.rewards.scoring import Rewards
-from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.engine import Engine, EngineChoice, Finished, Request
+from adaroll_jax.rewards.protocol import TrainerState
+from adaroll_jax.rewards.scoring import Scores
+from adaroll_jax.sampling.driver import Driver
+from adaroll_jax.sampling.engine import Engine
 from adaroll_jax.sampling.grading import Grading
-from adaroll_jax.sampling.prompts import PromptSet
-from adaroll_jax.sampling.scheduler import Choose, Rollouts, schedule
+from adaroll_jax.sampling.prompts import PromptShape
 from adaroll_jax.sampling.settings import Sampling
 from adaroll_jax.sampling.slots.engine import SlotEngine
 from adaroll_jax.sampling.slots.programs import Programs
 from adaroll_jax.sampling.stop_strings import StopStrings
-from adaroll_jax.sampling.turns import TurnEngine
+from adaroll_jax.tasks.task import Task
 from adaroll_solver import Tally
+
+EngineChoice = Engine | Callable[[BaseModel, Sampling], Engine]  # or what makes one
+
+
+class Plan(NamedTuple):
+    """What one batch samples."""
+
+    tally: Tally  # says which question each group asks; more groups may open at any time
+    choose: Callable[[Tally, int], np.ndarray]  # given how many may start, the group of each
+    seed: tuple[int, int, int]  # the run's, the stream and the step
+    cached_prompts: int  # how many the engine should hold at once
+    adaptive_budget: int = 0  # `choose` is told of outcomes until so many rollouts have started
+    in_flight: float = math.inf  # the most rollouts at once, if that is below the engine's capacity
+
+
+class Sampled(NamedTuple):
+    """A batch."""
+
+    rollouts: list[Rollout]  # ordered by group, and then by when they started
+    scores: Scores  # their rewards as arrays
+    slot_steps: int  # the engine's
+    seconds: dict[str, float]  # spent on prefill, decode, tools, grading and allocation
 
 
 class Sampler:
@@ -40,112 +61,79 @@ class Sampler:
         self,
         model: BaseModel,
         settings: Sampling,
-        data: Data,
         tasks: Sequence[Task],
-        rewards: Rewards | None,
         reuse: Reuse,
         *,
         temperature: float | None = None,
-        engine: EngineChoice | None = None,
+        engine: Engine | None = None,
         signals: Signals | None = None,
     ) -> None:
-        self._prompts = PromptSet.of([ids for task in tasks for ids in task.prompts])
-        self.settings, self._rewards, self._signals = settings, rewards, signals or Signals()
-        longest_prompt, positions = self._prompts.longest, model.network.shape.max_positions
-        if longest_prompt + settings.max_new_tokens > positions:
-            raise InputError(
-                f"the longest prompt ({longest_prompt} tokens) and Sampling.max_new_tokens = "
-                f"{settings.max_new_tokens} pass the model's {positions} positions. "
-                "Lower that, or Data.max_prompt_tokens."
-            )
-        temperature = settings.temperature if temperature is None else temperature
-        self.distribution = TokenDistribution(
-            model.tokenizer.vocab_size, temperature, settings.top_p, settings.top_k
-        )
-        self._stops = StopStrings(settings.stop, model.tokenizer)
+        self.settings, self._signals = settings, signals or Signals()
+        self.prompts = PromptShape.of([ids for task in tasks for ids in task.prompts])
+        positions, longest = model.network.shape.max_positions, self.prompts.longest
+        self.most_tokens = settings.most_tokens(positions, longest, bool(tasks[0].harness))
+        self.distribution = settings.distribution(model.tokenizer.vocab_size, temperature)
+        stops = StopStrings(settings.stop, model.tokenizer)
         if engine is None:
-            programs = reuse.made(
-                Programs, model.network, self.distribution, self._stops.stop_ids, settings
-            )
-            engine = SlotEngine(programs, self._stops)
-        self._engine = made_engine(engine, model, settings)
-        if rules := tasks[0].rules:
-            width = min(settings.max_episode_tokens, positions - longest_prompt)
-            if width < settings.max_new_tokens:
-                raise InputError(
-                    f"Sampling.max_episode_tokens = {width} must be at least "
-                    f"Sampling.max_new_tokens = {settings.max_new_tokens}"
-                )
-            dialogue = Dialogue(model.tokenizer, data, rules.schemas)
-            self._engine = TurnEngine(self._engine, rules, dialogue, self._stops, settings, width)
+            network, distribution = model.network, self.distribution
+            programs = reuse.made(Programs, network, distribution, stops.stop_ids, settings)
+            engine = SlotEngine(programs, self.prompts, self.most_tokens)
+        self.engine = engine
+        self._driver = partial(Driver, engine, settings, self.distribution, stops, self.most_tokens)
 
-    def prompts(self, task: Task) -> PromptSet:
-        return dataclasses.replace(self._prompts, ids=task.prompts)
-
-    def response(self, task: Task, rollouts: Rollouts, index: int) -> str:
-        """A rollout's text. That of an episode is its last reply."""
-        if rollouts.histories:
-            return rollouts.histories[index].transcript[-1].content
-        question = task.questions[rollouts.tally.questions[rollouts.group_id[index]]]
-        return self._stops.text(rollouts.completion(index), question.opens_thinking)
-
-    def sample(
-        self,
-        params: Params,
-        task: Task,
-        key: jax.Array,
-        tally: Tally,
-        choose: Choose,
-        *,
-        state: TrainerState,
-        room: int,
-        adaptive_budget: int,
-        in_flight: int | None = None,
-    ) -> Rollouts:
-        """For the questions of `task` that `tally` opens. `room` prompts are held at once.
-
-        `choose` is told of outcomes until `adaptive_budget` rollouts have started.
-        """
-
-        def reply(rollout: Finished) -> Reply:
-            ids = rollout.tokens[: rollout.length].tolist()
-            question = task.questions[tally.questions[rollout.group]]
-            if history := rollout.history:
-                turns, last = history.transcript, history.transcript[-1]
-                text = "" if last.more else last.content  # a call is no answer
-                return Reply(
-                    question, text, ids, turns, history.reward, *history.last_reply, *history[-2:]
-                )
-            opened = question.opens_thinking
-            text = self._stops.text(ids, opened)
-            return Reply(question, text, ids, ended=rollout.stopped, opened=opened)
-
-        def refill(tally: Tally, count: int) -> np.ndarray:
-            self._signals.stop_if_asked()
-            return choose(tally, count)
-
-        request = Request(params, self.prompts(task), key, tally, room)._replace(
-            questions=task.questions, in_flight=in_flight, distribution=self.distribution
-        )
-        grading = None
-        if self._rewards:
-            grading = Grading(self._rewards, reply, tally, state, adaptive_budget)
+    def sample(self, params: Params, task: Task, plan: Plan, state: TrainerState) -> Sampled:
+        timed, engine = Stopwatch(), self.engine
+        driver = self._driver(task, plan.seed, timed)
+        grading = Grading(task.rewards, plan.tally, state, plan.adaptive_budget)
+        in_flight = int(min(engine.capacity, plan.in_flight))
         try:
-            rollouts = schedule(self._engine, request, refill, grading)
+            with timed("prefill"):
+                engine.reserve(in_flight, plan.cached_prompts)
+                engine.load(params)
+            self._run(driver, grading, plan, in_flight)
+            slot_steps = engine.slot_steps
+            with timed("grading"):
+                rollouts, scores = grading.finish()
         finally:
-            if task.rules:
+            engine.unload()
+            if task.harness:
                 with self._signals.shielded():
-                    task.rules.close_episodes()
+                    task.harness.close_episodes()
         self._signals.stop_if_asked()  # a signal may have cut the last rewards short
-        return rollouts
+        return Sampled(rollouts, scores, slot_steps, dict(timed.seconds))
+
+    def _run(self, driver: Driver, grading: Grading, plan: Plan, in_flight: int) -> None:
+        """Until `choose` names no more rollouts, and every one that started has been given back."""
+        tally, timed, announced = plan.tally, driver.timed, 0
+        while True:
+            self._signals.stop_if_asked()
+            with timed("allocation"):
+                chosen = plan.choose(tally, in_flight - len(driver))
+            if announced < len(tally):
+                prompts = [tuple(driver.task.prompts[x]) for x in tally.questions[announced:]]
+                with timed("prefill"):
+                    self.engine.prefetch(prompts, (tally.planned[announced:] > 0).tolist())
+                announced = len(tally)
+            for group in map(int, chosen):
+                driver.start(tally.questions[group], group, tally.start(group))
+            if len(driver):
+                ended = driver.advance()
+                with timed("grading"):
+                    grading.add(ended)
+            elif grading.is_awaited():  # the allocator may want more once it knows these outcomes
+                with timed("grading"):
+                    grading.report_all()
+            else:
+                return
 
 
 def made_engine(given: EngineChoice, model: BaseModel, settings: Sampling) -> Engine:
-    is_made = isinstance(given, Engine) and not isinstance(given, type)
-    engine = given(model, settings) if callable(given) and not is_made else given
+    engine = given(model, settings) if callable(given) and not isinstance(given, Engine) else given
     if not isinstance(engine, Engine):
         raise InputError(
-            "engine must have `capacity` and `open`, or be a function of (model, settings) that "
-            f"makes one that has, not {engine!r:.80}"
+            "engine must be an instance of a subclass of Engine, or a function of (model, "
+            f"settings) that makes one, not {engine!r:.80}"
         )
+    if not engine.capacity >= 1:
+        raise InputError(f"An engine's capacity must be at least 1, not {engine.capacity}")
     return engine

@@ -6,7 +6,9 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.settings import AS_TUPLE, Settings, satisfying
+from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_solver import Allocator
 
 StopString = Annotated[str, satisfying(lambda x: 0 < len(x) <= 256, "1 to 256 characters long")]
@@ -31,10 +33,28 @@ class Sampling(Settings):
     # Decoding pauses for the tools once this share of the episodes in the slots wait for them.
     waiting_share: Annotated[float, Field(ge=0, le=1)] = 0.25
 
+    def distribution(self, vocab_size: int, temperature: float | None = None) -> TokenDistribution:
+        temperature = self.temperature if temperature is None else temperature
+        return TokenDistribution(vocab_size, temperature, self.top_p, self.top_k)
+
+    def most_tokens(self, positions: int, longest_prompt: int, has_turns: bool) -> int:
+        """How many may follow a prompt, in a model of so many positions."""
+        if longest_prompt + self.max_new_tokens > positions:
+            raise InputError(
+                f"the longest prompt ({longest_prompt} tokens) and Sampling.max_new_tokens = "
+                f"{self.max_new_tokens} pass the model's {positions} positions. "
+                "Lower that, or Data.max_prompt_tokens."
+            )
+        if not has_turns:
+            return self.max_new_tokens
+        wanted = f"at least Sampling.max_new_tokens = {self.max_new_tokens}"
+        self.require("max_episode_tokens", self.max_episode_tokens >= self.max_new_tokens, wanted)
+        return min(self.max_episode_tokens, positions - longest_prompt)
+
     def under(self, allocator: Allocator) -> Self:
         """With no more slots than the allocator lets run at once."""
         return dataclasses.replace(self, slots=min(self.slots, allocator.max_in_flight))
 
-    def prompt_room(self, allocator: Allocator) -> int:
+    def cached_prompts(self, allocator: Allocator) -> int:
         """The prompts that a training step holds: a fixed batch's, or one for each slot."""
         return min(max(allocator.batch_size, self.under(allocator).slots), allocator.most_groups)

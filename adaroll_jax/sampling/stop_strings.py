@@ -1,5 +1,6 @@
 """Ending a completion at a piece of text, however that text is divided into tokens."""
 
+import bisect
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -42,7 +43,7 @@ class StopStrings:
         newest = self._decode(ids[start:])  # which spares decoding the whole, nearly every time
         if not any(x in newest for x in self._strings) or not holds_one(len(ids)):
             return None
-        return next(filter(holds_one, range(checked + 1, len(ids) + 1)), None)
+        return bisect.bisect_left(range(len(ids)), True, checked + 1, key=holds_one)
 
     def text(self, ids: Sequence[int], opened: bool = False) -> str:
         """A completion's text. The token that ends a stop string may hold more, which is cut."""

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.progress import Progress
-from adaroll_jax.config.components import check_objective
 from adaroll_jax.config.config import Config
+from adaroll_jax.grpo.trial import check_hooks
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.study.run_log import SEED_FOLDER, RunLog
 from adaroll_jax.training.start import train
@@ -29,7 +29,7 @@ class Arm(NamedTuple):
             raise InputError(f"an arm's name is its folder's name, and {name!r} cannot be one")
         if not config.run.eval_every:
             raise InputError(f"{name} never evaluates, so cannot be compared: set Run.eval_every")
-        check_objective(config.objective)
+        check_hooks(config.objective)
         config.allocation.allocator_class()
         for seed in (min(seeds), max(seeds)):
             config.replace({"Run.seed": seed})

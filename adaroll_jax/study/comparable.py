@@ -3,7 +3,7 @@
 from typing import Any
 
 from adaroll_jax.base.migrations import current_name
-from adaroll_jax.episodes.environment import ENVIRONMENT
+from adaroll_jax.rewards.protocol import ENVIRONMENT
 from adaroll_jax.runs.folder import SCORING
 from adaroll_jax.study.run_log import RunLog
 

@@ -21,9 +21,8 @@ from adaroll_jax.data.sources import Source
 from adaroll_jax.grpo.optimizer import has_schedule, reaches_zero, with_schedule_count
 from adaroll_jax.grpo.settings import Optimizer
 from adaroll_jax.model.network import Params
-from adaroll_jax.runs.checkpoints import Checkpoints, RunState
+from adaroll_jax.runs.checkpoints import LAGGED, Checkpoints, RunState
 from adaroll_jax.runs.folder import SCORING, Record, RunFolder
-from adaroll_jax.runs.lineage import Lineage
 from adaroll_jax.runs.stored_model import find_run, saved_step
 from adaroll_jax.training.origin import Origin, Start, file_digest
 from adaroll_jax.training.trainer import Trainer
@@ -44,10 +43,11 @@ class Parent(Start):
         if resolved(own.path).is_relative_to(resolved(folder.path)):
             raise InputError(f"a branch needs a folder of its own, outside {folder.path}")
         self.folder, self.step = folder, saved_step(folder, run.start_step)
-        self.lineage, self._config = Lineage.read(folder.lineage), folder.config()
+        super().__init__(folder)
+        self.inherited = self.lineage.trained() if self.lineage else set()
+        self.shares_optimizer, self._config = True, folder.config()
         # Settings that the parent's release lacked ran at their defaults.
         self._record = folder.record()._replace(settings=self._config.bindings())
-        super().__init__(Origin.of(self._record), self.lineage and self.lineage.learnt)
 
     def trainer(self, make: Callable[[Start], Trainer]) -> Trainer:
         """An earlier release's rules for rows serve only for the parent's own rows."""
@@ -155,12 +155,12 @@ class Parent(Start):
         if self._differs(now, "optimizer", "Optimizer.name"):
             kept.pop("optimizer", None)
         kept["optimizer"] = self._optimizer(trainer, kept.get("optimizer"), state.learner.optimizer)
-        allocator, behind = kept.pop("allocator"), kept.pop("behind", state.behind)
+        allocator, lagged = kept.pop("allocator"), kept.pop(LAGGED, state.lagged_params)
         if self._differs(now, "allocator", "Allocation.strategy"):
             allocator = {}
         allocator = self._carried_over(allocator, trainer, now)
         learner = state.learner._replace(**kept)
-        return state._replace(learner=learner, allocator=allocator, behind=behind)
+        return state._replace(learner=learner, allocator=allocator, lagged_params=lagged)
 
     def _optimizer(
         self, trainer: Trainer, kept: optax.OptState | None, fresh: optax.OptState

@@ -6,10 +6,9 @@ import logging
 import re
 
 from adaroll_jax.base.progress import CUT_OFF_WARNING, Progress
+from adaroll_jax.data.rollout import Rollout
 from adaroll_jax.runs.journal import Snapshot
 from adaroll_jax.runs.logs import Row
-from adaroll_jax.sampling.scheduler import Rollouts
-from adaroll_jax.training.collect import Collector
 from adaroll_jax.training.diagnostics import rollout_row
 
 logger = logging.getLogger(__name__)
@@ -50,8 +49,7 @@ class Step:
     metrics: Row
     evaluation: Row | None
     snapshot: Snapshot | None
-    _collector: Collector
-    _rollouts: Rollouts | None
+    _rollouts: list[Rollout]
     stopping: bool = False
 
     def __repr__(self) -> str:
@@ -65,9 +63,7 @@ class Step:
         `group` and `row`. A value that is unknown is None, as `row` is under the maths grader.
         An episode also has a `transcript` of its messages, and its `response` is its last reply.
         """
-        if (rollouts := self._rollouts) is None:
-            return []
-        return [rollout_row(self._collector, rollouts, x) for x in range(len(rollouts.group_id))]
+        return list(map(rollout_row, self._rollouts))
 
     def stop(self) -> None:
         """Makes this step the last: it is evaluated and saved, and `train` returns."""

@@ -3,12 +3,12 @@
 import numpy as np
 
 from adaroll_jax.data.question import Question
+from adaroll_jax.data.rollout import Rollout
 from adaroll_jax.inference.held_out import for_json
 from adaroll_jax.runs.checkpoints import RunState
 from adaroll_jax.runs.journal import Snapshot
 from adaroll_jax.runs.logs import Row
-from adaroll_jax.sampling.scheduler import Rollouts
-from adaroll_jax.training.collect import Collector
+from adaroll_solver import Allocator
 from adaroll_solver.allocation.beliefs import DISCOUNT
 from adaroll_solver.allocation.curriculum import CurriculumAllocator, beliefs_of
 
@@ -28,23 +28,18 @@ def is_snapshot_step(step: int) -> bool:
     return step % 2 ** max((step // SNAPSHOTS_A_DOUBLING).bit_length() - 1, 0) == 0
 
 
-def question_of(collector: Collector, rollouts: Rollouts, index: int) -> Question:
-    return collector.task.questions[rollouts.tally.questions[rollouts.group_id[index]]]
-
-
-def rollout_row(collector: Collector, rollouts: Rollouts, index: int) -> Row:
+def rollout_row(rollout: Rollout) -> Row:
     """A rollout as plain data, for `Step.rollouts` and the stored samples alike."""
-    question, scores = question_of(collector, rollouts, index), rollouts.scores
-    turns = rollouts.histories[index].transcript if rollouts.histories else []
+    question, turns = rollout.question, [turn.as_text() for turn in rollout.transcript]
     return {
         "prompt": question.text if question.prompt is None else question.prompt,
-        "response": collector.sampler.response(collector.task, rollouts, index),
-        "reward": for_json(scores.reward[index]),
-        "success": for_json(scores.success[index]),
-        "rewards": {name: for_json(x[index]) for name, x in scores.parts.items()},
-        "group": int(rollouts.group_id[index]),
+        "response": rollout.response,
+        "reward": for_json(rollout.reward),
+        "success": for_json(rollout.success),
+        "rewards": {name: for_json(value) for name, value in rollout.rewards.items()},
+        "group": rollout.group,
         "row": question.row,
-        **({"transcript": [turn.as_text() for turn in turns]} if turns else {}),
+        **({"transcript": turns} if turns else {}),
     }
 
 
@@ -87,19 +82,19 @@ class QuestionCounts:
 class Diagnostics:
     """Follows a run's questions, from the lines of metrics.jsonl that it has logged so far."""
 
-    def __init__(self, collector: Collector, logged: list[Row]) -> None:
-        self._collector, self._questions = collector, collector.task.questions
+    def __init__(self, questions: list[Question], allocator: Allocator, logged: list[Row]) -> None:
+        self._questions, self._allocator = questions, allocator
         self._counts = QuestionCounts(len(self._questions))
         for metrics in logged:
             self._counts.add(metrics)
 
-    def observe(self, state: RunState, metrics: Row, rollouts: Rollouts) -> Snapshot | None:
+    def observe(self, state: RunState, metrics: Row, rollouts: list[Rollout]) -> Snapshot | None:
         """Counts a step's outcomes, and gives its snapshot if one is due."""
         self._counts.add(metrics)
         if not is_snapshot_step(state.step):
             return None
         return Snapshot(
-            samples=[self._sample(state.step, rollouts, x) for x in _spread_by_reward(rollouts)],
+            samples=[_sample(state.step, x) for x in _spread_by_reward(rollouts)],
             beliefs=self._beliefs(state),
             never_solved=self.never_solved(state.step, UNSOLVED_IN_SNAPSHOT)["questions"],
         )
@@ -119,25 +114,9 @@ class Diagnostics:
             "questions": listed,
         }
 
-    def _sample(self, step: int, rollouts: Rollouts, index: int) -> Row:
-        rollout = rollout_row(self._collector, rollouts, index)
-        sample = {
-            "step": step,
-            **_described(question_of(self._collector, rollouts, index)),
-            "response": _shortened(rollout["response"]),
-            "reward": rollout["reward"],
-            "rewards": rollout["rewards"],
-        }
-        if "transcript" in rollout:
-            sample["transcript"] = [
-                {"role": x["role"], "content": _shortened(x["content"])}
-                for x in rollout["transcript"]
-            ]
-        return sample
-
     def _beliefs(self, state: RunState) -> Row:
         """A histogram, so that its size does not grow with the training set."""
-        if isinstance(self._collector.allocator, CurriculumAllocator):
+        if isinstance(self._allocator, CurriculumAllocator):
             beliefs = beliefs_of(state.allocator)
             rates = beliefs.posterior(state.step)[0][beliefs.visited > 0]
         else:
@@ -146,11 +125,24 @@ class Diagnostics:
         return {"step": state.step, "counts": counts, "unseen": len(self._questions) - len(rates)}
 
 
-def _spread_by_reward(rollouts: Rollouts) -> list[int]:
+def _spread_by_reward(rollouts: list[Rollout]) -> list[Rollout]:
     """Evenly spaced in order of reward, so the best and the worst are among them."""
-    ranked = np.argsort(-rollouts.scores.reward, kind="stable")  # an ungraded one comes last
+    ranked = np.argsort([-x.reward for x in rollouts], kind="stable")  # an ungraded one comes last
     places = np.linspace(0, len(ranked) - 1, min(ROLLOUTS_KEPT, len(ranked))).round()
-    return ranked[places.astype(int)].tolist()
+    return [rollouts[index] for index in ranked[places.astype(int)]]
+
+
+def _sample(step: int, rollout: Rollout) -> Row:
+    row = rollout_row(rollout)
+    turns = [x | {"content": _shortened(x["content"])} for x in row.get("transcript", ())]
+    return {
+        "step": step,
+        **_described(rollout.question),
+        "response": _shortened(rollout.response),
+        "reward": row["reward"],
+        "rewards": row["rewards"],
+        **({"transcript": turns} if turns else {}),
+    }
 
 
 def _described(question: Question) -> Row:

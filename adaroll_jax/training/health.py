@@ -13,9 +13,10 @@ class CannotLearn(InputError):
 
 def failure_of(metrics: dict[str, Any]) -> str:
     """Why a step could not update the model; empty if it could."""
-    if metrics.get("grading_timeouts") == sum(metrics["group_sizes"]):
+    rollouts = sum(metrics.get("group_sizes", [1]))  # fine-tuning logs no groups
+    if metrics.get("grading_timeouts") == rollouts:
         return "the grading of every rollout passed Data.reward_seconds or turn_seconds"
-    if metrics.get("ungraded") == sum(metrics["group_sizes"]):
+    if metrics.get("ungraded") == rollouts:
         return f"every rollout was ungraded, since its reward was None. {_MISSING_RETURN}"
     if metrics.get("grad_norm", 0) is None:
         return (

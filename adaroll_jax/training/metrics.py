@@ -1,72 +1,65 @@
 """The figures that a run logs about its rollouts."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.data.question import Question
-from adaroll_jax.episodes.rules import COUNTED
+from adaroll_jax.data.rollout import Rollout
+from adaroll_jax.episodes.harness import COUNTED
 from adaroll_jax.inference.accuracy import mean_or_none, reward_metrics
 from adaroll_jax.rewards.scoring import Scores
-from adaroll_jax.sampling.engine import History
-from adaroll_jax.sampling.scheduler import Rollouts
-from adaroll_solver import Outcomes
+from adaroll_jax.sampling.sampler import Sampled
+from adaroll_solver import Outcomes, Tally
 from adaroll_solver.allocation.recent import free_entropies
 
 _LOGGED_LATER = {
     *("loss", "kl", "logprob_gap", "routing_gap", "trained_tokens", "clipped_tokens", "grad_norm"),
-    *(
-        "constant_rewards",
-        "learning_rate",
-        "seconds",
-        "update_seconds",
-        "compile_seconds",
-        "tools_seconds",
-    ),
+    *("constant_rewards", "learning_rate", "occupancy"),
+    *("seconds", "sampling_seconds", "update_seconds", "compile_seconds", "tools_seconds"),
 }
 
 
 def rollout_metrics(
-    rollouts: Rollouts, questions: list[Question], fair_rollouts: int
+    sampled: Sampled, outcomes: Outcomes, tally: Tally, questions: list[Question], fair: int
 ) -> dict[str, Any]:
-    """The first `fair_rollouts` of each group were drawn whatever the outcomes before them."""
-    tally, outcome = rollouts.tally, rollouts.scores.success
-    asked, fair = tally.sizes > 0, rollouts.number < fair_rollouts
+    """The first `fair` rollouts of each group were drawn whatever the outcomes before them."""
+    rollouts, scores, asked = sampled.rollouts, sampled.scores, tally.sizes > 0
     levels = [questions[number].level for number in tally.questions[asked]]
-    columns = (rollouts.group_id, outcome, rollouts.scores.reward, rollouts.length)
-    free_entropy = mean_or_none(free_entropies(Outcomes(*columns, rollouts.logprobs)))
+    free_entropy, tokens = mean_or_none(free_entropies(outcomes)), int(outcomes.tokens.sum())
+    logprobs = np.concatenate([x.logprobs[x.mask] for one in rollouts for x in one.sequences])
+    is_fair = np.array([rollout.number < fair for rollout in rollouts])
     return {
         "group_sizes": tally.sizes[asked].tolist(),
         "successes": tally.successes[asked].tolist(),
         "failures": tally.failures[asked].tolist(),
         **({"levels": levels} if set(levels) != {None} else {}),
-        **reward_metrics(rollouts.scores),
-        "accuracy": mean_or_none(outcome[fair] == 1),  # an ungraded rollout has not passed
-        "mixed_groups": mean_or_none(_rewards_differ(rollouts)[asked]),
-        "tokens": int(rollouts.length.sum()),
-        "completion_length": float(rollouts.length.mean()),
+        **reward_metrics(scores),
+        "accuracy": mean_or_none(scores.success[is_fair] == 1),  # an ungraded one has not passed
+        "mixed_groups": mean_or_none(_differ(scores.reward, outcomes.group_id, len(tally))[asked]),
+        "tokens": tokens,
+        "completion_length": tokens / len(rollouts),
         # The mean of −log p over sampled tokens is an unbiased estimate, and costs nothing.
-        "entropy": mean_or_none(-rollouts.logprobs[rollouts.mask & np.isfinite(rollouts.logprobs)]),
+        "entropy": mean_or_none(-logprobs[np.isfinite(logprobs)]),
         "free_entropy": free_entropy and max(free_entropy, 0.0),
-        "cut_off": mean_or_none(~rollouts.stopped),
-        "ungraded": int(np.isnan(rollouts.scores.reward).sum()),
-        **_constant_rewards(rollouts.scores),
-        "grading_timeouts": int(rollouts.scores.timed_out.sum()),
-        "occupancy": int(rollouts.length.sum()) / rollouts.slot_steps,
-        **episode_metrics(rollouts.histories),
+        "cut_off": sum(rollout.cut_off for rollout in rollouts) / len(rollouts),
+        "ungraded": int(np.isnan(scores.reward).sum()),
+        **_constant_rewards(scores),
+        "grading_timeouts": int(scores.timed_out.sum()),
+        **({"occupancy": tokens / sampled.slot_steps} if sampled.slot_steps else {}),
+        **_episode_metrics(rollouts),
         "question_ids": tally.questions[asked].tolist(),  # each group's index in the training set
     }
 
 
-def _rewards_differ(rollouts: Rollouts) -> np.ndarray:
+def _differ(rewards: np.ndarray, group_id: np.ndarray, groups: int) -> np.ndarray:
     """[groups], among the graded rollouts, and in the precision that advantages have."""
-    rewards = rollouts.scores.reward.astype(np.float32)
-    lowest, highest = np.full((2, len(rollouts.tally)), np.nan)
-    np.fmin.at(lowest, rollouts.group_id, rewards)
-    np.fmax.at(highest, rollouts.group_id, rewards)
+    lowest, highest = np.full((2, groups), np.nan)
+    np.fmin.at(lowest, group_id, rewards.astype(np.float32))
+    np.fmax.at(highest, group_id, rewards.astype(np.float32))
     return lowest < highest
 
 
@@ -83,16 +76,11 @@ def _constant_rewards(scores: Scores) -> dict[str, dict[str, float]]:
     return {"constant_rewards": constant}
 
 
-def episode_metrics(histories: Sequence[History]) -> dict[str, Any]:
-    if not histories:
+def _episode_metrics(rollouts: list[Rollout]) -> dict[str, Any]:
+    if not (replies := sum(turn.role == "assistant" for x in rollouts for turn in x.transcript)):
         return {}
-    events = collections.Counter(event for x in histories for event in x.events)
-    replies = sum(turn.role == "assistant" for x in histories for turn in x.transcript)
-    return {
-        "turns": replies / len(histories),
-        "unfinished_episodes": sum(x.unfinished for x in histories),
-        **{name: events[name] for name in COUNTED},
-    }
+    events = collections.Counter(event for rollout in rollouts for event in rollout.events)
+    return {"turns": replies / len(rollouts), **{name: events[name] for name in COUNTED}}
 
 
 def check_allocators_names(row: dict[str, Any], own: Mapping[str, Any]) -> None:

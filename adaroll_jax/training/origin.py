@@ -6,14 +6,19 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
+import jax
+
 from adaroll_jax.base.paths import user_path
+from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.settings import steps_for
 from adaroll_jax.data.demonstrations import Demonstrations
 from adaroll_jax.data.reader import ROWS_VERSION
 from adaroll_jax.data.sources import Source
 from adaroll_jax.grpo.settings import Optimizer
-from adaroll_jax.runs.folder import Record
+from adaroll_jax.model.base_model import BaseModel, open_model
+from adaroll_jax.runs.folder import Record, RunFolder
+from adaroll_jax.runs.lineage import Lineage
 
 
 class Origin(NamedTuple):
@@ -51,11 +56,20 @@ class Origin(NamedTuple):
 class Start:
     """The start of a new run, or of one that has begun. A new branch's is its `Parent`."""
 
-    rows_version = ROWS_VERSION
+    def __init__(self, folder: RunFolder | None = None) -> None:
+        """A run goes on as the one in `folder` began, by that release's rules."""
+        self._begun, record = folder, folder and folder.record()
+        self._origin = Origin.of(record) if record else Origin()
+        self.rows_version = record.rows_version if record else ROWS_VERSION
+        self.shares_optimizer = not record or record.defaults_version > 2  # with fine-tuning
+        self.lineage = Lineage.read(folder.lineage) if folder else None
+        # The rows that earlier runs trained on, and the demonstrations that were learnt last.
+        self.inherited = set(self.lineage.inherited if self.lineage else ())
+        self.learnt = (self.lineage and self.lineage.learnt) or {}
 
-    def __init__(self, origin: Origin | None = None, learnt: dict[str, str] | None = None) -> None:
-        """`learnt` is as `Lineage` holds it, and `demonstrations` brings it up to date."""
-        self._origin, self.learnt = origin or Origin(), learnt or {}
+    def open_model(self, config: Config, mesh: jax.sharding.Mesh, reuse: Reuse) -> BaseModel:
+        as_begun = self._begun.as_begun(config) if self._begun else ()
+        return open_model(config.model, mesh, config.run.seed, reuse, *as_begun)
 
     def demonstrations(
         self, config: Config, source: Source, read: Callable[[], Demonstrations]

@@ -19,12 +19,12 @@ def record_of(trainer: Trainer) -> Record:
     for role in ("data", "eval_data", "demonstrations"):  # their contents are in the fingerprint
         if getattr(objects, role) is not None:
             described[role] = describe(None, passed=True) | {"name": "rows"}
-    if rules := trainer.training.rules:
-        for name, tool in rules.own_tools.items():
+    if harness := trainer.training.harness:
+        for name, tool in harness.own_tools.items():
             described[f"tools/{name}"] = describe(tool.function, passed=objects.tools is not None)
-        if rules.environment:
+        if harness.environment:
             passed = objects.environment is not None
-            described["environment"] = describe(rules.environment.make, passed=passed)
+            described["environment"] = describe(harness.environment.make, passed=passed)
     if objects.advantage is not None:
         described["advantage"] = describe(objects.advantage, passed=True)
     if objects.allocator is not None:
@@ -35,7 +35,7 @@ def record_of(trainer: Trainer) -> Record:
     fingerprint = trainer.rows_fingerprint()
     fingerprint += trainer.demonstrations.fingerprint() if trainer.demonstrations else ""
     revision = trainer.model.folder.revision if trainer.model.folder else None
-    versions = (trainer.text_version, trainer.rows_version)
+    versions = (trainer.model.tokenizer.text_version, trainer.start.rows_version)
     record = Record(trainer.config.bindings(), fingerprint, described, *versions)
     origin = trainer.origin._asdict() if trainer.origin.run else None
     return record._replace(base=trainer.model.description(), revision=revision, started_from=origin)
@@ -59,5 +59,5 @@ def _kinds_of_state(trainer: Trainer) -> str:
     def is_named(node: object) -> bool:
         return hasattr(node, "_fields")
 
-    _, *own = jax.tree.leaves(trainer.update.learner_shapes.optimizer, is_named)  # after the clip's
+    _, *own = jax.tree.leaves(trainer.update.descent.shapes.optimizer, is_named)  # after the clip's
     return "+".join(type(node).__name__ for node in own if is_named(node))

@@ -23,18 +23,15 @@ from adaroll_jax.config.rewards import (
 )
 from adaroll_jax.data.settings import ARITHMETIC
 from adaroll_jax.data.sources import Source
-from adaroll_jax.grpo.advantage import Advantage
 from adaroll_jax.grpo.optimizer import reaches_zero
 from adaroll_jax.inference.language_model import LanguageModel
 from adaroll_jax.model.settings import TINY
 from adaroll_jax.runs.checkpoints import Checkpoints, RunState
 from adaroll_jax.runs.folder import Record, RunFolder, saved_steps
 from adaroll_jax.runs.journal import Journal
-from adaroll_jax.runs.kept_adapter import keep_adapter, kept_adapter
-from adaroll_jax.runs.lineage import Lineage
+from adaroll_jax.runs.kept_adapter import keep_adapter
 from adaroll_jax.runs.stored_model import open_stored
-from adaroll_jax.sampling.engine import EngineChoice
-from adaroll_jax.training.bookkeeping import Bookkeeper
+from adaroll_jax.sampling.sampler import EngineChoice
 from adaroll_jax.training.branch import Parent
 from adaroll_jax.training.callbacks import Reporting, Step
 from adaroll_jax.training.health import check_learning
@@ -42,6 +39,7 @@ from adaroll_jax.training.loop import run_loop
 from adaroll_jax.training.origin import Origin, Start
 from adaroll_jax.training.record import record_of, rows_to_store
 from adaroll_jax.training.result import Result
+from adaroll_jax.training.run_books import RunBooks
 from adaroll_jax.training.trackers import check_trackers, trackers
 from adaroll_jax.training.trainer import Trainer
 from adaroll_solver import Allocator
@@ -62,7 +60,7 @@ def train(
     environment: Callable[[Any], Any] | None = None,
     environment_factory: Callable[[], Any] | None = None,
     allocator: Allocator | type[Allocator] | None = None,
-    advantage: Advantage | None = None,
+    advantage: Callable[..., Any] | None = None,
     optimizer: Any = None,
     engine: EngineChoice | None = None,
     callbacks: Sequence[Callable[[Step], Any]] = (),
@@ -90,7 +88,8 @@ def train(
             `step(reply)`. Its reward is named "environment".
         environment_factory: an environment that was written for TRL, with `reset` and tools.
         allocator: an `Allocator`, or a subclass of it to make from `config.allocation`.
-        advantage: a JAX function of (rewards, groups) that gives each rollout's advantage.
+        advantage: a JAX function of (rewards, groups) that gives each rollout's advantage, or each
+            token's. It may also name `lengths`, `rewards_by_name`, `mask`, `tokens` and `logprobs`.
         optimizer: an Optax optimiser, or a function such as `optax.lion` that makes one from
             the config's learning rate. The gradient is clipped first.
         engine: what samples, in place of the built-in pool of slots: an `Engine`, or a function
@@ -154,21 +153,8 @@ def _prepared(
     if hosts.is_leader():
         check_trackers(config.run)
     parent = Parent(config.run, folder) if config.run.start_from and not has_begun else None
-
-    # A run reads its rows and its model as it did when it began, or as its parent did.
-    inherited, start = set[str](), parent or Start()
-    if parent and parent.lineage:
-        inherited = parent.lineage.trained()
-    elif has_begun:
-        own = Lineage.read(folder.lineage) or Lineage([], [])
-        inherited, start = set(own.inherited), Start(Origin.of(folder.record()), own.learnt)
-    begun, adapter = parent.folder if parent else folder, None
-    if parent or has_begun:
-        start.rows_version, adapter = begun.record().rows_version, kept_adapter(begun.path)
-    as_begun = (*begun.as_begun(config), frozenset(inherited))
-    make = functools.partial(Trainer, config, objects, reuse, *as_begun, kept=adapter)
-    trainer = parent.trainer(make) if parent else make(start)
-
+    make = functools.partial(Trainer, config, objects, reuse)
+    trainer = parent.trainer(make) if parent else make(Start(folder if has_begun else None))
     record = record_of(trainer)
     if parent:
         parent.check(trainer, record)
@@ -226,13 +212,13 @@ def _run(
         origin = trainer.origin._replace(rollouts=parent.rollouts(trainer))
         record = record._replace(started_from=origin._asdict())
     with contextlib.ExitStack() as stack:
-        stack.enter_context(trainer.rewards)
+        stack.callback(trainer.training.close)
         journal = Journal(folder, config, record, stack)
         progress = stack.enter_context(Progress())
         saved = stack.enter_context(
             Checkpoints(folder.checkpoints, config.run.keep_checkpoints, trainer.model)
         )
-        books = Bookkeeper(trainer, journal, saved, progress)
+        books = RunBooks(trainer, journal, saved, progress)
         step, is_resumed = books.state.step, books.has_state
         if is_resumed:
             journal.warn_of_edits()
@@ -253,10 +239,10 @@ def _run(
             tracking = hosts.together(
                 lambda: trackers(stack, config, folder.path, step) if hosts.is_leader() else []
             )
-            state = books.state
+            state, books.callbacks = books.state, [reporting, *tracking, *callbacks]
             if not is_resumed:
                 state = _first_state(trainer, folder, record, parent, progress)
-            run_loop(trainer, state, books, [reporting, *tracking, *callbacks], progress)
+            run_loop(trainer.steps(), state, books, progress)
             journal.drop_warm_start()
         metrics, evaluations = journal.rows(step := books.state.step)
     check_learning(metrics)  # a run may be shorter than Run.max_failed_steps

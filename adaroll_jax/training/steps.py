@@ -5,53 +5,83 @@ import math
 import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, Protocol
 
 from adaroll_jax.base.timing import CompileTimer
+from adaroll_jax.data.rollout import Rollout
+from adaroll_jax.grpo.experience import Experience
+from adaroll_jax.grpo.update import Learnt, Update
+from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.runs.checkpoints import RunState
 from adaroll_jax.runs.logs import Row
-from adaroll_jax.training.collect import Collected
-from adaroll_jax.training.trainer import Trainer
+from adaroll_jax.training.weight_sync import WeightSync
+from adaroll_solver.allocation.protocol import State
 
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
-class InTurn:
+class Collected(NamedTuple):
+    """A step's first half. Only the experience goes on to the update."""
+
+    experience: Experience
+    rollouts: list[Rollout]
+    allocator: State  # for the next step
+    metrics: Row
+
+
+class RolloutSource(Protocol):
+    """The model's own samples, or demonstrations."""
+
+    def collect(self, state: RunState) -> Collected:
+        """The rollouts of the step after `state`, which stays as it is."""
+
+    def metrics_of(self, learnt: Learnt) -> Row:
+        """What the log is to have of the update."""
+
+
+class Steps:
     """Each step is sampled from the weights that then learn from it."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, source: RolloutSource, update: Update, model: BaseModel) -> None:
+        self._source, self._update = source, update
+        self._trims = model.folder and model.network.on_cpu
 
     def collect(self, state: RunState) -> Collected:
         """Whatever can be refused comes here, since `learn` consumes the state."""
+        started = time.perf_counter()
         with CompileTimer() as compiling:
-            weights = self._trainer.handover.weights(state.learner, state.behind)
-            collected = self._trainer.collector.collect(weights, state.allocator, state.step + 1)
+            collected = self._source.collect(state)
+        collected.metrics["sampling_seconds"] = time.perf_counter() - started
         collected.metrics["compile_seconds"] = compiling.seconds
         return collected
 
     def learn(self, state: RunState, collected: Collected) -> tuple[RunState, Row]:
-        started, metrics, model = time.perf_counter(), collected.metrics, self._trainer.model
-        if _TRIM and model.folder and model.network.on_cpu:
+        started, metrics = time.perf_counter(), collected.metrics
+        if _TRIM and self._trims:
             _TRIM(0)  # glibc keeps the sampler's middling arrays, where large ones cannot go
         with CompileTimer() as compiling:
-            learner, losses = self._trainer.update.learn(state.learner, collected.experience)
-        metrics |= {name: x if math.isfinite(x) else None for name, x in losses.items()}
+            learnt = self._update.learn(state.learner, collected.experience)
+        figures = self._source.metrics_of(learnt)
+        metrics |= {name: x if math.isfinite(x) else None for name, x in figures.items()}
         metrics["update_seconds"] = time.perf_counter() - started
         metrics["compile_seconds"] += compiling.seconds
         metrics["seconds"] = metrics["sampling_seconds"] + metrics["update_seconds"]
-        generated = (state.rollouts or 0) + len(collected.rollouts.length)
-        return RunState(state.step + 1, learner, collected.allocator, generated), metrics
+        generated = (state.rollouts or 0) + len(collected.rollouts)
+        return RunState(state.step + 1, learnt.learner, collected.allocator, generated), metrics
 
 
-class Ahead(InTurn):
+class LaggedSteps(Steps):
     """Step t + 1 is sampled while step t is learnt, from the weights that step t - 1 left.
 
     The state keeps those weights and not their rollouts, so a resume samples them again. The update
     takes the second thread, since rewards and signals need the main one.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+    def __init__(
+        self, source: RolloutSource, update: Update, model: BaseModel, sync: WeightSync, steps: int
+    ) -> None:
+        super().__init__(source, update, model)
+        self._sync, self._last_step = sync, steps
         self._next: Future[Collected] | None = None
 
     def collect(self, state: RunState) -> Collected:
@@ -63,24 +93,22 @@ class Ahead(InTurn):
         return sampled.result()
 
     def learn(self, state: RunState, collected: Collected) -> tuple[RunState, Row]:
-        handover = self._trainer.handover
-        behind, compiling = handover.copied(state.learner.params), CompileTimer()
+        lagged, compiling = self._sync.copied(state.learner.params), CompileTimer()
+        ahead = RunState(state.step + 1, state.learner, collected.allocator, lagged_params=lagged)
         with ThreadPoolExecutor(1, "adaroll-learn") as thread:
-            learning = thread.submit(super().learn, state._replace(behind=None), collected)
-            if handover.can_overlap and state.step + 1 < self._trainer.config.run.steps:
+            learning = thread.submit(super().learn, state._replace(lagged_params=None), collected)
+            if self._sync.can_overlap and ahead.step < self._last_step:
                 with compiling:
-                    self._sample(
-                        RunState(state.step + 1, state.learner, collected.allocator, behind=behind)
-                    )
+                    self._sample(ahead)
             state, metrics = learning.result()
         metrics["seconds"] = time.perf_counter() - self._started
         metrics["compile_seconds"] = max(metrics["compile_seconds"], compiling.seconds)
-        return state._replace(behind=behind), metrics
+        return state._replace(lagged_params=lagged), metrics
 
     def _sample(self, state: RunState) -> None:
         self._next = Future()
         try:
-            with self._trainer.handover.on_sampling_devices():
+            with self._sync.on_sampling_devices():
                 self._next.set_result(super().collect(state))
         except BaseException as failure:
             self._next.set_exception(failure)

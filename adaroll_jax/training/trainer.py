@@ -4,49 +4,42 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+import jax
+import jax.numpy as jnp
+
 from adaroll_jax.base.errors import InputError
-from adaroll_jax.base.migrations import EARLIER_DEFAULTS
 from adaroll_jax.base.progress import Progress
+from adaroll_jax.base.references import is_reference
 from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.base.signals import Signals
-from adaroll_jax.config.allocation import name_of
-from adaroll_jax.config.components import (
-    NO_OBJECTS,
-    Objects,
-    allocator_of,
-    check_objective,
-    follows_schedule,
-    optimizer_of,
-    why_groups_are_needed,
-)
+from adaroll_jax.config.components import NO_OBJECTS, Objects, follows_schedule, optimizer_of
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.idle_settings import idle_settings
-from adaroll_jax.config.rewards import make_rewards, make_rules, named_weights
+from adaroll_jax.config.rewards import make_harness, make_rewards
+from adaroll_jax.config.strategy import choose_allocator
 from adaroll_jax.data.demonstrations import Demonstrations
 from adaroll_jax.data.earlier_rules import readers_of
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.sources import Source
-from adaroll_jax.data.splits import split_questions
-from adaroll_jax.data.task import Task
+from adaroll_jax.grpo.credit import Credit
+from adaroll_jax.grpo.settings import Optimizer
+from adaroll_jax.grpo.trial import check_hooks
 from adaroll_jax.grpo.update import Update
 from adaroll_jax.inference.held_out import HeldOut
-from adaroll_jax.model.base_model import open_model
 from adaroll_jax.model.mesh import make_mesh, sampling_mesh
 from adaroll_jax.model.network import Params
-from adaroll_jax.model.settings import TEXT_VERSION
-from adaroll_jax.model.source_adapter import SourceAdapter
 from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.runs.checkpoints import RunState
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.lineage import Lineage
 from adaroll_jax.sampling.sampler import Sampler, made_engine
+from adaroll_jax.tasks.splits import split_questions
+from adaroll_jax.tasks.task import Task
 from adaroll_jax.training.collect import Collector
-from adaroll_jax.training.handover import Handover
+from adaroll_jax.training.fine_tuning import FineTuning, answers_of
 from adaroll_jax.training.origin import Start
-from adaroll_jax.training.warm_start import WarmStarter, answers_of
+from adaroll_jax.training.steps import LaggedSteps, Steps
+from adaroll_jax.training.weight_sync import WeightSync
 from adaroll_solver import Allocator
-from adaroll_solver.allocation.auto import Auto
-from adaroll_solver.allocation.uniform import Uniform
 
 logger = logging.getLogger(__name__)
 
@@ -59,108 +52,54 @@ class Trainer:
         config: Config,
         objects: Objects = NO_OBJECTS,
         reuse: Reuse | None = None,
-        text_version: int = TEXT_VERSION,
-        revision: str | None = None,
-        inherited: frozenset[str] = frozenset(),
         start: Start | None = None,
-        kept: SourceAdapter | None = None,
     ) -> None:
-        """`inherited` are the rows that the runs before a branch trained on."""
-        self.objects, self.text_version, self.signals = objects, text_version, Signals()
-        self._reuse = reuse = reuse or Reuse()
-        allocator, data = allocator_of(config, objects), config.data
-        check_objective(config.objective, objects.advantage)
-        calls = Calls(data.reward_workers, self.signals)
-        rules = make_rules(data, calls, objects.tools, objects.environment)
-        self.rewards = make_rewards(data, objects.rewards, calls, rules)
-        if isinstance(allocator, Auto):
-            weights = named_weights(data.reward_weights, self.rewards.functions)
-            count = sum(weights.get(x, 1) != 0 for x in self.rewards.by_name)
-            count = count if self.rewards.success else len(self.rewards.by_name)
-            allocator.groups_needed = why_groups_are_needed(config.objective, objects, count)
-        elif self.rewards.success is None and type(allocator) is not Uniform:
-            raise InputError(
-                f"The allocator {name_of(allocator)!r} chooses by success, and any of the rewards "
-                f"{', '.join(self.rewards.by_name)} could decide that. Name one in Data.success."
-            )
-        start = start or Start()
-        self.rows_version = start.rows_version
-        self._reader, self._demonstrations_reader = readers_of(self.rows_version, data)
-        training, sets = split_questions(
-            self._reader, self.rewards, objects.data, objects.eval_data, inherited
-        )
-
-        mesh, sampling = make_mesh(config.mesh), config.sampling.under(allocator)
-        how = (config.run.seed, reuse, text_version, revision, kept)
-        self.model = model = sampled = open_model(config.model, mesh, *how)
-        if config.mesh.sampling:
-            sampled = open_model(config.model, sampling_mesh(config.mesh), *how)
-        self.handover = Handover(model.network, sampled.network)
-        encode = partial(
-            Task.encode, tokenizer=model.tokenizer, data=self._reader.data, rules=rules
-        )
-        self.training, held_out = encode(training), {name: encode(x) for name, x in sets.items()}
-        self.lineage = Lineage.of(self.training.questions, set(inherited))
-        if (source := objects.demonstrations) is None:
-            source = config.warm_start.source
-        self.demonstrations = None
-        if source is not None:
-            reserved = [question for x in sets.values() for question in x]
-            read = partial(self._read_demonstrations, config, source, reserved)
-            self.demonstrations = start.demonstrations(config, source, read)
-        demonstrated = self.demonstrations.questions if self.demonstrations else ()
-        self.lineage = self.lineage._replace(demonstrated=demonstrated, learnt=start.learnt)
-
-        self.origin = start.origin(config, self.lineage.rows, fine_tunes=bool(self.demonstrations))
-        self.config = config = self.origin.resolved(
-            config, has_adapters=bool(model.network.lora), questions=len(self.training)
-        )
-        schedule = self.origin.schedule(config.optimizer)
-        self.optimizer = optimizer_of(schedule, objects.optimizer)
-        self.follows_schedule = follows_schedule(schedule, objects.optimizer)
-        engine = None if objects.engine is None else made_engine(objects.engine, sampled, sampling)
-        tasks = [self.training, *held_out.values()]
-        sampler = partial(
-            Sampler,
-            sampled,
-            sampling,
-            data,
-            tasks,
-            self.rewards,
-            reuse,
-            engine=engine,
-            signals=self.signals,
-        )
-        self.held_out = HeldOut(
-            held_out,
-            sampler(temperature=config.run.eval_temperature),
-            self.rewards,
-            config.run,
-            batch_size=config.allocation.batch_size,
-            slots=config.sampling.slots,
-        )
-        self.collector = Collector(
-            allocator,
-            sampler(),
-            self.training,
-            model.network,
-            run=config.run,
-            allocation=config.allocation,
-            objective=config.objective,
-            advantage=objects.advantage,
-            origin=self.origin,
-            reuse=reuse,
-        )
-        self.update = Update(
-            model.network,
-            self.collector.sampler.distribution,
+        self.config, self.objects, self.signals = config, objects, Signals()
+        self._reuse, self.start = reuse or Reuse(), start or Start()
+        calls = Calls(config.data.reward_workers, self.signals)
+        harness = make_harness(config.data, calls, objects.tools, objects.environment)
+        self.rewards = make_rewards(config.data, objects.rewards, calls, harness)
+        check_hooks(config.objective, objects.advantage, list(self.rewards.by_name))
+        allocator = choose_allocator(
+            config.allocation,
             config.objective,
-            schedule,
-            transformation=self.optimizer,
-            is_stale=config.run.lag > 0,
-            reuse=reuse,
+            self.rewards,
+            objects.allocator,
+            has_own_advantage=objects.advantage is not None,
         )
+
+        self._reader, self._read_demonstrations = readers_of(
+            self.start.rows_version,
+            config.data,
+            is_reward_named=isinstance(config.data.reward, str),
+        )
+        training, sets = split_questions(
+            self._reader, self.rewards, objects.data, objects.eval_data, self.start.inherited
+        )
+        self.model = self.start.open_model(config, make_mesh(config.mesh), self._reuse)
+
+        def task_of(questions: list[Question]) -> Task:
+            tokenizer, data = self.model.tokenizer, self._reader.data
+            return Task.of_all(questions, tokenizer, data, harness, self.rewards).within_limit()
+
+        self.training = task_of(training)
+        held_out = {name: task_of(questions) for name, questions in sets.items()}
+        self.demonstrations = self._demonstrations([x for own in sets.values() for x in own])
+        self.lineage = Lineage.of(self.training.questions, self.start.inherited)._replace(
+            demonstrated=self.demonstrations.questions if self.demonstrations else (),
+            learnt=self.start.learnt,
+        )
+        fine_tunes, has_adapters = bool(self.demonstrations), bool(self.model.network.lora)
+        self.origin = self.start.origin(config, self.lineage.rows, fine_tunes=fine_tunes)
+        self.config = self.origin.resolved(
+            config, has_adapters=has_adapters, questions=len(self.training)
+        )
+        self._join(allocator, held_out)
         self._warn_of_settings(allocator)
+
+    def steps(self) -> Steps:
+        parts, run = (self.collector, self.update, self.model), self.config.run
+        return LaggedSteps(*parts, self.weight_sync, run.steps) if run.lag else Steps(*parts)
 
     def rows_fingerprint(self) -> str:
         tasks = [self.training, *self.held_out.sets.values()]
@@ -173,52 +112,121 @@ class Trainer:
         load_params: Callable[[], Params] | None = None,
     ) -> RunState:
         """The warm start, from `load_params` if given, keeps its log and state in `folder`."""
-        if not self.config.warm_start.is_wanted:
-            return self.state_from(self.model.load_params())
-        shown = self.demonstrations or answers_of(self.training, self.model)
-        starter = WarmStarter(
-            self.model, shown, self.config, self._reuse, self.signals, load_params
+        config, load_params = self.config, load_params or self.model.load_params
+        if not config.warm_start.is_wanted:
+            return self.state_from(load_params())
+        shown = self.demonstrations or answers_of(self.training)
+        if not shown.training:  # which is refused, unless this is the start of "tiny"
+            progress.say("No row has an answer to learn, so the model starts from random weights")
+            return self.state_from(load_params())
+
+        # For "tiny" on its own answers, this stands in for pretraining. So it is the same for every
+        # optimiser, and a comparison's arms share a seed's.
+        is_pretraining = not (self.demonstrations or self.model.folder)
+        optimizer = (config.optimizer, self.objects.optimizer)
+        if is_pretraining or not self.start.shares_optimizer:
+            optimizer = (Optimizer(micro_batch=config.optimizer.micro_batch), None)
+        tuning = FineTuning(
+            self.model, shown, config.warm_start, config.run, *optimizer, self._reuse
         )
-        is_worth_saving = self.demonstrations or self.model.folder
-        return self.state_from(starter.weights(folder if is_worth_saving else None, progress))
+        if not is_pretraining:
+            return self.state_from(tuning.run(load_params, folder, self.signals, progress))
+        key = (self.model.network, shown.fingerprint(), config.warm_start, config.run.seed)
+        run = partial(tuning.run, load_params, None, self.signals, progress)
+        return self.state_from(jax.tree.map(jnp.copy, self._reuse.latest("pretraining", key, run)))
 
     def state_from(self, params: Params) -> RunState:
-        learner = self.update.init(params)
-        behind = self.handover.copied(learner.params) if self.config.run.lag else None
-        return RunState(0, learner, self.collector.initial_state, behind=behind)
+        """It consumes `params`."""
+        learner = self.update.descent.init(params)
+        lagged = self.weight_sync.copied(learner.params) if self.config.run.lag else None
+        return RunState(0, learner, self.collector.initial_state, lagged_params=lagged)
 
     def state_shapes(self) -> RunState:
         """What a checkpoint is restored into."""
-        behind = self.handover.shapes if self.config.run.lag else None
-        return RunState(0, self.update.learner_shapes, self.collector.initial_state, behind=behind)
+        learner, lagged = self.update.descent.shapes, self.weight_sync.shapes
+        lagged = lagged if self.config.run.lag else None
+        return RunState(0, learner, self.collector.initial_state, lagged_params=lagged)
 
-    def _read_demonstrations(
-        self, config: Config, source: Source, reserved: list[Question]
-    ) -> Demonstrations:
-        if not config.warm_start.is_wanted:
-            raise InputError(
-                "there are demonstrations, but WarmStart.steps is 0: raise it, or set "
-                "WarmStart.epochs"
+    def _demonstrations(self, reserved: list[Question]) -> Demonstrations | None:
+        settings, source = self.config.warm_start, self.objects.demonstrations
+        if source is None and (source := settings.source) is None:
+            return None
+
+        def read() -> Demonstrations:
+            if not settings.is_wanted:
+                raise InputError(
+                    "there are demonstrations, but WarmStart.steps is 0: raise it, or set "
+                    "WarmStart.epochs"
+                )
+            positions = self.model.network.shape.max_positions
+            renderer = self.training.renderer
+            return self._read_demonstrations(
+                source, renderer, positions=positions, reserved=reserved
             )
-        return self._demonstrations_reader(
-            source,
-            self.model.tokenizer,
-            config.data,
-            self.training.rules,
-            positions=self.model.network.shape.max_positions,
-            reserved=reserved,
+
+        return self.start.demonstrations(self.config, source, read)
+
+    def _join(self, allocator: Allocator, held_out: dict[str, Task]) -> None:
+        """Makes what samples, what evaluates and what learns."""
+        config, objects, reuse = self.config, self.objects, self._reuse
+        model, sampling = self.model, config.sampling.under(allocator)
+        if config.mesh.sampling:
+            model = self.start.open_model(config, sampling_mesh(config.mesh), reuse)
+        self.weight_sync = WeightSync(self.model.network, model.network)
+        engine = None if objects.engine is None else made_engine(objects.engine, model, sampling)
+        tasks = [self.training, *held_out.values()]
+        sampler = partial(
+            Sampler, model, sampling, tasks, reuse, engine=engine, signals=self.signals
+        )
+        self.held_out = HeldOut(
+            held_out,
+            sampler(temperature=config.run.eval_temperature),
+            config.run,
+            batch_size=config.allocation.batch_size,
+            slots=config.sampling.slots,
+        )
+
+        # A user's function may have changed since an earlier run, so its program is not shared.
+        is_own = objects.advantage or is_reference(config.objective.advantage)
+        is_own = is_own or is_reference(config.objective.name)
+        credit = (Credit if is_own else partial(reuse.made, Credit))(
+            self.model.network,
+            config.objective,
+            objects.advantage,
+            minibatches=config.optimizer.minibatches,
+            max_new_tokens=sampling.max_new_tokens,
+        )
+        self.collector = Collector(
+            allocator,
+            sampler(),
+            self.training,
+            credit,
+            weight_sync=self.weight_sync,
+            run=config.run,
+            origin=self.origin,
+            min_group=config.allocation.min_group,
+        )
+
+        schedule = self.origin.schedule(config.optimizer)
+        self.optimizer = optimizer_of(schedule, objects.optimizer)
+        self.follows_schedule = follows_schedule(schedule, objects.optimizer)
+        self.update = Update(
+            self.model.network,
+            self.collector.sampler.distribution,
+            config.objective,
+            schedule,
+            transformation=self.optimizer,
+            is_stale=config.run.lag > 0,
+            reuse=reuse,
         )
 
     def _warn_of_settings(self, allocator: Allocator) -> None:
-        given = self.config.bindings()
         for name, cause in idle_settings(self.config, self.objects).items():
-            # A stored config spells out the defaults of its day, which nobody chose.
-            if not any(name in x and x[name] == given[name] for x in EARLIER_DEFAULTS.values()):
-                logger.warning("%s has no effect with %s.", name, cause)
+            logger.warning("%s has no effect with %s.", name, cause)
         for name in self.config.data.chat_template_kwargs:
             if name not in (self.model.tokenizer.chat_template or ""):
                 logger.warning("The model has no chat template that reads %r.", name)
-        if self.config.run.lag and not self.handover.can_overlap:
+        if self.config.run.lag and not self.weight_sync.can_overlap:
             logger.warning("On several devices, Run.lag saves time only with Mesh.sampling.")
         if allocator.draws_evenly and len(self.training) < allocator.batch_size:
             logger.warning(

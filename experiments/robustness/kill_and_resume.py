@@ -30,6 +30,7 @@ SETTINGS = [
     "Run.eval_every = 10",
     "Data.eval_size = 32",
     "Objective.kl = 0.01",
+    "Allocation.strategy = 'adaroll'",
     "Allocation.refit_every = 20",
     "Allocation.history_discount = 0.5",
 ]

@@ -63,7 +63,9 @@ def curriculum(file: str) -> list[str]:
 def by_epoch(file: str, changes: dict[str, Any]) -> list[str]:
     """The share of groups with a gradient, under the trainer's allocator and a far-off prior."""
     all_rates = np.divide(*read_pass_counts(file))
-    settings = Allocation(batch_size=B, group_size=N // B, prior=WRONG_PRIORS[-1], **changes)
+    settings = Allocation(
+        strategy="adaroll", batch_size=B, group_size=N // B, prior=WRONG_PRIORS[-1], **changes
+    )
 
     def figures(seed: int) -> np.ndarray:
         rng, allocator = np.random.default_rng(seed), settings.allocator()

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from adaroll_jax.base.errors import InputError
-from adaroll_jax.base.machine import cache_in
+from adaroll_jax.base.machine import CACHED_FROM_SECONDS
 from adaroll_jax.base.paths import existing_file
 from experiments.speed.job import PHASES, Job
 from experiments.speed.race import Figures, WorkerFailedError, race
@@ -88,7 +88,8 @@ def main() -> None:
     if not arguments.accelerator:
         os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", CUDA_VISIBLE_DEVICES="")
     with tempfile.TemporaryDirectory() as cache:
-        os.environ.update(cache_in(cache))
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = str(CACHED_FROM_SECONDS)
         try:
             for name in names:
                 print_table([name, "Figure", "Measured"], run(name, arguments))

@@ -14,18 +14,20 @@ import torch
 import transformers
 
 from adaroll_jax import Mesh, Model, Objective
-from adaroll_jax.grpo.experience import Experience
+from adaroll_jax.data.rollout import TokenSequence
+from adaroll_jax.devices.made_up import experience_of
+from adaroll_jax.grpo.experience import Minibatch, Shapes
 from adaroll_jax.grpo.gradient import Gradient
 from adaroll_jax.model.delta_net import Recurring
 from adaroll_jax.model.families import read_architecture
 from adaroll_jax.model.folder import ModelFolder
+from adaroll_jax.model.kv_cache import KVCache
 from adaroll_jax.model.lora import layer_of
-from adaroll_jax.model.memory import Memory
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
 from adaroll_jax.model.weights import StoredWeights
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.prompts import Prompts
+from adaroll_jax.sampling.prompts import PromptShape
 from experiments.tables import print_table, spread
 
 VOCABULARY, PROMPT, ROLLOUTS = 512, 32, 4
@@ -50,9 +52,11 @@ def ours(model: Any, length: int) -> Callable[[], Any]:
         folder = ModelFolder.find(path)
         network = Network(read_architecture(folder.config()), Model(remat=False), make_mesh(Mesh()))
         params = StoredWeights(folder.weight_files(), network).load()
-    prompts, tokens = Prompts.pad([range(PROMPT)], 1, PROMPT), replies(length)
-    rows = (np.zeros(ROLLOUTS, int), tokens, tokens >= 0, np.zeros(tokens.shape))
-    batch = Experience(prompts, *rows, *np.ones((2, ROLLOUTS)))
+    sequences = [TokenSequence(range(PROMPT)).with_reply(x) for x in replies(length)]
+    shapes = Shapes(PromptShape(PROMPT), 1, ROLLOUTS, length)
+    batch = Minibatch.pad(
+        experience_of(sequences, np.ones(ROLLOUTS), shapes).minibatches[0], shapes
+    )
     gradient = Gradient(network, TokenDistribution(VOCABULARY), Objective(), max(1024 // length, 1))
     return lambda: jax.block_until_ready(gradient(params, None, batch))
 
@@ -68,7 +72,7 @@ def recurrent_part(length: int) -> Callable[[], Any]:
     shape = read_architecture(random_model("qwen3_5_text", **QWEN).config.to_dict())
     network = Network(shape, Model(), make_mesh(Mesh()))
     params, x = network.random_params(0), jax.random.normal(jax.random.key(0), (1, length, 512))
-    states = Memory.empty(shape, "float32", 1, 0).by_layer()[-1]
+    states = KVCache.empty(shape, "float32", 1, 0).by_layer()[-1]
     past = Recurring(states, offsets=jax.numpy.arange(length)[None])  # type: ignore[arg-type]
 
     def loss(own: Any, x: jax.Array) -> jax.Array:

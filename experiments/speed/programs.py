@@ -2,7 +2,7 @@
 
 python -m experiments.speed.programs qwen2.5-1.5b-math --steps 100
 
-The scheduler and the update's planning are the real ones. Each program is only traced, and the
+The engine's and the update's planning are the real ones. Each program is only traced, and the
 host plays the slots. Prompts and replies have log-normal lengths, and replies grow over the run.
 """
 
@@ -15,20 +15,20 @@ import jax
 import numpy as np
 
 from adaroll_jax import Config, Mesh, load_config
+from adaroll_jax.base.timing import Stopwatch
 from adaroll_jax.devices.benchmark import uneven_lengths
-from adaroll_jax.grpo.experience import Experience
+from adaroll_jax.devices.made_up import experience_of, run_jobs
+from adaroll_jax.grpo.experience import Shapes
 from adaroll_jax.grpo.update import Update
 from adaroll_jax.model.base_model import shapes_of
 from adaroll_jax.model.kernels import TILE
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.engine import Request
-from adaroll_jax.sampling.prompts import PromptSet
-from adaroll_jax.sampling.scheduler import schedule
+from adaroll_jax.sampling.engine import Job
+from adaroll_jax.sampling.prompts import PromptShape
 from adaroll_jax.sampling.slots.engine import SlotEngine
 from adaroll_jax.sampling.slots.programs import Programs
-from adaroll_solver import Tally
 
 SLOT_STATE = ("start", "length", "limit", "running")
 
@@ -45,8 +45,6 @@ class Player:
         program = jax.jit(function, static_argnums=static_argnums)
 
         def call(*arguments: Any) -> Any:
-            if name == "weigh":  # the host reads its result
-                result = program(*arguments)
             leaves, structure = jax.tree.flatten(arguments)
             is_static = [type(x) is int and static_argnums != () for x in leaves]
             key = (
@@ -56,8 +54,6 @@ class Player:
             if key not in outputs:
                 outputs[key] = jax.tree.map(_as_the_host_reads, program.eval_shape(*arguments))
                 self.programs.append((self.step, name))
-            if name == "weigh":
-                return result
             play = getattr(self, f"_{name}", None)
             result = jax.tree.map(lambda x: x, outputs[key])  # the engine edits its lists
             return result._replace(**play(*arguments)) if play else result
@@ -68,17 +64,17 @@ class Player:
         slots = {name: getattr(pool, name)[kept] for name in SLOT_STATE}
         return slots | {"running": slots["running"] & (kept >= 0)}
 
-    def _admit(self, pool: Any, _: Any, __: Any, new: Any) -> dict[str, np.ndarray]:
+    def _admit(self, pool: Any, _: Any, new: Any) -> dict[str, np.ndarray]:
         slots = {name: getattr(pool, name).copy() for name in SLOT_STATE}
         given = (new.start[: new.used], 0, new.limit[: new.used], True)
         for name, values in zip(SLOT_STATE, given, strict=True):
             slots[name][new.slot[: new.used]] = values
         return slots
 
-    def _decode(self, pool: Any, _: Any, patience: float) -> dict[str, np.ndarray]:
+    def _decode(self, pool: Any, _: Any, most_idle: float) -> dict[str, np.ndarray]:
         length, running, idled = pool.length, pool.running, 0
         for _ in range(self._decode_steps):
-            if idled >= patience or not running.any():
+            if idled >= most_idle or not running.any():
                 break
             ends = np.where(running, pool.start + length + 1, 1)
             self.live += int(ends[running].sum())
@@ -105,23 +101,24 @@ def rehearse(config: Config, steps: int) -> Player:
         config.allocation.batch_size,
     )
     player, distribution = Player(sampling.decode_steps), TokenDistribution(shape.vocab_size)
-    engine = SlotEngine(Programs(network, distribution, (-1,), sampling, player.jit))
     update = Update(network, distribution, config.objective, config.optimizer, jit=player.jit)
-    learner, rng = update.init(network.param_shapes), np.random.default_rng(0)
+    learner, rng = update.descent.init(network.param_shapes), np.random.default_rng(0)
     lengths = uneven_lengths(70, config.data.max_prompt_tokens - 30)
-    prompts = PromptSet.of([[1] * 30 + [2 + n % 99] * x for n, x in enumerate(lengths)])
+    prompts = [[1] * 30 + [2 + n % 99] * x for n, x in enumerate(lengths)]
+    shapes = Shapes(PromptShape.of(prompts), count, count * size, sampling.max_new_tokens)
+    engine = SlotEngine(Programs(network, distribution, (-1,), sampling, player.jit), shapes.prompt)
+    engine.reserve(sampling.slots, max(count, sampling.slots))
     for player.step in range(1, steps + 1):
         median = (0.35 + 0.2 * player.step / steps) * sampling.max_new_tokens
-        limits = rng.choice(uneven_lengths(median, sampling.max_new_tokens), (count, size))
-        tally = Tally(len(lengths))
-        tally.open(rng.integers(len(lengths), size=count), size)
-        room = max(count, sampling.slots)
-        request = Request(learner.weights, prompts, jax.random.key(0), tally, room, limits.item)
-        rollouts = schedule(engine, request, lambda tally, free: tally.fill(size, free))
-        rows = (rollouts.group_id, rollouts.tokens, rollouts.mask, rollouts.logprobs)
-        advantages = (rng.random(count) < 0.6)[rollouts.group_id] * (rollouts.number % 2 - 0.5)
-        padded = prompts.padded(tally.questions, count)
-        update.learn(learner, Experience(padded, *rows, advantages, np.ones_like(advantages)))
+        limits = rng.choice(uneven_lengths(median, sampling.max_new_tokens), count * size)
+        asked = rng.integers(len(lengths), size=count).repeat(size)
+        jobs = [
+            Job(prompts[asked[n]], limit, (0, 0, 0, 0, n, 0), distribution)
+            for n, limit in enumerate(limits.tolist())
+        ]
+        sequences = run_jobs(engine, learner.weights, jobs, Stopwatch())
+        advantages = (rng.random(count) < 0.6).repeat(size) * (np.arange(len(jobs)) % 2 - 0.5)
+        update.learn(learner, experience_of(sequences, advantages, shapes))
     return player
 
 

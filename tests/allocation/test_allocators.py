@@ -36,7 +36,9 @@ def test_adaroll_follows_outcomes_within_its_limits(settings, sizes):
 
 def test_prior_decides_between_an_all_right_and_an_all_wrong_group():
     def sizes(prior):
-        return sizes_for(Allocation(batch_size=2, prior=prior), lambda question, _: question)
+        return sizes_for(
+            Allocation(strategy="adaroll", batch_size=2, prior=prior), lambda question, _: question
+        )
 
     assert sizes((5, 0.5))[0] > 8 > sizes(Beta(0.5, 5))[0]
 

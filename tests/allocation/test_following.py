@@ -1,6 +1,7 @@
 """The prior that follows the model, and each question's history."""
 
 import copy
+import functools
 import threading
 
 import numpy as np
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("optimised")
 
 RATES = np.random.default_rng(0).beta(3, 0.6, size=64)  # a model that is mostly right
 QUESTIONS = InOrder(64)
+AdaRollSettings = functools.partial(Allocation, strategy="adaroll")
 
 
 def step(allocator, state, number):
@@ -27,7 +29,7 @@ def step(allocator, state, number):
 
 def run(steps, state=None, first=1, **settings):
     """The state before each step and after the last, and each step's tally."""
-    allocator = Allocation(batch_size=32, group_size=5, max_group=12, **settings).allocator()
+    allocator = AdaRollSettings(batch_size=32, group_size=5, max_group=12, **settings).allocator()
     states, tallies = [state or allocator.init(QUESTIONS)], []
     for number in range(first, first + steps):
         state, tally = step(allocator, states[-1], number)
@@ -59,7 +61,9 @@ def test_a_step_does_not_wait_for_the_fit_that_it_starts(monkeypatch):
         return fit_prior(*counts, components=components)
 
     monkeypatch.setattr(adaroll, "fit_prior", slow_fit)
-    allocator = Allocation(batch_size=32, group_size=5, max_group=12, refit_every=2).allocator()
+    allocator = AdaRollSettings(
+        batch_size=32, group_size=5, max_group=12, refit_every=2
+    ).allocator()
     state = allocator.init(QUESTIONS)
     for number in (1, 2):
         state, _ = step(allocator, state, number)
@@ -98,7 +102,7 @@ def test_history_is_discounted_at_each_visit_and_changes_the_groups():
 
 
 def test_a_question_twice_in_a_batch_is_discounted_once():
-    allocator = Allocation(batch_size=2, max_group=12, history_discount=0.5).allocator()
+    allocator = AdaRollSettings(batch_size=2, max_group=12, history_discount=0.5).allocator()
     played = play(allocator, InOrder(1), lambda _, number: number < 2)
     assert played.tally.questions.tolist() == [0, 0]
     assert played.state["history"].tolist() == [[2], [6]]

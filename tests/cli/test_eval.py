@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from adaroll_jax import fit_prior, train
+from adaroll_jax import fit_prior, load_config, train
 from adaroll_jax.inference.accuracy import mean_with_interval, pass_at_k
 from tests.cli.commands import adaroll
 from tests.runs import quick_config
@@ -37,7 +37,8 @@ def words(llama_folder, tmp_path):
 
 
 def test_eval_gives_unbiased_pass_at_k_with_an_interval(words):
-    status, output, errors = adaroll("eval", *words, "--json")
+    unread = "--gin_param=Data.ignore_columns = 'hint'"
+    status, output, errors = adaroll("eval", *words, unread, "--json")
     report = json.loads(output)
     assert (status, report["questions"], list(report["intervals"])) == (
         0,
@@ -76,6 +77,10 @@ def test_until_success_spares_solved_questions(words, tmp_path):
     assert [row["attempts"] for row in rows][:2] == [1, 1]
     assert rows[-1]["attempts"] == 10
     assert "at attempt 1         33.33%" in text
+    advised = load_config("tiny", [x.strip() for x in text.splitlines()[-2:]]).allocation
+    fitted = fit_prior(*([row[name] for row in rows] for name in ("successes", "attempts")))
+    assert advised.strategy == "adaroll"
+    assert advised.prior.alpha == pytest.approx(fitted.alpha, rel=1e-3)
 
 
 def test_a_run_is_evaluated_at_its_checkpoint_with_its_own_settings(llama_folder, tmp_path):
@@ -113,6 +118,7 @@ def test_the_interval_covers_the_true_pass_at_k(prior, questions, samples, k):
         (["--samples", 10**6], "samples must be from 1 to 4096"),
         (["--temperature", -1], "must be above 0"),
         (["--gin_param", "Model.source = 'tiny'"], "Model.source plays no part here"),
+        (["--gin_param", "Data.eval_size = 3"], "Data.eval_size plays no part here"),
         (["--step", 2], "is not a run's folder"),
         (["--out", "counts.xlsx"], "--out must end in"),
         (["--out", "rows.csv"], "would overwrite"),

@@ -14,7 +14,7 @@ from adaroll_jax.config.presets import preset_names
 def test_a_presets_config_file_gives_the_same_config(preset, twin, tmp_path):
     config = load_config(preset + twin)
     assert config.allocation.strategy == ("curriculum" if twin else "auto")
-    assert not config.allocation.why_adaroll
+    config.allocation.allocator_class()
     assert config.allocation.budget == load_config(preset).allocation.budget
     assert idle_settings(config) == {}
     (tmp_path / "config.gin").write_text(config.to_gin())

@@ -12,7 +12,7 @@ from adaroll_jax.model.base_model import shapes_of
 from adaroll_jax.model.known_shapes import TINY_CONFIG
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
-from adaroll_jax.sampling.slots.engine import Slots
+from adaroll_jax.sampling.slots.engine import SlotEngine
 from tests.cli.commands import adaroll
 
 
@@ -93,12 +93,12 @@ def test_the_plan_compiles_what_a_step_runs_and_sees_a_new_allocation(llama, mon
         list(itertools.islice(step.phases(), 3))
         return step.peaks["decode"]
 
-    before, opened = decode_peak(), Slots.__init__
+    before, load = decode_peak(), SlotEngine.load
 
-    def with_a_spare_cache(self, programs, *others):
-        opened(self, programs, *others)
-        self.spare = programs.no_pages(100, 50)
+    def with_a_spare_cache(self, params):
+        load(self, params)
+        self.spare = self.programs.no_pages(100, 50)
 
-    monkeypatch.setattr(Slots, "__init__", with_a_spare_cache)
+    monkeypatch.setattr(SlotEngine, "load", with_a_spare_cache)
     keys_and_values = 2 * 2 * 100 * 2 * 50 * 8 * 4  # × layers, rows, heads, positions, size, bytes
     assert decode_peak() - before == keys_and_values

@@ -17,7 +17,7 @@ def test_every_utility_trains(llama_folder, tmp_path, scripted, unsaved):
         assert adaroll("train", "tiny", "--workdir", folder, *options)[0] == 0
         rows = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
         assert [sum(row["group_sizes"]) for row in rows] == [32] * 4
-        assert any(experience.advantages.any() for experience in scripted[-4:])
+        assert any(batch.rows.advantage.any() for batch in scripted[-4:])
         sizes[utility] = str([row["group_sizes"] for row in rows])
     unrelated = ["mixed", "solved", "sum_advantage", "min_advantage"]
     assert len({sizes[utility] for utility in unrelated}) == 4

@@ -8,9 +8,10 @@ import pytest
 
 from adaroll_jax import Data, InputError
 from adaroll_jax.data.demonstrations import read_demonstrations
-from adaroll_jax.data.reading import read_source
-from adaroll_jax.data.task import Task
+from adaroll_jax.data.rendering import Renderer
 from adaroll_jax.model.tokenizer import Tokenizer
+from adaroll_jax.tasks.reading import read_source
+from adaroll_jax.tasks.task import Task
 from tests.data.templates import end_of, tokenizers_for
 
 WRITE_CALLS = ["qwen2_5", "qwen3", "qwen3_5_nothink", "qwen3_5_think", "llama3_2"]
@@ -49,17 +50,16 @@ WITH_TOOLS = [
 
 
 def read(rows, tokenizer=None, reserved=(), **settings):
-    tokenizer = tokenizer or Tokenizer.of_bytes()
-    return read_demonstrations(
-        rows, tokenizer, Data(**settings), None, positions=9000, reserved=reserved
-    )
+    renderer = Renderer(tokenizer or Tokenizer.of_bytes(), Data(**settings))
+    return read_demonstrations(rows, renderer, positions=9000, reserved=reserved)
 
 
 def replies_of(shown):
     """For each stretch that is learnt: all the tokens up to its end, and its own."""
     found = []
-    for prompt, tokens, is_own in shown.training:
-        marks = [False, *is_own, False]
+    for sequence in shown.training:
+        prompt, tokens = sequence.prompt, sequence.tokens.tolist()
+        marks = [False, *sequence.mask, False]
         edges = [at for at in range(len(tokens) + 1) if marks[at] != marks[at + 1]]
         spans = zip(edges[::2], edges[1::2], strict=True)
         found += [(prompt + tokens[:end], tokens[start:end]) for start, end in spans]
@@ -348,7 +348,7 @@ def test_a_table_gives_the_same_demonstrations_without_its_gaps(options, encodin
     with (tmp_path / "a.csv").open("w", encoding=encoding, newline="") as file:
         csv.writer(file, **options).writerows(table)
     expected = read([{"prompt": prompt, "completion": reply} for prompt, reply in rows])
-    assert read(tmp_path / "a.csv") == expected
+    assert read(tmp_path / "a.csv").fingerprint() == expected.fingerprint()
 
 
 def marked(**fields):
@@ -410,7 +410,8 @@ def test_a_prompt_that_the_demonstrations_cannot_fill_is_refused():
 
 def test_a_stop_token_that_a_row_may_hold_ends_its_reply_once():
     ours, row = tokenizers_for("gemma3")[0], {"prompt": "Q", "completion": "A<end_of_turn>"}
-    assert read([row], ours, control_tokens=True) == read([PAIR], ours)
+    expected = read([PAIR], ours).fingerprint()
+    assert read([row], ours, control_tokens=True).fingerprint() == expected
 
 
 def test_gsm8ks_solutions_are_demonstrations_as_they_stand(gsm8k):

@@ -14,8 +14,9 @@ import pytest
 from adaroll_jax import Data
 from adaroll_jax.config.rewards import make_rewards
 from adaroll_jax.data.earlier_rules import readers_of
-from adaroll_jax.data.splits import UNNAMED, split_questions
-from adaroll_jax.data.task import Task
+from adaroll_jax.data.rendering import Renderer
+from adaroll_jax.tasks.splits import UNNAMED, split_questions
+from adaroll_jax.tasks.task import Task
 from tests.data.earlier_rows import DEMONSTRATIONS, QUESTIONS
 from tests.data.templates import tokenizers_for
 
@@ -57,6 +58,6 @@ def test_a_stored_run_fine_tunes_on_the_same_tokens(name):
     for family in that_rendered(name, [*FAMILIES, "deepseek_r1_distill"]):
         for data in (Data(prompt="{x}="), Data(prompt="{context} {question}", chat=False)):
             read = readers_of(3, data)[1]
-            shown = read(rows, tokenizer(family, 3), data, None, positions=9000, reserved=[])
+            shown = read(rows, Renderer(tokenizer(family, 3), data), positions=9000, reserved=[])
             fingerprints.append(shown.fingerprint())
     assert digest(fingerprints) == DIGESTS[name]

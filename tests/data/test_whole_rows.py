@@ -9,11 +9,11 @@ import pandas
 import pytest
 
 from adaroll_jax import Data, InputError
-from adaroll_jax.config.rewards import make_rewards, make_rules
-from adaroll_jax.data.reading import read_source
-from adaroll_jax.data.splits import UNNAMED, split_questions
-from adaroll_jax.data.task import Task
+from adaroll_jax.config.rewards import make_harness, make_rewards
 from adaroll_jax.rewards.calls import Calls
+from adaroll_jax.tasks.reading import read_source
+from adaroll_jax.tasks.splits import UNNAMED, split_questions
+from adaroll_jax.tasks.task import Task
 from tests.cli.commands import adaroll
 from tests.data.templates import tokenizers_for
 from tests.data.test_demonstrations import SYSTEM, WITH_TOOLS, as_openai, turns
@@ -121,7 +121,7 @@ def test_an_environments_row_shows_the_model_nothing_but_its_system_prompt():
         def step(self, reply): ...
 
     data = Data()
-    rewards = make_rewards(data, None, None, make_rules(data, Calls(1), environment=Game))
+    rewards = make_rewards(data, None, None, make_harness(data, Calls(1), environment=Game))
     row = {"context": "secret", "choices": ["x"], "tools": ["hammer"], "system": "Play."}
     (question,) = read_source([row], data, rewards)["train"]
     assert (question.text, question.earlier_turns[0].content) == ("Guess", "Play.")

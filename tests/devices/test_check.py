@@ -9,13 +9,12 @@ from adaroll_jax.model import kernels
 from adaroll_jax.model.attention import plain_cache_attention
 from adaroll_jax.model.mesh import make_mesh
 from tests.cli.commands import adaroll
+from tests.model.stand_ins import through_xla
 
 
 def test_a_right_kernel_passes_and_one_that_reads_past_the_live_cache_fails():
-    how = {"mesh": make_mesh(Mesh()), "implementation": "xla"}
-    right = kernels.Kernels(
-        partial(kernels.cudnn_attention, **how), partial(kernels.cudnn_cache_attention, **how)
-    )
+    fused = (kernels.cudnn_attention, kernels.cudnn_cache_attention)
+    right = kernels.Kernels(*(partial(through_xla(x), mesh=make_mesh(Mesh())) for x in fused))
     assert 0 < max(checks.kernel_errors(right, 64, 2).values()) < checks.TOLERANCE
     wrong = kernels.Kernels(cache=lambda *x: plain_cache_attention(*x[:2], x[2] + 9))
     errors = checks.kernel_errors(wrong, 64, 2)

@@ -7,15 +7,13 @@ import pytest
 
 from adaroll_jax import Objective, Sampling, load_config
 from adaroll_jax.base import machine
+from adaroll_jax.grpo.gradient import Gradient
 from adaroll_jax.model.kernels import Kernels
 from adaroll_jax.model.lora import split
 from adaroll_jax.model.weights import checksum, hugging_face_tensors
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.slots.engine import SlotEngine
 from adaroll_jax.sampling.slots.programs import Programs
 from experiments.speed.programs import rehearse
-from tests.grpo import naive
-from tests.grpo.test_loss import gradient_of
 from tests.models import WORDS, load, load_reference, sample
 
 
@@ -27,16 +25,16 @@ def test_an_accelerator_compiles_a_few_dozen_programs_and_all_at_the_start():
     assert found.live < found.read <= 1.3 * found.live
 
 
-def engine_of(network):
+def programs_of(network):
     sampling = Sampling(slots=8, max_new_tokens=40, decode_steps=4, halvings=2)
-    return SlotEngine(Programs(network, TokenDistribution(len(WORDS)), (1,), sampling))
+    return Programs(network, TokenDistribution(len(WORDS)), (1,), sampling)
 
 
 def test_an_accelerators_shapes_give_the_same_rollouts(llama, llama_folder):
     model, params = load(llama_folder)
     model.network.on_cpu, model.network.kernels = False, Kernels(reads_live_cache=True)
     prompts = [[4 + n % 9] * n for n in (3, 70, 20, 140)]
-    coarse, usual = (sample(engine_of(x.network), params, prompts, 4)[1] for x in (model, llama[0]))
+    coarse, usual = (sample(programs_of(x.network), params, prompts, 4) for x in (model, llama[0]))
     np.testing.assert_array_equal(coarse.tokens, usual.tokens)
     np.testing.assert_allclose(coarse.logprobs, usual.logprobs, atol=1e-4)
 
@@ -55,25 +53,22 @@ def test_a_bfloat16_base_is_held_once_and_gives_what_a_float32_one_does(llama_fo
     ]
     np.testing.assert_equal(*map(dict, exports))
 
-    batch = naive.random_batch([3, 3]).experience()
+    prompts, plain = [[0, 7, 8, 9, 10, 11], [5], [0, 2, 1, 12]], TokenDistribution(len(WORDS))
+    theirs = sample(programs_of(wide.network), as_float32, prompts, 2)
+    batch = theirs.minibatch(np.linspace(-1, 1, 6))
     found, expected = (
         jax.flatten_util.ravel_pytree(
-            gradient_of(x.network, Objective(name="gspo"), 4)(
-                split(params)[0], None, batch, split(params)[1], first=True
-            )[1]
+            Gradient(x.network, plain, Objective(name="gspo"), 4)(*split(params), batch, True)[1]
         )[0]
         for x, params in [(narrow, held), (wide, as_float32)]
     )
     assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)
 
     narrow.network.on_cpu = False
-    engine = engine_of(narrow.network)
-    decoding = {id(x) for x in jax.tree.leaves(engine.programs.weights(held))}
+    programs = programs_of(narrow.network)
+    decoding = {id(x) for x in jax.tree.leaves(programs.weights(held))}
     assert all(id(x) in decoding for x in base if x.dtype == "bfloat16")
-    ours, theirs = (
-        sample(x, params, naive.PROMPTS, 1)[1]
-        for x, params in [(engine, held), (engine_of(wide.network), as_float32)]
-    )
+    ours = sample(programs, held, prompts, 2)
     np.testing.assert_allclose(ours.logprobs[:, 0], theirs.logprobs[:, 0], atol=0.1)
 
 

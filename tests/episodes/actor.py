@@ -2,49 +2,36 @@
 
 import numpy as np
 
-from adaroll_jax.sampling.engine import Finished
+from adaroll_jax import Completion, Engine
 
 
-class Actor:
-    """`script(turn, number)` gives the text of each reply, which takes `delay(number)` calls."""
+class Actor(Engine):
+    """`script(turn, number)` gives the text of each reply, which takes `delay(number)` steps."""
 
-    def __init__(self, script, tokenizer, settings, delay):
+    def __init__(self, script, tokenizer, settings, delay=lambda number: 1):
         self.script, self.tokenizer, self.delay = script, tokenizer, delay
-        self.capacity, self.width = settings.slots, settings.max_new_tokens
+        self.capacity, self.jobs = settings.slots, []
 
-    def open(self, request, timed):
-        self.turn, self.running, self.slot_steps = {}, {}, 0
-        self.holds_replies = request.episode_tokens
-        return self
+    def load(self, params):
+        self.running, self.held, self.slot_steps = [], set(), 0
 
-    def __len__(self):
-        return len(self.running)
+    def submit(self, jobs):
+        self.jobs += jobs
+        self.running += [(self.delay(job.seed[4]), job) for job in jobs]
+        self.held |= {job.cache_key for job in jobs} - {None}
+        assert max(len(self.running), len(self.held)) <= self.capacity
 
-    def start(self, rollouts):
-        for rollout in rollouts:
-            self.turn[rollout] = 0
-            self.running[rollout] = self.delay(rollout[1]), self.width
-        assert len(self.turn) <= self.capacity
-
-    def advance(self):
+    def step(self):
         assert self.running
         self.slot_steps += self.capacity
-        ended = [self.reply(*x, limit) for x, (left, limit) in self.running.items() if left == 1]
-        self.running = {x: (n - 1, limit) for x, (n, limit) in self.running.items() if n > 1}
-        if not self.holds_replies:
-            self.release(ended)
+        ended = [self.reply(job) for left, job in self.running if left == 1]
+        self.running = [(left - 1, job) for left, job in self.running if left > 1]
         return ended
 
-    def extend(self, extensions):
-        for reply, _, limit, _ in extensions:
-            self.turn[reply[:2]] += 1
-            self.running[reply[:2]] = self.delay(reply.number), min(limit, self.width)
+    def release(self, cache_key):
+        self.held.remove(cache_key)
 
-    def release(self, replies):
-        for reply in replies:
-            del self.turn[reply[:2]]
-
-    def reply(self, group, number, limit):
-        (whole,) = self.tokenizer.encode_replies([self.script(self.turn[group, number], number)])
-        tokens = np.pad(ids := whole[:limit], (0, self.width - len(ids)))
-        return Finished(group, number, tokens, np.zeros(self.width), len(ids), ids == whole)
+    def reply(self, job):
+        *_, number, turn = job.seed
+        tokens = self.tokenizer.encode_replies([self.script(turn, number)])[0][: job.max_tokens]
+        return Completion(job, tokens, np.zeros(len(tokens)))

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from adaroll_jax import InputError
-from adaroll_jax.episodes.rules import Rules
+from adaroll_jax.episodes.harness import Harness
 from tests.episodes.test_rules import act  # noqa: F401
 
 # ruff: noqa: F811 (the fixture)
@@ -15,13 +15,13 @@ from tests.episodes.test_rules import act  # noqa: F401
 @pytest.fixture
 def batch_ended(monkeypatch):
     """An event that is set once a batch has closed its episodes."""
-    ended, close_episodes = threading.Event(), Rules.close_episodes
+    ended, close_episodes = threading.Event(), Harness.close_episodes
 
     def noted(self):
         close_episodes(self)
         ended.set()
 
-    monkeypatch.setattr(Rules, "close_episodes", noted)
+    monkeypatch.setattr(Harness, "close_episodes", noted)
     return ended
 
 

@@ -79,7 +79,7 @@ def act(scripted, monkeypatch, tmp_path_factory):
     monkeypatch.setattr(Network, "random_params", lambda *x: jax.tree.map(jnp.copy, drawn_once(*x)))
 
     def act(replies, *settings, delay=lambda number: 1, folder=None, **objects):
-        def make(programs, stops):
+        def make(programs, *_):
             script = replies if callable(replies) else lambda turn, _: replies[turn % len(replies)]
             return Actor(script, Tokenizer.of_bytes(), programs.settings, delay)
 
@@ -359,7 +359,7 @@ def test_the_overlong_penalty_is_for_the_longest_reply(act, scripted):
         environment=Game,
         advantage=lambda rewards, _: rewards,
     )
-    assert scripted[-1].advantages.tolist() == [0.5 - 0.5] * 4
+    assert scripted[-1].rows.advantage.tolist() == [0.5 - 0.5] * 4
 
 
 def test_a_reply_that_the_environment_starts_is_continued(act, scripted):

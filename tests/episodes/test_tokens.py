@@ -8,12 +8,12 @@ import torch
 from adaroll_jax import train
 from adaroll_jax.base.progress import Progress
 from adaroll_jax.config.components import Objects
+from adaroll_jax.grpo.experience import Minibatch
 from adaroll_jax.training.trainer import Trainer
 from tests.grpo import naive
 from tests.model.families import rounding, write_family
 from tests.models import WORDS, load_reference
 from tests.runs import quick_config, untimed
-from tests.training.test_trainer import take_step
 
 ROWS = [{"n": n} for n in range(10)]
 SETTINGS = [
@@ -54,51 +54,48 @@ def stepped(folder, llama_folder):
     config = quick_config(folder, *SETTINGS, f"Sampling.halvings = {int(folder == llama_folder)}")
     trainer = Trainer(config, Objects(data=ROWS, environment=ThreeTurns))
     state, seen = trainer.initial_state(Progress()), {"prefilled": 0}
-    programs = trainer.collector.sampler._engine.inner.programs
+    programs = trainer.collector.sampler.engine.programs
 
     def write_slots(*arguments, write=programs.write_slots):
         seen["prefilled"] += arguments[-1].sum()
         return write(*arguments)
 
-    def learn(learner, experience):
-        seen["metrics"], seen["gradient"], _ = trainer.update.gradient(
-            learner.params, None, experience
-        )
-        return learner, {}
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(programs, "write_slots", write_slots)
-        patch.setattr(trainer.update, "learn", learn)
-        return trainer, take_step(trainer, state)[2], seen
+        collected = trainer.collector.collect(state)
+    (examples,), shapes = collected.experience
+    batch = Minibatch.pad(examples, shapes)
+    seen["metrics"], seen["gradient"], _ = trainer.update.gradient(
+        state.learner.params, None, batch
+    )
+    return trainer, collected.rollouts, seen
 
 
 def test_log_probabilities_and_the_gradient_equal_a_naive_pass(stepped, folder, tmp_path):
     (trainer, rollouts, seen), reference, losses = stepped, load_reference(folder), []
-    rewards = torch.tensor(rollouts.scores.reward).view(2, 4)
+    rewards = torch.tensor([rollout.reward for rollout in rollouts]).view(2, 4)
     advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-6)
-    for index, advantage in enumerate(advantages.flatten()):
-        prompt = trainer.training.prompts[rollouts.tally.questions[rollouts.group_id[index]]]
-        tokens = rollouts.completion(index)
-        own = rollouts.mask[index, : len(tokens)]
+    for rollout, advantage in zip(rollouts, advantages.flatten(), strict=True):
+        (sequence,) = rollout.sequences
+        prompt, tokens, own = sequence.prompt, sequence.tokens.tolist(), sequence.mask
         assert (np.diff(own.astype(int)) == 1).sum() == 2  # three replies
         logits = reference(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
         logprobs = logits[:, : len(WORDS)].log_softmax(-1)[range(len(tokens)), tokens][own]
-        sampled = rollouts.logprobs[index][rollouts.mask[index]]
-        np.testing.assert_allclose(sampled, logprobs.detach(), atol=1e-4)
+        np.testing.assert_allclose(sequence.logprobs[own], logprobs.detach(), atol=1e-4)
         losses.append(-advantage * logprobs.mean())
     torch.stack(losses).mean().backward()
     expected = naive.gradient_of(reference, trainer.model.network, tmp_path)
     chex.assert_trees_all_close(seen["gradient"], expected, atol=rounding(trainer.model), rtol=1e-3)
     assert seen["metrics"]["logprob_gap"] < 2e-5
     assert not seen["metrics"].get("routing_gap")
-    assert rollouts.length.tolist() == rollouts.mask.sum(axis=1).tolist()
-    trained = rollouts.length[advantages.flatten().abs().numpy() > 1e-4].sum()
-    assert trained <= seen["metrics"]["trained_tokens"] <= rollouts.length.sum()
+    lengths = np.array([rollout.length for rollout in rollouts])
+    trained = lengths[advantages.flatten().abs().numpy() > 1e-4].sum()
+    assert trained <= seen["metrics"]["trained_tokens"] <= lengths.sum()
 
 
 def test_only_the_given_tokens_are_prefilled_and_each_of_them_once(stepped):
     trainer, rollouts, seen = stepped
-    given = sum(x.given.sum() for x in rollouts.histories)
+    given = sum((~rollout.sequences[0].mask).sum() for rollout in rollouts)
     if trainer.model.network.shape.delta:  # but for the replies that ran past a stop string
         assert given < seen["prefilled"]
     else:

@@ -1,31 +1,44 @@
 """GRPO as a loop over whole sequences, in torch and transformers."""
 
 import dataclasses
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import safetensors.torch
 import torch
 
 from adaroll_jax import Objective
-from adaroll_jax.grpo.experience import Experience, Rewarded, assign_credit
+from adaroll_jax.data.question import Question
+from adaroll_jax.data.rollout import Rollout, TokenSequence
+from adaroll_jax.grpo.credit import Credit
+from adaroll_jax.grpo.experience import Minibatch, Shapes, extent
 from adaroll_jax.model.weights import StoredWeights
-from adaroll_jax.sampling.prompts import Prompts
+from adaroll_jax.sampling.prompts import PromptShape
+from adaroll_solver import Feedback
 from tests.grpo import formulas
 from tests.models import WORDS
 
 PROMPTS = [[0, 7, 8, 9, 10, 11], [5], [0, 2, 1, 12], [0, 7, 8, 9, 10, 11]]  # two have one text
 TEMPERATURE = 0.8
+_CREDITS = {}
 
 
-_assign_credit = jax.jit(assign_credit, static_argnums=(1, 2))
+def credit_of(objective, formula=None, minibatches=1):
+    """Objectives that differ only in the loss share a program."""
+    key = (dataclasses.replace(objective, kl=0, entropy_coef=0), formula, minibatches)
+    if objective.skip_below:
+        key += (objective.skips_rollouts,)
+    if key not in _CREDITS:
+        network = SimpleNamespace(compiler_options=None)
+        _CREDITS[key] = Credit(network, objective, formula, minibatches=minibatches)
+    return _CREDITS[key]
 
 
 class Batch(NamedTuple):
     """Rollouts with their rewards, from which the references work out their own advantages."""
 
-    prompts: Prompts
+    prompts: list[list[int]]  # one for each group
     group_id: Any
     tokens: Any
     mask: Any
@@ -35,14 +48,30 @@ class Batch(NamedTuple):
     weights: Any = None
     baselines: Any = None
 
-    def experience(self, objective=None):
-        rewards = np.where(self.valid, self.rewards, np.nan)
-        rewarded = Rewarded(self.group_id, rewards, self.weights, self.baselines)
-        objective = objective or Objective()
-        one_program = {"name": "grpo", "kl": 0, "advantage": objective.advantage_name}
-        objective = dataclasses.replace(objective, **one_program)
-        credit = _assign_credit(rewarded, len(self.prompts.last_token), objective)
-        return Experience(*self[:5], *jax.device_get(credit))
+    def rollouts(self):
+        lengths, rollouts = extent(self.mask).sum(axis=1), []
+        for row, group in enumerate(self.group_id):
+            parts = (np.asarray(x[row][: lengths[row]]) for x in self[2:5])
+            sequence = TokenSequence(self.prompts[group], *parts)
+            reward = self.rewards[row] if self.valid[row] else np.nan
+            rollouts.append(Rollout(Question("?", "", ""), [sequence], group, reward=reward))
+        return rollouts
+
+    def shapes(self):
+        """With room for prompts that are two tokens longer."""
+        prompt = PromptShape.of(self.prompts)
+        prompt = prompt._replace(longest=prompt.longest + 2)
+        return Shapes(prompt, len(self.prompts), *self.mask.shape)
+
+    def experience(self, objective=None, minibatches=1):
+        """What `Update.learn` takes."""
+        credit = credit_of(objective or Objective(), minibatches=minibatches)
+        feedback, draws = Feedback(self.baselines, self.weights), np.zeros(len(self.prompts))
+        return credit(self.rollouts(), feedback, draws, self.shapes())
+
+    def minibatch(self, objective=None):
+        """What `Gradient` takes. Rollouts that play no part are left out, and the rest move up."""
+        return Minibatch.pad(self.experience(objective).minibatches[0], self.shapes())
 
 
 def random_batch(sizes, seed=0, width=7):
@@ -50,7 +79,7 @@ def random_batch(sizes, seed=0, width=7):
     rng, rows = np.random.default_rng(seed), sum(sizes)
     mask = np.arange(width) < rng.integers(1, width + 1, size=(rows, 1))
     return Batch(
-        Prompts.pad(PROMPTS, len(PROMPTS), 2 + max(map(len, PROMPTS))),
+        PROMPTS,
         group_id=rng.permutation(np.repeat(np.arange(len(sizes)), sizes)),
         tokens=rng.integers(len(WORDS), size=(rows, width)),
         mask=mask,
@@ -60,11 +89,20 @@ def random_batch(sizes, seed=0, width=7):
     )
 
 
-def logprobs(model, batch, row):
-    prompt = PROMPTS[batch.group_id[row]]
+def _distributions(model, batch, row):
+    prompt = batch.prompts[batch.group_id[row]]
     tokens = batch.tokens[row][batch.mask[row]].tolist()
     logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1, : len(WORDS)]
-    return (logits / TEMPERATURE).log_softmax(-1)[range(len(tokens)), tokens]
+    return torch.distributions.Categorical(logits=logits / TEMPERATURE)
+
+
+def logprobs(model, batch, row):
+    tokens = torch.tensor(batch.tokens[row][batch.mask[row]])
+    return _distributions(model, batch, row).log_prob(tokens)
+
+
+def entropies(model, batch, row):
+    return _distributions(model, batch, row).entropy()
 
 
 def token_losses(model, reference, batch, row, advantage, *, above=0.2, kl=0.0):

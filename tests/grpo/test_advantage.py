@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from adaroll_jax import advantages
-from adaroll_jax.grpo.advantage import ADVANTAGES
+from adaroll_solver.advantage import ADVANTAGES
 from tests.grpo import formulas
 
 every_kind = pytest.mark.parametrize("kind", ADVANTAGES)

@@ -8,23 +8,30 @@ import pytest
 import torch
 
 from adaroll_jax import Model, Objective, Reuse
+from adaroll_jax.grpo.experience import Minibatch
 from adaroll_jax.grpo.gradient import Gradient
-from adaroll_jax.grpo.loss import Shared
 from adaroll_jax.grpo.packing import plan_bundles, row_widths
+from adaroll_jax.grpo.scorer import Scorer
 from adaroll_jax.model.network import Network
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.prompts import Prompts
-from tests.grpo import naive
+from tests.grpo import formulas, naive
 from tests.grpo.naive import Batch
 from tests.models import WORDS, load_reference
 from tests.runs import REUSE
 
+DISTRIBUTION = TokenDistribution(len(WORDS), naive.TEMPERATURE)
+
 
 def gradient_of(network, objective, micro_batch, vocab_size=None):
-    """Objectives that differ only in what an `Experience` already holds share their programs."""
-    distribution = TokenDistribution(vocab_size or len(WORDS), naive.TEMPERATURE)
+    """Objectives that differ only in what a `Minibatch` already holds share their programs."""
+    distribution = dataclasses.replace(DISTRIBUTION, vocab_size=vocab_size or len(WORDS))
     objective = dataclasses.replace(objective, advantage="auto", weighting="question")
     return REUSE.made(Gradient, network, distribution, objective, micro_batch, jax.jit)
+
+
+def with_reference(batch, network, reference, micro_batch):
+    scorer = REUSE.made(Scorer, network, DISTRIBUTION, micro_batch, jax.jit)
+    return batch.having(reference_logprobs=scorer(reference, batch))
 
 
 @pytest.fixture
@@ -42,9 +49,10 @@ def compare(llama, llama_folder, tmp_path):
         loss.backward()
         gradients = [(name, weight.grad) for name, weight in policy.named_parameters()]
         assert min(gradient.abs().max() for _, gradient in gradients) > 1e-3
-        metrics, gradient, _ = gradient_of(network, objective, micro_batch)(
-            params, reference_params, batch.experience(objective)
-        )
+        batch = batch if isinstance(batch, Minibatch) else batch.minibatch(objective)
+        if objective.kl:
+            batch = with_reference(batch, network, reference_params, micro_batch)
+        metrics, gradient, _ = gradient_of(network, objective, micro_batch)(params, None, batch)
         assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
         wanted = naive.as_params(gradients, network, tmp_path)
         chex.assert_trees_all_close(gradient, wanted, atol=1e-5, rtol=1e-4)
@@ -74,7 +82,7 @@ def test_masked_first_tokens_are_read_and_the_others_are_learnt(compare):
     given = np.arange(16) % 3  # how many of each rollout's first tokens are masked
     batch = whole._replace(mask=whole.mask & (np.arange(7) >= given[:, None]))
     objective = Objective(name="dr_grpo")
-    advantages = batch.experience(objective).advantages
+    advantages = formulas.advantages("centered", batch.rewards, batch.group_id, batch.valid)
 
     def by_a_loop(policy, reference):
         losses = (
@@ -125,7 +133,7 @@ def test_rows_of_one_and_three_tokens_as_two_micro_batches(llama, llama_folder, 
     batch.logprobs[0, 0] = naive.logprobs(load_reference(llama_folder), batch, 0).item()
     objective = Objective(name=name, advantage="centered", weighting="rollout")
     metrics, *_ = gradient_of(model.network, objective, micro_batch=1)(
-        params, None, batch.experience(objective)
+        params, None, batch.minibatch(objective)
     )
     assert metrics["loss"] == pytest.approx(mean, abs=1e-5)
 
@@ -133,20 +141,10 @@ def test_rows_of_one_and_three_tokens_as_two_micro_batches(llama, llama_folder, 
 def test_a_batch_with_nothing_valid_gives_zero_and_zero(llama):
     model, params = llama
     batch = naive.random_batch([7, 1, 2, 6])._replace(valid=np.zeros(16, bool))
-    metrics, gradient, _ = gradient_of(model.network, Objective(kl=0.3), 3)(
-        params, params, batch.experience()
-    )
+    batch = with_reference(batch.minibatch(), model.network, params, 3)
+    metrics, gradient, _ = gradient_of(model.network, Objective(kl=0.3), 3)(params, None, batch)
     assert metrics["loss"] == 0
     assert not any(x.any() for x in jax.tree.leaves(gradient))
-
-
-def test_a_wrong_shape_is_caught(llama):
-    model, params = llama
-    batch = naive.random_batch([3, 1, 2, 2])
-    with pytest.raises(AssertionError, match="assert_equal_shape"):
-        gradient_of(model.network, Objective(), 3)(
-            params, None, batch._replace(mask=batch.mask[:, :1]).experience()
-        )
 
 
 def test_temporaries_stay_far_below_the_full_logits(llama):
@@ -154,17 +152,11 @@ def test_temporaries_stay_far_below_the_full_logits(llama):
     small = llama[0].network
     network = Network(dataclasses.replace(small.shape, vocab_size=vocab), Model(), small.mesh)
     tokens, each = np.zeros((rows, length), np.int32), np.zeros(rows, np.int32)
-    batch = Batch(
-        Prompts.pad([[1]], 2, 8), each, tokens, tokens == 0, tokens * 1.0, each, each == 0
-    )
+    batch = Batch([[1]], each, tokens, tokens == 0, tokens * 1.0, each, each == 0).minibatch()
     gradient, params = gradient_of(network, Objective(), rows, vocab), network.param_shapes
-    sizes = {"width": length, "micro_batch": rows, "devices": 1}
-    (bundle,) = plan_bundles(batch.prompts, each, each + length, **sizes)
-    weighted = gradient.weigh(batch.experience(), batch.logprobs)
-    totals = jax.eval_shape(gradient.no_totals, params, weighted, Shared())
-    lowered = gradient.add_bundle.lower(
-        totals, params, None, None, Shared(), weighted, bundle, False
-    )
+    ((narrowed, bundle),) = plan_bundles(batch, each + length, network, rows)
+    totals = jax.eval_shape(gradient.no_totals, params, batch.rows, None)
+    lowered = gradient.add_bundle.lower(totals, params, None, None, narrowed, bundle, False)
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 0.2 * 4 * rows * length * vocab
 
 
@@ -176,20 +168,19 @@ def test_groups_without_an_advantage_are_skipped_unless_there_is_kl(compare, kl)
     assert metrics["trained_tokens"] == batch.mask[(batch.group_id == 0) | (kl > 0)].sum()
 
 
-def test_buckets_of_prompts_and_completions_change_nothing(compare, monkeypatch):
+def test_buckets_of_prompts_and_completions_change_nothing(compare):
     rng = np.random.default_rng(0)
     prompts = [rng.integers(20, size=size).tolist() for size in (4, 40, 1, 30)]
-    monkeypatch.setattr(naive, "PROMPTS", prompts)
-    batch = naive.random_batch([7, 3, 2, 6], width=50)._replace(prompts=Prompts.pad(prompts, 4, 99))
+    batch = naive.random_batch([7, 3, 2, 6], width=50)._replace(prompts=prompts)
     batch.mask[:, 20:] = False
     compare(batch, Objective(), 3, partial(naive.loss, batch=batch, objective=Objective()))
 
 
 @pytest.mark.parametrize("objective", [Objective(), Objective(name="gspo", kl=0.3)])
-def test_a_shared_start_changes_nothing(compare, monkeypatch, objective):
+def test_a_shared_start_changes_nothing(compare, objective):
     prompts = [[0, 4, 5, 6, 7, 8, 9, 9, 3, *ids] for ids in naive.PROMPTS]
-    monkeypatch.setattr(naive, "PROMPTS", prompts)
-    batch = naive.random_batch([7, 1, 2, 6])._replace(prompts=Prompts.pad(prompts, 4, 17, shared=9))
+    batch = naive.random_batch([7, 1, 2, 6])._replace(prompts=prompts)
+    assert len(batch.minibatch().prompts.shared) == 9
     compare(batch, objective, 1, partial(naive.loss, batch=batch, objective=objective))
 
 
@@ -208,30 +199,34 @@ def test_short_groups_get_narrow_rows_which_changes_nothing(compare):
     compare(batch, Objective(), 2, partial(naive.loss, batch=batch, objective=Objective()))
 
 
-def test_each_rollout_is_planned_once_in_a_row_that_holds_it():
+def of_lengths(prompts, group_id, lengths):
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    batch = Batch(prompts, group_id, mask * 1, mask, mask * 1.0, lengths, lengths >= 0)
+    return batch.minibatch()
+
+
+def test_each_rollout_is_planned_once_in_a_row_that_holds_it(llama):
     rng = np.random.default_rng(0)
     ids = [[number] * rng.integers(2, 200) for number in range(40)]
     group_id, lengths = rng.integers(40, size=320), rng.integers(1, 65, size=320)
     lengths[group_id % 3 == 0] = 0
-    sizes = {"width": 64, "micro_batch": 8, "devices": 1}
     planned, rows = [], 0
-    for bundle in plan_bundles(Prompts.pad(ids, 40, 512), group_id, lengths, **sizes):
+    batch = of_lengths(ids, group_id, lengths)
+    for narrowed, bundle in plan_bundles(batch, lengths, llama[0].network, 8):
         assert bundle.prompts.prefix.size <= 2 * 8 * 64  # whatever N is
         assert (bundle.prompts.last_token % 3 > 0).all()
         assert (bundle.members[bundle.used :] == -1).all()
         for prompt, row in zip(bundle.prompt.ravel(), np.concatenate(bundle.members), strict=True):
             members = row[row >= 0]
             assert (group_id[members] == bundle.prompts.last_token[prompt]).all()
-            assert lengths[members].sum() <= 64
+            assert lengths[members].sum() <= narrowed.mask.shape[1] <= 64
             planned += members.tolist()
         rows += 8 * bundle.used
     assert sorted(planned) == np.flatnonzero(lengths).tolist()
     assert rows < 0.8 * len(planned)
 
 
-def test_single_rollouts_shorter_than_their_prompts_fill_their_micro_batches():
-    prompts = Prompts.pad([[1] * 9] * 64, 64, 9)
-    bundles = list(
-        plan_bundles(prompts, np.arange(64), np.full(64, 4), width=4, micro_batch=16, devices=1)
-    )
-    assert sum(bundle.used for bundle in bundles) == 4
+def test_single_rollouts_shorter_than_their_prompts_fill_their_micro_batches(llama):
+    lengths = np.full(64, 4)
+    batch = of_lengths([[number] * 9 for number in range(64)], np.arange(64), lengths)
+    assert sum(x.used for _, x in plan_bundles(batch, lengths, llama[0].network, 16)) == 4

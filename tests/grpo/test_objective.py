@@ -14,9 +14,11 @@ def loss_and_gradient(name, logprobs, mask, *, sampled=None, reference=None, adv
     sampled, reference = (logprobs if x is None else jnp.array([x]) for x in (sampled, reference))
 
     def loss(logprobs):
-        losses = OBJECTIVES[name].token_losses(logprobs, sampled, jnp.array([advantage]), mask)
+        losses = OBJECTIVES[name].token_losses(
+            sampled, jnp.array([advantage]), mask, None, logprobs
+        )
         losses += k3_divergence(logprobs, reference, mask)
-        return (OBJECTIVES[name].average(mask, jnp.ones(1)) * losses).sum()
+        return (OBJECTIVES[name].average_within(mask.shape[1])(mask, jnp.ones(1)) * losses).sum()
 
     value, gradient = jax.value_and_grad(loss)(logprobs)
     return float(value), gradient[0].tolist()
@@ -56,3 +58,11 @@ def test_far_apart_log_probabilities_stay_finite(name):
 def test_clipping(name, ratio, advantage, loss, gradient):
     result = loss_and_gradient(name, [np.log(ratio) - 1], [1], sampled=[-1.0], advantage=advantage)
     assert result == (pytest.approx(loss), [pytest.approx(gradient)])
+
+
+def test_gspo_spreads_a_rollouts_gradient_evenly_however_its_tokens_are_weighted():
+    def loss(log_ratio):
+        losses = OBJECTIVES["gspo"].surrogate(log_ratio, jnp.ones(1), jnp.ones((1, 3), bool))
+        return (losses * jnp.array([2, 0.5, 0.5])).mean()
+
+    np.testing.assert_allclose(jax.grad(loss)(jnp.zeros((1, 3))), [[-1 / 3] * 3], rtol=1e-6)

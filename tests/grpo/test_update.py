@@ -32,13 +32,13 @@ def test_steps_equal_those_of_torchs_adamw(llama, llama_folder, tmp_path):
     objective = Objective(kl=0.3)
     settings = Optimizer(learning_rate=3e-3, warmup_steps=2, weight_decay=0.5, max_grad_norm=0.5)
     update = update_of(model, objective, settings)
-    learner = update.init(params)
+    learner = update.descent.init(params)
     policy, reference = load_reference(llama_folder), load_reference(llama_folder)
     adamw = torch.optim.AdamW(policy.parameters(), weight_decay=0.5)
 
     for seed, rate in enumerate([1e-3, 2e-3, 3e-3, 3e-3]):
         batch = naive.random_batch([7, 1, 2, 6], seed)
-        learner, metrics = update.learn(learner, batch.experience())
+        learner, metrics, _ = update.learn(learner, batch.experience())
         adamw.zero_grad()
         naive.loss(policy, reference, batch, objective).backward()
         norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), 0.5)
@@ -52,11 +52,11 @@ def test_steps_equal_those_of_torchs_adamw(llama, llama_folder, tmp_path):
 def test_a_gradient_that_is_not_finite_changes_nothing(llama):
     model, params = llama[0], llama[0].load_params()
     update = update_of(model, Objective(), Optimizer(learning_rate=0.1))
-    learner = update.init(params)
+    learner = update.descent.init(params)
     before = jax.tree.map(np.array, learner)
     batch = naive.random_batch([7, 1, 2, 6])
     batch.rewards[0] = np.inf
-    learner, metrics = update.learn(learner, batch.experience())
+    learner, metrics, _ = update.learn(learner, batch.experience())
     assert not np.isfinite(metrics["grad_norm"])
     chex.assert_trees_all_equal(learner, before)
 
@@ -69,13 +69,13 @@ def test_small_updates_add_up_on_bfloat16_weights_across_a_resume(tmp_path):
     update = update_of(model, Objective(), settings)
     batch = naive.random_batch([2, 2, 2, 2])._replace(rewards=np.ones(8))
 
-    learner = update.init(params)
+    learner = update.descent.init(params)
     for step in range(1, 101):
-        learner, _ = update.learn(learner, batch.experience())
+        learner = update.learn(learner, batch.experience()).learner
         if step == 50:
             with Checkpoints(tmp_path / "checkpoints", keep=1) as checkpoints:
                 checkpoints.save(RunState(step, learner, {}))
-                learner = checkpoints.restore(RunState(0, update.learner_shapes, {})).learner
+                learner = checkpoints.restore(RunState(0, update.descent.shapes, {})).learner
 
     np.testing.assert_allclose(learner.params["final_norm"]["scale"], 0.9999, atol=3e-6)
     moments = [optax.tree.get(learner.optimizer, name) for name in ("mu", "nu")]
@@ -92,10 +92,10 @@ def test_later_updates_divide_by_the_weights_that_sampled(llama, llama_folder, n
     def after(batch, updates, steps):
         optimizer = Optimizer(learning_rate=1e-3, updates=updates)
         update = update_of(model, Objective(name=name), optimizer)
-        learner = update.init(jax.tree.map(jnp.copy, params))
+        learner = update.descent.init(jax.tree.map(jnp.copy, params))
         for _ in range(steps):
-            learner = update.apply(
-                learner, update.gradient(learner.params, None, batch.experience())[1]
+            learner = update.descent.apply(
+                learner, update.gradient(learner.params, None, batch.minibatch())[1]
             )[0]
         return (learner if steps else update.learn(learner, batch.experience())[0]).params
 
@@ -110,7 +110,7 @@ def test_minibatches_and_epochs_equal_a_torch_loop(llama, llama_folder, tmp_path
     settings = Optimizer(learning_rate=3e-3, beta1=0.8, beta2=0.9, epsilon=1e-4, **sizes)
     update = update_of(model, Objective(), settings)
     batch, policy = naive.random_batch([4, 3, 4, 5]), load_reference(llama_folder)
-    learner, metrics = update.learn(update.init(params), batch.experience())
+    learner, metrics, _ = update.learn(update.descent.init(params), batch.experience(minibatches=2))
 
     adam = torch.optim.Adam(policy.parameters(), 3e-3, betas=(0.8, 0.9), eps=1e-4)
     for turn in (0, 1, 0, 1):
@@ -123,7 +123,7 @@ def test_minibatches_and_epochs_equal_a_torch_loop(llama, llama_folder, tmp_path
     chex.assert_trees_all_close(learner.params, expected, atol=1e-4)
     assert (
         metrics["trained_tokens"]
-        == update.gradient(learner.params, None, batch.experience())[0]["trained_tokens"]
+        == update.gradient(learner.params, None, batch.minibatch())[0]["trained_tokens"]
     )
 
 
@@ -137,15 +137,14 @@ def test_minibatches_of_a_rollouts_ratio_all_divide_by_the_weights_that_sampled(
     settings = Optimizer(learning_rate=1e-3, minibatches=2)
     update = update_of(model, Objective(name="tic_grpo"), settings)
 
-    expected = update.init(jax.tree.map(jnp.copy, params))
+    expected = update.descent.init(jax.tree.map(jnp.copy, params))
     for turn in (0, 1):
         part = batch._replace(valid=batch.group_id % 2 == turn)
-        expected = update.apply(
-            expected, update.gradient(expected.params, None, part.experience())[1]
+        expected = update.descent.apply(
+            expected, update.gradient(expected.params, None, part.minibatch())[1]
         )[0]
-    learner, _ = update.learn(
-        update.init(params), batch._replace(logprobs=batch.logprobs + 1).experience()
-    )
+    experience = batch._replace(logprobs=batch.logprobs + 1).experience(minibatches=2)
+    learner = update.learn(update.descent.init(params), experience).learner
     chex.assert_trees_all_close(learner.params, expected.params, atol=1e-4)
 
 

@@ -10,27 +10,26 @@ import torch
 import trl
 
 from adaroll_jax import Objective
-from adaroll_jax.grpo.advantage import ADVANTAGES
-from adaroll_jax.grpo.experience import overlong_penalty
-from adaroll_jax.grpo.loss import weigh
-from adaroll_jax.grpo.objective import OBJECTIVES, WEIGHTINGS
+from adaroll_jax.grpo.credit import Credit
+from adaroll_jax.grpo.objective import OBJECTIVES
+from adaroll_solver.advantage import ADVANTAGES
 from tests.grpo import formulas, naive
-
-_weigh = jax.jit(weigh, static_argnums=2)
+from tests.runs import replied
 
 
 @cache
 def _loss_of(name):
-    def loss(logprobs, rows):
-        losses = OBJECTIVES[name].token_losses(logprobs, rows.anchor, rows.advantage, rows.mask)
-        return (rows.weight * losses).sum()
+    def loss(logprobs, places, rows):
+        given = (rows.old_logprobs, rows.advantage, rows.mask, None, logprobs[places])
+        return (rows.weight * OBJECTIVES[name].token_losses(*given)).sum()
 
     return jax.jit(jax.value_and_grad(loss))
 
 
 def ours(objective, batch, logprobs):
-    rows = _weigh(batch.experience(objective), batch.logprobs, Objective(name=objective.name))
-    return _loss_of(objective.name)(logprobs, rows)
+    learnt = np.flatnonzero(batch.valid if batch.weights is None else batch.valid & batch.weights)
+    places = np.resize(learnt, len(logprobs))
+    return _loss_of(objective.name)(logprobs, places, batch.minibatch(objective).rows)
 
 
 def moved(sampled):
@@ -45,7 +44,7 @@ def moved(sampled):
 def test_every_pairing_equals_its_formula_in_value_and_gradient(name, advantage):
     batch = naive.random_batch([8, 1, 3, 6])
     batch.valid[3], batch.rewards[3] = False, np.nan
-    weighting = list(WEIGHTINGS)[list(ADVANTAGES).index(advantage) % 2]
+    weighting = ["question", "rollout"][list(ADVANTAGES).index(advantage) % 2]
     if advantage in ("grpo", "centered"):
         batch = batch._replace(weights=np.arange(18) % 4 > 0)
     objective = Objective(name=name, advantage=advantage, weighting=weighting)
@@ -115,5 +114,7 @@ def test_equal_groups_equal_trl(llama_folder, tmp_path, name, theirs):
     np.testing.assert_allclose(gradient, new.grad, rtol=5e-4, atol=1e-7)
 
 
-def test_the_overlong_penalty_falls_over_its_margin():
-    assert overlong_penalty(np.array([1, 12, 13, 16]), 16, 4).tolist() == [0, 0, -0.25, -1]
+def test_the_overlong_penalty_falls_over_its_margin(llama):
+    credit = Credit(llama[0].network, Objective(overlong_tokens=4), max_new_tokens=16)
+    rollouts = [replied("", reward=0, longest_reply=length) for length in (1, 12, 13, 16)]
+    assert credit.rewards(rollouts).tolist() == [0, 0, -0.25, -1]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from adaroll_jax import Data, InputError, grade
-from adaroll_jax.config.rewards import make_rewards, make_rules
+from adaroll_jax.config.rewards import make_harness, make_rewards
 from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.logs import best_evaluations, write_rows
@@ -160,5 +160,5 @@ def test_the_grader_decides_when_the_environment_is_a_penalty():
             self.prompt, self.step = lambda: row["question"], lambda reply: 1
 
     data = Data(reward_weights={"environment": -1})
-    rules = make_rules(data, Calls(None), environment=Cost)
-    assert make_rewards(data, grade, rules=rules).success == "grade"
+    harness = make_harness(data, Calls(None), environment=Cost)
+    assert make_rewards(data, grade, harness=harness).success == "grade"

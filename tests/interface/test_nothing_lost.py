@@ -157,8 +157,7 @@ def test_a_stored_run_keeps_the_rules_for_text_that_it_began_with(
     (tmp_path / "held.jsonl").write_text("\n".join(map(json.dumps, rows)))
     config = quick_config(llama_folder, f"Data.eval_source = '{tmp_path}/held.jsonl'")
     with monkeypatch.context() as patch:
-        patch.setattr("adaroll_jax.runs.folder.TEXT_VERSION", 1)
-        patch.setattr("adaroll_jax.training.origin.Start.rows_version", 1)
+        patch.setattr("adaroll_jax.training.origin.ROWS_VERSION", 1)
         train(config.replace({"Run.steps": 2}), tmp_path / "old")
     record = json.loads((tmp_path / "old/run.json").read_text())
     del record["text_version"], record["rows_version"], record["objects"]

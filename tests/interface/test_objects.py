@@ -39,7 +39,7 @@ def test_an_allocator_is_passed_as_an_instance_or_as_a_class(run):
 def test_an_advantage_is_a_function_and_a_redefined_one_is_not_stale(llama_folder, scripted):
     def advantages(*changes, **objects):
         take_step(*start(llama_folder, *changes, **objects))
-        return scripted[-1].advantages
+        return scripted[-1].rows.advantage
 
     def scaled(rewards, groups):
         return scale * (rewards - groups.mean(rewards))
@@ -191,11 +191,11 @@ def test_one_run_leaves_nothing_to_the_next_unless_they_share_a_reuse(
 ):
     warm_starts = []
 
-    def learn(starter, *_):
-        return warm_starts.append(starter._model.network) or starter._model.load_params()
+    def learn(tuning, load_params, *_):
+        return warm_starts.append(tuning._model.network) or load_params()
 
     monkeypatch.setattr("adaroll_jax.training.trainer.Reuse", Reuse)  # as it is outside the tests
-    monkeypatch.setattr("adaroll_jax.training.warm_start.WarmStarter._learn", learn)
+    monkeypatch.setattr("adaroll_jax.training.fine_tuning.FineTuning.run", learn)
     changes = "WarmStart.steps = 1", "Run.steps = 0", NO_EVALUATION
     config, shared = quick_config("tiny", *changes), Reuse()
     for number, reuse in enumerate([None, None, shared, shared]):
@@ -231,18 +231,18 @@ def test_compare_takes_configs_rows_and_an_arms_own_objects(llama_folder, tmp_pa
 
 def test_an_engine_is_passed_as_an_object_or_as_what_makes_one(run, monkeypatch):
     class Watched(ScriptedEngine):
-        def open(self, request, timed):
-            temperatures.add(request.distribution.temperature)
-            return super().open(request, timed)
+        def submit(self, jobs):
+            temperatures.update(job.distribution.temperature for job in jobs)
+            super().submit(jobs)
 
     def make(model, settings):
-        return Watched(settings.slots, settings.max_new_tokens)
+        return Watched(settings.slots)
 
     temperatures, greedy = set(), "Run.eval_temperature = 0"
     expected = untimed(run(greedy, rewards=length))
     monkeypatch.setattr("adaroll_jax.sampling.sampler.SlotEngine", None)
-    for engine in (make, Watched(8, 5)):
+    for engine in (make, Watched(8)):
         assert untimed(run(greedy, rewards=length, engine=engine)) == expected
     assert temperatures == {0, 1}
-    with pytest.raises(InputError, match="engine must have `capacity` and `open`"):
+    with pytest.raises(InputError, match="engine must be an instance of a subclass of Engine"):
         run(rewards=length, engine="vllm")

@@ -50,7 +50,7 @@ def test_the_objective_gets_the_weighted_sum_and_the_allocator_the_success(run, 
     )
     texts, (metrics,) = [x["response"] for x in steps[0].rollouts], result.metrics
     expected = [int(text) % 2 - 0.05 * len(text) for text in texts]
-    np.testing.assert_allclose(scripted[0].advantages, expected, rtol=1e-6)
+    np.testing.assert_allclose(scripted[0].rows.advantage, expected, rtol=1e-6)
     assert [x["reward"] for x in steps[0].rollouts] == pytest.approx(expected)
     assert metrics["reward"] == pytest.approx(np.mean(expected))
     assert metrics["rewards/length"] == pytest.approx(np.mean(list(map(length, texts))))
@@ -121,7 +121,7 @@ def test_a_reward_gets_the_same_arguments_however_it_is_named(seen, tmp_path, na
 
 def test_the_maths_grader_can_be_one_reward_of_several(seen):
     rows = [{"question": n, "answer": "It is\n#### 7"} for n in range(9)]
-    rollouts = seen("Sampling.max_new_tokens = 1", data=rows, rewards=[grade, length])
+    rollouts = seen("Sampling.max_new_tokens = 2", data=rows, rewards=[grade, length])
     assert [x["success"] for x in rollouts] == [x["response"] == "7" for x in rollouts]
     assert {x["reward"] for x in rollouts} == {0.5, 1.5}
 
@@ -163,7 +163,7 @@ def test_trls_own_rewards_get_a_whole_step_as_they_do_in_trl(seen):
     assert (step, n) == (0, np.repeat(n[::8], 8).tolist())
     assert completions == [[{"role": "assistant", "content": x["response"]}] for x in rollouts]
     assert {"question", "digits", "completion_ids"} <= others.keys() - {"prompt"}
-    penalty = {4: -0.5, 5: -1}
+    penalty = {3: -0.5, 4: -1}  # by the digits, which a stop token follows
     assert [x["reward"] for x in rollouts] == [
         1 + penalty.get(len(x["response"]), 0) for x in rollouts
     ]

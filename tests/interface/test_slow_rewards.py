@@ -8,16 +8,14 @@ import sys
 import threading
 import time
 
-import jax
-import numpy as np
 import pytest
 
-from adaroll_jax import Data, Tally
-from adaroll_jax.rewards.protocol import Grade, Pending, Reply, TrainerState
+from adaroll_jax import Data, Reuse, Sampling, Tally
+from adaroll_jax.data.question import Question
+from adaroll_jax.rewards.protocol import Grade, Pending, TrainerState
 from adaroll_jax.rewards.scoring import Rewards
-from adaroll_jax.sampling.engine import Request
-from adaroll_jax.sampling.grading import Grading
-from adaroll_jax.sampling.scheduler import schedule
+from adaroll_jax.sampling.sampler import Plan, Sampler
+from adaroll_jax.tasks.task import Task
 from tests.interface.test_rewards import odd
 from tests.runs import untimed
 from tests.scripted import ScriptedEngine
@@ -148,26 +146,33 @@ def test_a_plain_reward_stays_in_the_main_thread_unless_threads_are_asked_for(se
         seen("Data.reward_workers = 4", rewards=with_an_alarm, data=None)
 
 
-def scheduled(*, lag=0, needs_algebra=False, budget=12):
-    """The events of 12 rollouts, each of one token, in two slots."""
-    events, rewards = [], Rewards({"it": lambda: 1}, Data(reward_lag=lag))
-    ready = Pending(lambda: Grade(1), needs_algebra)
-    rewards.by_name["it"].start = lambda replies, _: [ready] * len(replies)
-    tally = Tally(1)
-    tally.open([0], 12)
+@pytest.fixture
+def scheduled(llama):
+    """The successes that the allocator knows at each refill, of 12 rollouts in two slots."""
 
-    def choose(tally, count):
-        events.append(int(tally.successes[0]))
-        return tally.fill(12, count)
+    def scheduled(*, lag=0, needs_algebra=False, budget=12):
+        known, data, tally = [], Data(reward_lag=lag), Tally(1)
+        rewards, ready = Rewards({"it": lambda: 1}, data), Pending(lambda: Grade(1), needs_algebra)
+        rewards.by_name["it"].start = lambda rollouts, _: [ready] * len(rollouts)
+        tally.open([0], 12)
 
-    grading = Grading(rewards, lambda _: Reply(None, "", []), tally, TrainerState(), budget)
-    request = Request(None, None, jax.random.key(0), tally, room=1)
-    rollouts = schedule(ScriptedEngine(2, 1, events), request, choose, grading)
-    np.testing.assert_array_equal([*rollouts.scores.success, tally.successes[0]], [1] * 12 + [12])
-    return [event for event in events if event != "decoded"][:6]
+        def choose(tally, count):
+            known.append(int(tally.successes[0]))
+            return tally.fill(12, count)
+
+        task = Task.of_all([Question("1", "", "")], llama[0].tokenizer, data, rewards=rewards)
+        settings = Sampling(max_new_tokens=1)
+        sampler = Sampler(llama[0], settings, [task], Reuse(), engine=ScriptedEngine(2))
+        sampled = sampler.sample(
+            {}, task, Plan(tally, choose, (0, 0, 0), 1, budget), TrainerState()
+        )
+        assert [*sampled.scores.success, tally.successes[0]] == [1] * 12 + [12]
+        return known[:6]
+
+    return scheduled
 
 
-def test_an_outcome_counts_at_a_fixed_point_however_soon_it_is_ready():
+def test_an_outcome_counts_at_a_fixed_point_however_soon_it_is_ready(scheduled):
     assert scheduled() == [0, 2, 4, 6, 8, 10]
     assert scheduled(needs_algebra=True) == [0, 0, 2, 4, 6, 8]
     assert scheduled(lag=3) == [0, 0, 1, 3, 5, 7]

@@ -117,11 +117,11 @@ def test_a_second_ctrl_c_after_the_update_loses_nothing_and_a_third_says_what_is
     run, tmp_path, monkeypatch, capsys, presses, steps, said
 ):
     run(*BRIEF, "Run.steps = 1", folder="run", rewards=correct)
-    learn = Update.learn
+    learn, numbers = Update.learn, iter(range(2, 10))
 
     def interrupted(self, learner, experience):
         learnt = learn(self, learner, experience)
-        for _ in range(presses * (experience.sampled_at == 2)):
+        for _ in range(presses * (next(numbers) == 3)):
             signal.raise_signal(signal.SIGINT)
         return learnt
 

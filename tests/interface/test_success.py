@@ -13,6 +13,7 @@ import pytest
 
 from adaroll_jax import InputError, compare, grade, load_config, load_model
 from adaroll_jax.config.allocation import STRATEGIES
+from adaroll_jax.grpo.update import Learnt, Update
 from adaroll_jax.study.report import write_report
 from tests.interface.conftest import ROWS
 from tests.runs import quick_config, untimed
@@ -101,9 +102,10 @@ def test_a_missing_return_stops_the_run(llama_folder, run, monkeypatch):
             return 1
 
     def no_gradient_without_an_advantage(self, learner, experience):
-        return learner, {"grad_norm": float(np.abs(experience.advantages).sum())}
+        size = sum(abs(float(x.advantage)) for x in experience.minibatches[0])
+        return Learnt(learner, {"grad_norm": size}, None)
 
-    monkeypatch.setattr("adaroll_jax.grpo.update.Update.learn", no_gradient_without_an_advantage)
+    monkeypatch.setattr(Update, "learn", no_gradient_without_an_advantage)
     steps = []
     with pytest.raises(InputError, match=r"steps 1 to 10.*missing `return`"):
         run(
@@ -125,7 +127,7 @@ def test_the_size_of_a_reward_changes_neither_what_is_trained_on_nor_the_directi
         settings = [f"Allocation.strategy = {strategy!r}", "Objective.skip_below = 0.5"]
         settings += ["Run.eval_every = 0", "Objective.name = 'dr_grpo'", "Run.steps = 3"]
         run(*settings, rewards=correct, reward_weights={"correct": scale})
-        return [x.advantages * x.weights for x in scripted]
+        return [x.rows.advantage * x.rows.weight.sum(axis=1) for x in scripted]
 
     usual = credit(1)
     for scale in (0.1, 37):

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from adaroll_jax import Objective
-from adaroll_jax.grpo.experience import Experience
 from adaroll_jax.grpo.gradient import Gradient
+from adaroll_jax.grpo.scorer import Scorer
 from adaroll_jax.model import delta_rule
 from adaroll_jax.sampling.distribution import TokenDistribution
-from tests.models import WORDS, make_sampler, sample, write_model
+from tests.models import WORDS, make_programs, sample, write_model
 
 TOKENS = np.random.default_rng(0).integers(4, 21, size=(2, 2 * delta_rule.CHUNK + 11))
 # They share a start. One is longer than a chunk after that, and one has no token of its own.
@@ -58,21 +58,20 @@ class Stepped:
 
     def __init__(self, model, params):
         distribution, shape = TokenDistribution(len(WORDS)), model.network.shape
-        sampler = make_sampler(model, distribution, (23,), max_new_tokens=80, decode_steps=80)
-        prompts, self.rollouts = sample(
-            sampler, params, PROMPTS, np.array([6, 1, 4]), limit=lambda g, n: LENGTHS[(g + n) % 6]
-        )
-        rows = [getattr(self.rollouts, x) for x in ("group_id", "tokens", "mask", "logprobs")]
-        credit = np.linspace(-1, 2, 11), np.full(11, 1 / 11)
-        self.batch = Experience(prompts, *rows, *credit, routes=self.rollouts.routes)
+        programs = make_programs(model, distribution, (23,), max_new_tokens=80, decode_steps=80)
+        limits = np.array([np.roll(LENGTHS, -group) for group in range(3)])
+        self.rollouts = sample(programs, params, PROMPTS, [6, 1, 4], limits=limits)
+        self.batch = self.rollouts.minibatch(np.linspace(-1, 2, 11))
         kl = 0.1 if shape.unrotated_layers else 0  # so that one family runs a reference too
+        if kl:
+            scored = Scorer(model.network, distribution, 2)(params, self.batch)
+            self.batch = self.batch.having(reference_logprobs=scored)
         self.step = Gradient(model.network, distribution, Objective(kl=kl), 2)
-        self.metrics, self.gradient, _ = self.step(params, params if kl else None, self.batch)
+        self.metrics, self.gradient, _ = self.step(params, None, self.batch)
 
     def arrays(self):
-        return jax.tree.leaves(
-            (self.batch.tokens, self.batch.logprobs, self.metrics, self.gradient)
-        )
+        rollouts = self.rollouts
+        return jax.tree.leaves((rollouts.tokens, rollouts.logprobs, self.metrics, self.gradient))
 
 
 def edited(source, folder, changes, without=()):

@@ -13,6 +13,7 @@ from jax.experimental import pallas
 from adaroll_jax import Mesh, Objective, Sampling
 from adaroll_jax.devices.targets import SLICES
 from adaroll_jax.grpo.gradient import Gradient
+from adaroll_jax.grpo.scorer import Scorer
 from adaroll_jax.model.attention import KeyValues
 from adaroll_jax.model.kernels import (
     cudnn_cache_attention,
@@ -23,9 +24,8 @@ from adaroll_jax.model.known_shapes import LLAMA_3_2_3B
 from adaroll_jax.model.lora import split
 from adaroll_jax.model.mesh import fewest_that_hold, make_mesh
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.slots.engine import SlotEngine
 from adaroll_jax.sampling.slots.programs import Programs
-from tests.grpo import naive
+from tests.model.stand_ins import through_xla
 from tests.models import WORDS, load, sample
 
 
@@ -52,15 +52,14 @@ def test_under_bfloat16_no_product_is_float32(llama_folder, lora_rank):
         return call
 
     distribution, sampling = TokenDistribution(len(WORDS)), Sampling(slots=4, max_new_tokens=4)
-    engine = SlotEngine(Programs(model.network, distribution, (1,), sampling, lowering))
-    prompts, _ = sample(engine, params, [[*range(4, 14), *ids] for ids in naive.PROMPTS], 1)
-    learned, frozen = split(params)
+    programs = Programs(model.network, distribution, (1,), sampling, lowering)
+    prompts = [[*range(4, 14), *ids] for ids in ([7, 8, 9], [5], [2, 1])]
+    batch = sample(programs, params, prompts, 1).minibatch(np.ones(3))
+    scored = Scorer(model.network, distribution, 4, lowering)(params, batch)
     gradient = Gradient(model.network, distribution, Objective(kl=0.1), 4, jit=lowering)
-    gradient(
-        learned, learned, naive.random_batch([3, 3])._replace(prompts=prompts).experience(), frozen
-    )
-    programs = ("prefill", "prefill_shared", "decode", "compute_shared", "add_bundle", "add_shared")
-    assert operands == {name: {"bf16"} for name in programs}
+    gradient(*split(params), batch.having(reference_logprobs=scored))
+    names = ("prefill", "prefill_shared", "decode", "_score_bundle", "add_bundle", "add_shared")
+    assert operands == {name: {"bf16"} for name in names}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,9 +118,7 @@ def on_a_cpu(*arrays, mesh):
     return unpacked_cache_attention(*arrays)
 
 
-@pytest.mark.parametrize(
-    "kernel", [paged_attention, partial(cudnn_cache_attention, implementation="xla"), on_a_cpu]
-)
+@pytest.mark.parametrize("kernel", [paged_attention, through_xla(cudnn_cache_attention), on_a_cpu])
 def test_a_kernel_over_the_cache_equals_a_loop_over_the_live_positions(kernel, monkeypatch):
     queries, cache, lengths = cache_attention_inputs()
     monkeypatch.setattr(pallas, "pallas_call", partial(pallas.pallas_call, interpret=True))

@@ -15,7 +15,6 @@ import torch
 import transformers
 
 from adaroll_jax import InputError, Model, Objective
-from adaroll_jax.grpo.experience import Experience
 from adaroll_jax.grpo.gradient import Gradient
 from adaroll_jax.model import lora
 from adaroll_jax.model.known_shapes import QWEN_3_5_2B
@@ -39,7 +38,7 @@ from tests.models import (
     load,
     load_reference,
     logits_of,
-    make_sampler,
+    make_programs,
     sample,
     write_tokenizer,
 )
@@ -75,10 +74,10 @@ def assert_logits_match(reference, network, params):
 def test_logits_and_greedy_text_equal_those_of_transformers(family):
     (_, model, params), reference = family, load_reference(family[0])
     assert_logits_match(reference, model.network, params)
-    sampler = make_sampler(
+    programs = make_programs(
         model, TokenDistribution(24, temperature=0), stop_ids=(2,), decode_steps=8
     )
-    _, rollouts = sample(sampler, params, PROMPTS, 1)
+    rollouts = sample(programs, params, PROMPTS, 1)
     for index, prompt in enumerate(PROMPTS):
         ids = torch.tensor([prompt])
         whole = reference.generate(ids, attention_mask=ids * 0 + 1, max_new_tokens=8)
@@ -95,7 +94,7 @@ def test_the_sampler_the_update_and_transformers_agree_on_packed_unequal_groups(
         logits = reference(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
         own = logits[:, : len(WORDS)].log_softmax(-1)[range(len(reply)), reply]
         np.testing.assert_allclose(rollouts.logprobs[index, : len(reply)], own.detach(), atol=3e-4)
-        losses.append(-batch.advantages[index] * own.mean())
+        losses.append(-batch.rows.advantage[index] * own.mean())
     torch.stack(losses).mean().backward()
     expected = naive.gradient_of(reference, model.network, tmp_path)
     chex.assert_trees_all_close(own_step.gradient, expected, atol=rounding(model), rtol=1e-3)
@@ -136,11 +135,10 @@ def test_a_base_in_bfloat16_gives_the_sampler_and_the_update_like_figures(name, 
         load(folder, lora_rank=2, dtype="bfloat16"),
         TokenDistribution(21),
     )
-    prompts, rollouts = sample(make_sampler(model, distribution), params, [[4, 5, 6]], 4)
-    rows = (rollouts.group_id, rollouts.tokens, rollouts.mask, rollouts.logprobs)
+    rollouts = sample(make_programs(model, distribution), params, [[4, 5, 6]], 4)
     adapters, base = lora.split(params)
     metrics, gradient, _ = Gradient(model.network, distribution, Objective(), 2)(
-        adapters, None, Experience(prompts, *rows, *np.ones((2, 4))), base
+        adapters, base, rollouts.minibatch(np.ones(4))
     )
     assert model.network.has_narrow_base
     assert metrics["logprob_gap"] < 0.05

@@ -12,6 +12,7 @@ from adaroll_jax.model.decoder import decoding_weights, next_logits
 from adaroll_jax.model.kernels import blocked_attention, cudnn_attention, splash_attention
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.sampling.slots.pool import empty_pool
+from tests.model.stand_ins import interpreted, through_xla
 from tests.models import load, logits_of, write_model
 
 
@@ -38,9 +39,7 @@ def attention_and_gradients(kernel, window=None):
 
 
 def test_the_call_that_reaches_cudnn_equals_plain_attention():
-    fused = attention_and_gradients(
-        partial(cudnn_attention, mesh=make_mesh(Mesh()), implementation="xla")
-    )
+    fused = attention_and_gradients(partial(through_xla(cudnn_attention), mesh=make_mesh(Mesh())))
     chex.assert_trees_all_close(fused, attention_and_gradients(plain_attention), atol=1e-5)
 
 
@@ -72,7 +71,7 @@ def long_rows_and_gradients():
 
 def test_the_tpus_kernel_equals_plain_attention():
     program, arrays = long_rows_and_gradients()
-    found = program(*arrays, partial(splash_attention, mesh=make_mesh(Mesh()), interpret=True))
+    found = program(*arrays, partial(interpreted(splash_attention), mesh=make_mesh(Mesh())))
     chex.assert_trees_all_close(found, program(*arrays, plain_attention), atol=1e-4, rtol=1e-4)
 
 

@@ -11,9 +11,9 @@ import transformers
 
 from adaroll_jax import Data, load_model
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.task import Task
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.tokenizer import Tokenizer
+from adaroll_jax.tasks.task import Task
 from tests.models import load, load_reference, logits_of, write_model
 
 TOKENS = np.random.default_rng(0).integers(20, size=(2, 40))
@@ -49,7 +49,7 @@ def test_a_control_token_in_a_row_stays_text_and_one_in_the_settings_does_not(ch
     question = Question(text, "1", "line 7")
 
     def encoded(**settings):
-        return Task.encode(
+        return Task.of_all(
             [question], ours, Data(chat=chat, prompt="<think>{question}", **settings)
         ).prompts[0]
 
@@ -65,7 +65,7 @@ def test_a_control_token_in_a_row_stays_text_and_one_in_the_settings_does_not(ch
 
 def test_a_started_reply_is_continued_as_in_transformers(chatml):
     ours, theirs = chatml
-    task = Task.encode([Question("Q", "1", "", started_reply="Let me think")], ours, Data())
+    task = Task.of_all([Question("Q", "1", "", started_reply="Let me think")], ours, Data())
     chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "Let me think"}]
     assert task.prompts == [
         theirs.apply_chat_template(chat, continue_final_message=True)["input_ids"]

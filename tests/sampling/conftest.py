@@ -1,10 +1,10 @@
 import pytest
 
 from adaroll_jax.sampling.distribution import TokenDistribution
-from tests.models import WORDS, make_sampler
+from tests.models import WORDS, make_programs
 
 
 @pytest.fixture(scope="session")
 def plain(llama):
-    """The sampler of most tests, which so share its programs."""
-    return make_sampler(llama[0], TokenDistribution(len(WORDS)))
+    """The programs that most tests share."""
+    return make_programs(llama[0], TokenDistribution(len(WORDS)))

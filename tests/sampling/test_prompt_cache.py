@@ -1,13 +1,18 @@
 """Prompts that are opened on demand, and the tokens that they all share."""
 
-import jax
+import dataclasses
+
 import numpy as np
 import pytest
 
-from adaroll_jax import Tally
-from adaroll_jax.sampling.engine import Request
-from adaroll_jax.sampling.prompts import PromptSet
-from adaroll_jax.sampling.scheduler import schedule
+from adaroll_jax import Data, Tally
+from adaroll_jax.base.reuse import Reuse
+from adaroll_jax.data.question import Question
+from adaroll_jax.rewards.protocol import TrainerState
+from adaroll_jax.sampling.prompts import PromptShape
+from adaroll_jax.sampling.sampler import Plan, Sampler
+from adaroll_jax.sampling.slots.engine import SlotEngine
+from adaroll_jax.tasks.task import Task
 from tests.models import sample
 from tests.sampling.test_sampler import check_against_whole_sequences
 
@@ -22,16 +27,26 @@ def random_prompts(sizes, start=()):
     ]
 
 
+def planned(llama, programs, prompts, plan):
+    """The sequences that a `Sampler` gives for a task with these prompts."""
+    model, params = llama
+    task = Task.of_all([Question("hi", "", "")] * len(prompts), model.tokenizer, Data())
+    task = dataclasses.replace(task, prompts=prompts)
+    engine = SlotEngine(programs, PromptShape.of(prompts))
+    sampler = Sampler(model, programs.settings, [task], Reuse(), engine=engine)
+    return [x.sequences[0] for x in sampler.sample(params, task, plan, TrainerState(0, 1)).rollouts]
+
+
 @pytest.fixture
 def computed(plain, monkeypatch):
     """Grows by the distinct rows of each prefill."""
-    prefill, computed = plain.programs.prefill, []
+    prefill, computed = plain.prefill, []
 
     def watched(params, prompts, shared):
         computed.extend({tuple(x[:n]) for x, n in zip(*prompts[:2], strict=True)})
         return prefill(params, prompts, shared)
 
-    monkeypatch.setattr(plain.programs, "prefill", watched)
+    monkeypatch.setattr(plain, "prefill", watched)
     return computed
 
 
@@ -45,7 +60,7 @@ def computed(plain, monkeypatch):
     ],
 )
 def test_what_prompts_share(prompts, shared):
-    assert PromptSet.of(prompts).shared == shared
+    assert PromptShape.of(prompts).shared == tuple(SHARED[:shared])
 
 
 @pytest.mark.parametrize("start", [[], SHARED], ids=["nothing shared", "a shared start"])
@@ -54,24 +69,27 @@ def test_a_small_cache_computes_each_prompt_once_and_equals_whole_sequences(
 ):
     params = llama[1]
     prompts = random_prompts([2, 0, 5, 9, 1, 40, 3, 20, 2], start)  # the pages must widen
-    _, rollouts = sample(plain, params, prompts, np.array([1, 3, 1, 1, 2, 1, 5, 1, 1]), room=2)
+    rollouts = sample(plain, params, prompts, [1, 3, 1, 1, 2, 1, 5, 1, 1], cached_prompts=2)
     assert sorted(computed) == sorted(tuple(ids[len(start) : -1]) for ids in prompts)
-    check_against_whole_sequences(rollouts, prompts, llama_folder)
+    check_against_whole_sequences(rollouts.sequences, llama_folder)
 
 
 def test_prompts_of_unplanned_groups_are_computed_a_pass_ahead_and_kept_for_a_retry(
     llama, llama_folder, plain, computed
 ):
-    params = llama[1]
     prompts = random_prompts([3, 1, 4, 2] * 4)
     turns = iter([[0, 1], [0, 2], [0, 3], [4], [0, 5], [6]])
     tally = Tally(16)
     tally.open(np.arange(16))
-    request = Request(params, PromptSet.of(prompts), jax.random.key(0), tally, room=2, in_flight=2)
-    rollouts = schedule(plain, request, lambda _, count: next(turns, []) if count == 2 else [])
+
+    def choose(_, count):
+        return next(turns, []) if count == 2 else []
+
+    plan = Plan(tally, choose, (0, 0, 0), cached_prompts=2, in_flight=2)
+    sequences = planned(llama, plain, prompts, plan)
     assert tally.sizes[:8].tolist() == [4, 1, 1, 1, 1, 1, 1, 0]
     assert sorted(computed) == sorted(tuple(ids[:-1]) for ids in prompts[:8])
-    check_against_whole_sequences(rollouts, prompts, llama_folder)
+    check_against_whole_sequences(sequences, llama_folder)
 
 
 def test_groups_open_as_outcomes_arrive_and_a_dropped_prompt_comes_back(
@@ -82,16 +100,25 @@ def test_groups_open_as_outcomes_arrive_and_a_dropped_prompt_comes_back(
     questions = iter([4, 2, 0, 3])
 
     def choose(tally, count):
-        if count < plain.capacity:
+        if count < plain.settings.slots:
             return []
         if (question := next(questions, None)) is not None:
             return tally.open([question])
         return tally.fill(2, count)
 
-    key, known = jax.random.key(0), PromptSet.of(prompts)
-    rollouts = schedule(plain, Request(params, known, key, Tally(5), room=2), choose)
+    sequences = planned(llama, plain, prompts, Plan(Tally(5), choose, (0, 0, 0), cached_prompts=2))
     asked = [prompts[question] for question in (4, 2, 0, 3)]
     assert computed.count(tuple(prompts[4][:-1])) == 2
     assert tuple(prompts[1][:-1]) not in computed
-    check_against_whole_sequences(rollouts, asked, llama_folder)
-    np.testing.assert_array_equal(rollouts.tokens, sample(plain, params, asked, 2)[1].tokens)
+    check_against_whole_sequences(sequences, llama_folder)
+    expected = sample(plain, params, asked, 2).sequences
+    assert [x.all_tokens() for x in sequences] == [x.all_tokens() for x in expected]
+
+
+def test_a_prompt_may_belong_to_a_planned_group_and_to_an_unplanned_one(llama, llama_folder, plain):
+    tally = Tally(1)
+    tally.open([0, 0], [2, 0])
+    plan = Plan(tally, lambda tally, count: tally.fill(tally.planned, count), (0, 0, 0), 2)
+    sequences = planned(llama, plain, random_prompts([3]), plan)
+    assert len(sequences) == 2
+    check_against_whole_sequences(sequences, llama_folder)

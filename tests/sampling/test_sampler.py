@@ -7,15 +7,12 @@ import pytest
 import torch
 
 from adaroll_jax import Objective
-from adaroll_jax.base.randomness import Stream, sampling_key
+from adaroll_jax.base.randomness import Stream
 from adaroll_jax.grpo.gradient import Gradient
 from adaroll_jax.model.tokenizer import Tokenizer
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.prompts import Prompts
-from adaroll_jax.sampling.slots.engine import SlotEngine
 from adaroll_jax.sampling.stop_strings import StopStrings
-from tests.grpo.naive import Batch
-from tests.models import WORDS, encode_prompts, load_reference, make_sampler, sample
+from tests.models import WORDS, encode_prompts, load_reference, make_programs, sample
 
 PROMPTS = [[0, 7, 8, 9, 10, 11], [5], [0, 2, 1, 12]]  # stop tokens inside one, and no prefix in one
 PLAIN = TokenDistribution(len(WORDS))
@@ -40,20 +37,19 @@ def test_the_mask_ends_with_the_first_stop_token(llama, bigram):
     for script in ([9, 5, 3, 7, 2], [10, 6, 2, 2], [11, 8, 0, 12, 13]):
         table[script[:-1], script[1:]] = 0
     bigram(table)
-    sampler = make_sampler(model, PLAIN, (2, 3), max_new_tokens=4)
-    _, rollouts = sample(sampler, params, [[2, 9], [2, 10], [2, 11]], 1)
+    programs = make_programs(model, PLAIN, (2, 3), max_new_tokens=4)
+    rollouts = sample(programs, params, [[2, 9], [2, 10], [2, 11]], 1)
     assert rollouts.mask.tolist() == [[1, 1, 0, 0], [1, 1, 0, 0], [1, 1, 1, 1]]
     assert rollouts.tokens.tolist() == [[5, 3, 0, 0], [6, 2, 0, 0], [8, 0, 12, 13]]
-    assert rollouts.stopped.tolist() == [True, True, False]
 
 
 def test_samples_differ_across_rollouts_refills_steps_and_seeds_and_repeat_by_seed(llama, bigram):
     model, params = llama
     bigram(np.zeros((24, 24)))
-    sampler = make_sampler(model, PLAIN, (23,), max_new_tokens=12)
+    programs = make_programs(model, PLAIN, (23,), max_new_tokens=12)
 
     def tokens(*address):
-        return sample(sampler, params, [[5], [5]], 5, key=sampling_key(*address))[1].tokens
+        return sample(programs, params, [[5], [5]], 5, seed=address).tokens
 
     addresses = itertools.product([0, 1], [Stream.TRAINING, Stream.EVALUATION], [0, 1])
     rows = np.concatenate([tokens(*address) for address in addresses])
@@ -68,9 +64,9 @@ def test_a_rollout_does_not_depend_on_its_slot_or_on_padding(
 ):
     # A host is a set of slots, so hosts cannot repeat one another's samples either.
     model, params = llama
-    _, expected = sample(plain, params, PROMPTS, 4)
-    sampler = make_sampler(model, PLAIN, slots=slots, decode_steps=decode_steps)
-    _, rollouts = sample(sampler, params, PROMPTS, 4, pads=pads)
+    expected = sample(plain, params, PROMPTS, 4)
+    programs = make_programs(model, PLAIN, slots=slots, decode_steps=decode_steps)
+    rollouts = sample(programs, params, PROMPTS, 4, pads=pads)
     np.testing.assert_array_equal(rollouts.tokens, expected.tokens)
     np.testing.assert_allclose(rollouts.logprobs, expected.logprobs, atol=1e-5)
     if slots == 1:
@@ -78,18 +74,18 @@ def test_a_rollout_does_not_depend_on_its_slot_or_on_padding(
 
 
 def test_log_probabilities_equal_those_of_whole_unpadded_sequences(llama, llama_folder, plain):
-    _, rollouts = sample(plain, llama[1], PROMPTS, 5, pads=3)
+    rollouts = sample(plain, llama[1], PROMPTS, 5, pads=3)
     assert len(set(rollouts.length)) > 2
-    check_against_whole_sequences(rollouts, PROMPTS, llama_folder)
+    check_against_whole_sequences(rollouts.sequences, llama_folder)
 
 
-def check_against_whole_sequences(rollouts, prompts, folder):
+def check_against_whole_sequences(sequences, folder, within=1e-5):
     reference = load_reference(folder)
-    for i, length in enumerate(rollouts.length):
-        prompt, tokens = prompts[rollouts.group_id[i]], rollouts.tokens[i, :length].tolist()
-        logits = reference(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
-        expected = logits[:, : len(WORDS)].log_softmax(-1)[range(length), tokens]
-        np.testing.assert_allclose(rollouts.logprobs[i, :length], expected.detach(), atol=1e-5)
+    for sequence in sequences:
+        logits = reference(torch.tensor([sequence.all_tokens()])).logits
+        logprobs = logits[0, len(sequence.prompt) - 1 : -1, : len(WORDS)].log_softmax(-1).detach()
+        expected = logprobs[range(len(logprobs)), sequence.tokens.tolist()]
+        np.testing.assert_allclose(sequence.logprobs, expected, atol=within)
 
 
 def test_the_ratio_is_one_before_any_update(llama, plain):
@@ -97,35 +93,28 @@ def test_the_ratio_is_one_before_any_update(llama, plain):
     distribution = TokenDistribution(len(WORDS), temperature=0.5, top_p=0.8)
     gradient = Gradient(model.network, distribution, Objective(), micro_batch=4)
 
-    def gap(sampler):
-        _, rollouts = sample(sampler, params, PROMPTS, np.array([2, 5, 3]))
-        batch = Batch(
-            Prompts.pad(PROMPTS, 3, 9),
-            *(rollouts.group_id, rollouts.tokens, rollouts.mask, rollouts.logprobs),
-            rewards=np.arange(10.0),
-            valid=np.ones(10, bool),
-        )
-        return gradient(params, None, batch.experience())[0]["logprob_gap"]
+    def gap(programs):
+        rollouts = sample(programs, params, PROMPTS, np.array([2, 5, 3]))
+        return gradient(params, None, rollouts.minibatch(np.arange(1.0, 11)))[0]["logprob_gap"]
 
-    assert gap(make_sampler(model, distribution)) < 2e-6
+    assert gap(make_programs(model, distribution)) < 2e-6
     assert gap(plain) > 1e-2
 
 
 def test_a_stop_string_ends_a_rollout_at_its_token_and_frees_its_slot(llama):
     model, params = llama
-    sampler = make_sampler(model, PLAIN, max_new_tokens=30, slots=3, decode_steps=7)
-    whole = sample(sampler, params, PROMPTS, 12)[1]
+    programs = make_programs(model, PLAIN, max_new_tokens=30, slots=3, decode_steps=7)
+    whole = sample(programs, params, PROMPTS, 12)
     texts = [model.tokenizer.decode_reply(whole.completion(i)) for i in range(36)]
     strings = [next(text[5:8] for text in texts if len(text) > 20), "ser", "77"]
     stops = StopStrings(strings, model.tokenizer)
-    cut = sample(SlotEngine(sampler.programs, stops), params, PROMPTS, 12)[1]
+    cut = sample(programs, params, PROMPTS, 12, stop_length=stops.length)
 
     for i in range(36):
         ids = whole.completion(i)
         prefixes = (model.tokenizer.decode_reply(ids[:n]) for n in range(len(ids) + 1))
         end = next((n for n, text in enumerate(prefixes) if any(x in text for x in strings)), None)
         assert cut.completion(i) == ids[:end]
-        assert cut.stopped[i] == (end is not None or whole.stopped[i])
         assert end is None or stops.text(ids[:end]).endswith(tuple(strings))
     assert 3 < (cut.length < whole.length).sum() < 36
     assert cut.slot_steps < whole.slot_steps
@@ -147,30 +136,28 @@ def test_a_stop_string_is_found_across_the_bytes_of_a_character_and_across_check
 
 def test_a_pool_that_widens_and_halves_equals_whole_sequences(llama, llama_folder, monkeypatch):
     model, params = llama
-    monkeypatch.setattr(
-        "adaroll_jax.sampling.slots.programs.PREFILL_TOKENS", 64
-    )  # two prompts at a time
+    monkeypatch.setattr("adaroll_jax.sampling.slots.programs.PREFILL_TOKENS", 64)  # two prompts
     rng = np.random.default_rng(0)
     prompts = [rng.integers(3, 20, size=size).tolist() for size in (3, 20, 1, 35, 9)]
     limits = rng.integers(1, 41, size=(5, 2))
-    sampler = make_sampler(model, PLAIN, (23,), max_new_tokens=40, halvings=2)
-    decode, shapes = sampler.programs.decode, set()
+    programs = make_programs(model, PLAIN, (23,), max_new_tokens=40, halvings=2)
+    decode, shapes = programs.decode, set()
 
     def watched(pool, *others):
         shapes.add(pool.cache[0].values.shape[::2])
         return decode(pool, *others)
 
-    sampler.programs.decode = watched
-    _, rollouts = sample(sampler, params, prompts, 2, pads=40, limit=limits.item)
+    programs.decode = watched
+    rollouts = sample(programs, params, prompts, 2, pads=40, limits=limits)
     slots, widths = map(set, zip(*shapes, strict=True))
     assert slots == {4, 2, 1}
     assert len(widths) > 1
     assert rollouts.length.tolist() == limits.ravel().tolist()
 
-    plain = make_sampler(model, PLAIN, (23,), max_new_tokens=40, slots=10, decode_steps=40)
-    expected = sample(plain, params, prompts, 2)[1].tokens
+    plain = make_programs(model, PLAIN, (23,), max_new_tokens=40, slots=10, decode_steps=40)
+    expected = sample(plain, params, prompts, 2).tokens
     np.testing.assert_array_equal(rollouts.tokens, expected * rollouts.mask)
-    check_against_whole_sequences(rollouts, prompts, llama_folder)
+    check_against_whole_sequences(rollouts.sequences, llama_folder)
 
 
 def test_uneven_lengths_keep_the_slots_busy(llama, bigram):
@@ -180,8 +167,8 @@ def test_uneven_lengths_keep_the_slots_busy(llama, bigram):
 
     def occupancy(halvings):
         sizes = {"slots": 16, "max_new_tokens": 250, "decode_steps": 16, "halvings": halvings}
-        sampler = make_sampler(model, PLAIN, (23,), **sizes)
-        _, rollouts = sample(sampler, params, [[5]] * 8, 8, limit=limits.item)
+        programs = make_programs(model, PLAIN, (23,), **sizes)
+        rollouts = sample(programs, params, [[5]] * 8, 8, limits=limits)
         return limits.sum() / rollouts.slot_steps
 
     assert occupancy(0) < 0.85 < occupancy(3) <= 1

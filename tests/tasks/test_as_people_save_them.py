@@ -7,8 +7,8 @@ import re
 import pytest
 
 from adaroll_jax import Data, InputError
-from adaroll_jax.data.reading import read_source
-from adaroll_jax.data.splits import UNNAMED, split_questions
+from adaroll_jax.tasks.reading import read_source
+from adaroll_jax.tasks.splits import UNNAMED, split_questions
 from tests.cli.commands import adaroll
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from adaroll_jax import Data, InputError, grade
-from adaroll_jax.config.rewards import make_rewards, make_rules
-from adaroll_jax.data.reading import read_source
-from adaroll_jax.data.splits import split_questions
+from adaroll_jax.config.rewards import make_harness, make_rewards
 from adaroll_jax.rewards.calls import Calls
+from adaroll_jax.tasks.reading import read_source
+from adaroll_jax.tasks.splits import split_questions
 from tests.cli.commands import adaroll
 
 
@@ -26,8 +26,10 @@ class Game:
 
 def split(rows, held_out=None, environment=None, rewards=lambda response: 0, **settings):
     data = Data(**settings)
-    rules = make_rules(data, Calls(1), environment=environment)
-    training, sets = split_questions(data, make_rewards(data, rewards, None, rules), rows, held_out)
+    harness = make_harness(data, Calls(1), environment=environment)
+    training, sets = split_questions(
+        data, make_rewards(data, rewards, None, harness), rows, held_out
+    )
     return training, sets[""]
 
 

@@ -6,8 +6,9 @@ import pytest
 
 from adaroll_jax import Data, InputError
 from adaroll_jax.data.demonstrations import read_demonstrations
-from adaroll_jax.data.reading import read_source
+from adaroll_jax.data.rendering import Renderer
 from adaroll_jax.model.tokenizer import Tokenizer
+from adaroll_jax.tasks.reading import read_source
 
 USER = {"role": "user", "content": "Q"}
 ANSWERS = ["007", "1/2", "1080", "None", "NA", "27.0", "2020-01", "=1+1", "1e5"]
@@ -156,6 +157,6 @@ def test_a_completion_keeps_the_spaces_that_start_it_but_no_padding(tmp_path, co
     (tmp_path / "a.csv").write_text(content)
     tokenizer = Tokenizer.of_bytes()
     read = read_demonstrations(
-        tmp_path / "a.csv", tokenizer, Data(), None, positions=99, reserved=[]
+        tmp_path / "a.csv", Renderer(tokenizer, Data()), positions=99, reserved=[]
     )
     assert [tokenizer.decode_reply(x.tokens) for x in read.training] == [completion]

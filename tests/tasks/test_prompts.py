@@ -8,9 +8,9 @@ import pytest
 
 from adaroll_jax import Data, InputError
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.task import Task
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.tokenizer import Tokenizer
+from adaroll_jax.tasks.task import Task
 from tests.models import WORDS, encode_prompts, write_tokenizer
 
 
@@ -97,14 +97,14 @@ def test_a_tokenizer_needs_no_torch_and_tinys_no_transformers(tmp_path):
 def test_a_question_stays_text_in_its_prompt():
     tokenizer = Tokenizer.of_bytes()
     question = Question("{0} {{ 1 + 1 }} é", "1", "line 1")
-    task = Task.encode([question], tokenizer, Data(prompt=r"{question} \boxed{}"))
+    task = Task.of_all([question], tokenizer, Data(prompt=r"{question} \boxed{}")).within_limit()
     assert tokenizer.decode_reply(task.prompts[0]) == r"{0} {{ 1 + 1 }} é \boxed{}"
 
 
 def test_a_prompt_one_token_over_the_limit_is_named_and_counted(caplog):
     questions = [Question("x" * length, "1", f"line {length}") for length in (4, 5, 6)]
-    task = Task.encode(questions, Tokenizer.of_bytes(), Data(max_prompt_tokens=5))
+    task = Task.of_all(questions, Tokenizer.of_bytes(), Data(max_prompt_tokens=5)).within_limit()
     assert list(map(len, task.prompts)) == [4, 5]
     assert "1 questions with prompts over Data.max_prompt_tokens = 5: line 6 (6 tok" in caplog.text
     with pytest.raises(InputError, match="raise it to 6"):
-        Task.encode(questions, Tokenizer.of_bytes(), Data(max_prompt_tokens=3))
+        Task.of_all(questions, Tokenizer.of_bytes(), Data(max_prompt_tokens=3)).within_limit()

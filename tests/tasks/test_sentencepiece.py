@@ -7,6 +7,9 @@ import sentencepiece
 import tokenizers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
+from adaroll_jax import Data
+from adaroll_jax.data.question import Question
+from adaroll_jax.data.rendering import Renderer
 from adaroll_jax.model.folder import ModelFolder
 from adaroll_jax.model.tokenizer import Tokenizer
 from tests.models import encode_prompts
@@ -54,6 +57,14 @@ def test_only_a_legacy_model_puts_a_space_after_a_control_token(tmp_path, legacy
     reference = sentencepiece.SentencePieceProcessor(model_proto=described.SerializeToString())
     expected = [1, *reference.encode(f"user: {TEXTS[0]}"), 2, 300]
     assert encode_prompts(ours, TEXTS[:1], chat=True) == [expected]
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_reply_that_is_scored_gains_no_space_after_its_prompt(tmp_path, monkeypatch, legacy):
+    monkeypatch.setattr(f"{__name__}.TEMPLATE", TEMPLATE.replace("<go>", "<go>:"))
+    ours, _ = llama_style(tmp_path, "bpe", legacy=legacy)
+    reply = Renderer(ours, Data()).reply(Question("hi", "", ""), "What is")
+    assert "".join(map(ours.backend.id_to_token, reply)) == "What▁is</s>"
 
 
 @pytest.mark.slow

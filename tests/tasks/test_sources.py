@@ -10,8 +10,8 @@ import pyarrow.parquet
 import pytest
 
 from adaroll_jax import Data, InputError
-from adaroll_jax.data import splits
-from adaroll_jax.data.reading import read_source
+from adaroll_jax.tasks import splits
+from adaroll_jax.tasks.reading import read_source
 
 CLEAN = '{"question": "Café?", "answer": "007"}\n{"question": "b", "answer": "1 + 1\\n#### 27.0"}\n'
 PAIRS = [("Café?", "007"), ("b", "27.0")]

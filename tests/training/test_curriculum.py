@@ -10,9 +10,7 @@ import pytest
 import torch
 
 from adaroll_jax import Objective, Tally, TrainingSet, train
-from adaroll_jax.grpo.experience import thinned
-from adaroll_jax.sampling.prompts import Prompts
-from adaroll_solver import Outcomes
+from adaroll_solver import Feedback, Outcomes
 from adaroll_solver.allocation.curriculum import CurriculumAllocator
 from tests.grpo import naive
 from tests.grpo.naive import Batch
@@ -45,16 +43,17 @@ def test_the_updates_expected_gradient_is_the_weighted_gradient_of_the_pass_rate
     chances[asked, right[asked]].mean().neg().backward()
     gradients = [(name, weight.grad) for name, weight in reference.named_parameters()]
 
-    gradient = gradient_of(model.network, Objective(name="dr_grpo"), 4, vocab_size=3)
-    padded = Prompts.pad([prompts[x] for x in tally.questions], 2, 6)
+    objective = Objective(name="dr_grpo")
+    gradient = gradient_of(model.network, objective, 4, vocab_size=3)
+    opened = [prompts[x] for x in tally.questions]
     expected = jax.tree.map(np.zeros_like, params)
     for tokens in map(np.array, itertools.product(range(3), repeat=3)):
         rewards, chance = 1.0 * (tokens == right[asked]), chances.detach().numpy()[asked, tokens]
         outcomes = Outcomes(group_id, rewards, rewards, np.ones(3))
         baselines = allocator.update(state, questions, tally, outcomes)[1].baselines
         rows = tokens[:, None], np.ones((3, 1), bool), np.log(chance)[:, None]
-        batch = Batch(padded, group_id, *rows, rewards, np.ones(3, bool), baselines=baselines)
-        found = gradient(params, None, batch.experience())[1]
+        batch = Batch(opened, group_id, *rows, rewards, np.ones(3, bool), baselines=baselines)
+        found = gradient(params, None, batch.minibatch(objective))[1]
         expected = optax.tree.add_scale(expected, chance.prod(), found)
     wanted = naive.as_params(gradients, model.network, tmp_path)
     assert max(abs(x).max() for x in jax.tree.leaves(wanted)) > 0.01
@@ -63,7 +62,12 @@ def test_the_updates_expected_gradient_is_the_weighted_gradient_of_the_pass_rate
 
 @pytest.mark.parametrize("advantage", [-2, -0.5, -0.3, 0, 0.05, 0.49])
 def test_skipping_keeps_an_advantages_mean(advantage):
-    kept = np.array(thinned(np.full(1000, advantage), 0.5, (np.arange(1000) + 0.5) / 1000))
+    """The last rollout has the largest advantage, 2, so those below 0.5 may be skipped."""
+    rewards, ones = np.append(np.full(1000, advantage), 2), np.ones((1001, 1), bool)
+    batch = Batch([[5]] * 1001, np.arange(1001), 1 * ones, ones, 0.0 * ones, rewards, ones[:, 0])
+    credit, draws = naive.credit_of(Objective(skip_below=0.25)), (np.arange(1001) + 0.5) / 1000
+    experience = credit(batch.rollouts(), Feedback(np.zeros(1001)), draws, batch.shapes())
+    kept = np.array([example.advantage for example in experience.minibatches[0][:-1]])
     assert kept.mean() == pytest.approx(advantage, abs=1e-6)
     assert (kept != 0).mean() == pytest.approx(min(abs(advantage) / 0.5, 1))
 

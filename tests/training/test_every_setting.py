@@ -21,6 +21,8 @@ import pytest
 
 from adaroll_jax import Config, InputError, Mesh, train
 from adaroll_jax.base.progress import Progress
+from adaroll_jax.grpo.experience import Minibatch
+from adaroll_jax.grpo.update import Learnt
 from adaroll_jax.model.known_shapes import TINY_ARCHITECTURE
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
@@ -29,8 +31,8 @@ from tests.allocation.waves import InOrder, play
 from tests.episodes.actor import Actor
 from tests.model.test_accelerators import FakeDevice
 from tests.models import write_model
-from tests.runs import compared, quick_config, untimed
-from tests.scripted import scripted_engine, scripting
+from tests.runs import compared, quick_config, untimed, without_checkpoints
+from tests.scripted import ScriptedEngine, scripted_engine, scripted_gradient, scripting
 from tests.training.test_trainer import take_step
 
 
@@ -54,14 +56,17 @@ def group_sizes(config, _):
 
 def algebra(config, _):
     rewards = Trainer(config).rewards
-    with rewards, mock.patch("subprocess.Popen", wraps=subprocess.Popen) as started:
+    with (
+        contextlib.closing(rewards),
+        mock.patch("subprocess.Popen", wraps=subprocess.Popen) as started,
+    ):
         compare = functools.partial(compared, rewards.by_name["maths"])
         pending = [compare(rf"\boxed{{(x+{n})^2}}", f"x^2+{2 * n}x+{n * n}") for n in (1, 2)]
         return [x.wait()[:2] for x in pending], started.call_count
 
 
 def unmarked_answer(config, _):
-    with Trainer(config).rewards as rewards:
+    with contextlib.closing(Trainer(config).rewards) as rewards:
         return compared(rewards.by_name["maths"], "So 7.", "7").wait()[:2]
 
 
@@ -78,23 +83,28 @@ def stop(step):
 
 
 def stepped(config, stand_in=None):
+    """`stand_in(update, learner, minibatch)` takes the place of learning."""
     trainer = Trainer(config)
+
+    def learn(learner, experience):
+        batch = Minibatch.pad(experience.minibatches[0], experience.shapes)
+        stand_in(trainer.update, learner, batch)
+        return Learnt(learner, {}, None)
+
     if stand_in:
-        trainer.update.learn = functools.partial(stand_in, trainer.update)
+        trainer.update.learn = learn
     return take_step(trainer, trainer.initial_state(Progress()))
 
 
 def rollouts(config, _):
     seen = []
-    _, metrics, _ = stepped(
-        config, lambda _, learner, experience: (learner, seen.append(experience) or {})
-    )
+    _, metrics, _ = stepped(config, lambda _, learner, batch: seen.append(batch.rows))
     return (
-        seen[0].logprobs.tolist(),
-        seen[0].advantages.tolist(),
+        seen[0].sampled_logprobs.tolist(),
+        seen[0].advantage.tolist(),
         metrics["occupancy"],
         metrics["reward"],
-        seen[0].weights.tolist(),
+        seen[0].weight.tolist(),
     )
 
 
@@ -108,18 +118,19 @@ def arithmetic(config, _):
     """The update's programs and their inputs, traced and not compiled."""
     seen = []
 
-    def trace(update, learner, experience):
+    def trace(update, learner, batch):
         gradient = copy.copy(update.gradient)
 
         def add_bundle(totals, *others):
             if not seen:
                 seen.append(str(update.gradient.add_bundle.trace(totals, *others).jaxpr))
-            seen.append([x.tolist() for x in jax.tree.leaves(others[4])])
+            seen.append([x.tolist() for x in jax.tree.leaves(others[3:5])])
             return totals
 
         gradient.add_bundle = add_bundle
-        gradient(learner.params, learner.reference, experience, learner.frozen)
-        return learner, {}
+        if learner.reference:
+            batch = batch.having(reference_logprobs=batch.rows.old_logprobs)
+        gradient(learner.params, learner.frozen, batch)
 
     stepped(config, trace)
     return [re.sub("0x[0-9a-f]+", "", str(x)) for x in seen]
@@ -155,10 +166,19 @@ def branching(config, path):
             return str(error)
 
 
-def lagging(config, path):
-    with scripting() as batches:
-        train(config, path)
-    return [x.sampled_at for x in batches]
+@scripted_gradient()
+def sampling_weights(config, path):
+    """A number that tells apart the weights from which each step is sampled."""
+    seen = []
+
+    class Watching(ScriptedEngine):
+        def load(self, params):
+            seen.append(float(params["final_norm"]["scale"][0]))
+            super().load(params)
+
+    with without_checkpoints():
+        train(config, path, engine=Watching(8))
+    return seen
 
 
 def failure(config, path):
@@ -193,12 +213,12 @@ class Slow(Endless):
 
 
 def episodes(config, _):
-    def make(programs, stops):
+    def make(programs, *_):
         return Actor(lambda *_: "1", trainer_model.tokenizer, programs.settings, lambda n: n + 1)
 
     trainer_model = Trainer(config).model
     with mock.patch("adaroll_jax.sampling.sampler.SlotEngine", make):
-        metrics = stepped(config, lambda _, learner, experience: (learner, {}))[1]
+        metrics = stepped(config, lambda *_: None)[1]
     return metrics["turns"], metrics["reward"], metrics["ungraded"], metrics["occupancy"]
 
 
@@ -284,6 +304,7 @@ CHANGES = [
     (arithmetic, "Objective.clip_low = 0.1"),
     (arithmetic, "Objective.clip_high = 0.3"),
     (arithmetic, "Objective.kl = 0.1"),
+    (arithmetic, "Objective.entropy_coef = 0.1"),
     (arithmetic, "Optimizer.micro_batch = 4"),
     (weights, "Optimizer.learning_rate = 1e-3"),
     (weights, "Optimizer.warmup_steps = 2"),
@@ -324,7 +345,7 @@ CHANGES = [
     (rollouts, "Sampling.top_k = 2"),
     (rollouts, "Objective.mask_cut_off = True"),
     (arithmetic, "Model.lora_targets = ['v_proj']", "Model.lora_rank = 2"),
-    (lagging, "Run.lag = 1"),
+    (sampling_weights, "Run.lag = 1", "Run.eval_every = 0"),
     (refusal, "Model.attention = 'cudnn'"),
     (refusal, "Model.decode_tensor = 2"),
     (on_a_gpu, "Model.deterministic = False"),
@@ -372,6 +393,7 @@ EFFECTS = {
     # Adam's first update moves a weight by the learning rate, which was 3e-4.
     "Optimizer.learning_rate": lambda *x: moved(*x) == pytest.approx(7e-4, rel=0.01),
     "Optimizer.warmup_steps": lambda *x: moved(*x) == pytest.approx(2e-4, rel=0.01),
+    "Run.lag": lambda before, after: after[:3] == [before[0], *before[:2]] != before[:3],
     "Run.steps": lambda _, after: steps_of(after) == [1, 2, 3, 0, 2, 3],
     "Run.rollouts": lambda _, after: steps_of(after) == [1, 2, 0, 2],
     "Run.eval_every": lambda _, after: steps_of(after) == [1, 2, 3, 4, 0, 3, 4],
@@ -453,6 +475,10 @@ def test_a_setting_that_stays_as_it_was_shows_nowhere(observe, case):
         ),
         (["Allocation.strategy = 'curriculum'", "Objective.name = 'dr_grpo'"], None),
         (["Objective.skip_below = 0.5", "Objective.kl = 0.1"], "no effect with Objective.kl = 0.1"),
+        (
+            ["Objective.skip_below = 0.5", "Objective.entropy_coef = 0.1"],
+            "skip_below has no effect with Objective.entropy_coef = 0.1",
+        ),
     ],
 )
 def test_a_setting_that_another_switches_off_is_named(llama_folder, caplog, settings, warning):

@@ -145,12 +145,13 @@ def test_a_half_written_checkpoint_is_named_and_passed_over(
 def test_a_step_whose_gradient_is_not_finite_is_skipped_and_reported(
     llama_folder, tmp_path, monkeypatch, caplog
 ):
-    learn = Update.learn
-    infinite = np.append(np.inf, np.zeros(31))
+    def infinite(self, *arguments):
+        batch = prepared(self, *arguments)
+        return batch.having(advantage=np.append(np.inf, np.zeros(31)))
+
+    prepared = Update.prepared
     train(quick_config(llama_folder, "Run.steps = 1"), tmp_path)
-    monkeypatch.setattr(
-        Update, "learn", lambda *x: learn(*x[:2], x[2]._replace(advantages=infinite))
-    )
+    monkeypatch.setattr(Update, "prepared", infinite)
     config = quick_config(llama_folder, "Run.steps = 2")
     assert train(config, tmp_path).metrics[1]["grad_norm"] is None
     assert "Step 2 made no update" in caplog.text

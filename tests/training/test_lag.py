@@ -31,8 +31,8 @@ def test_a_stale_gradient_equals_a_loop_with_truncated_importance_weights(
 ):
     (model, params), reference = llama, load_reference(llama_folder)
     batch = naive.random_batch([4, 4])
-    experience, loss, ratios = batch.experience(), 0, []
-    for row, advantage in enumerate(experience.advantages):
+    minibatch, loss, ratios = batch.minibatch(), 0, []
+    for row, advantage in enumerate(minibatch.rows.advantage):
         now = naive.logprobs(reference, batch, row)
         ratio = (now.detach() - torch.tensor(batch.logprobs[row][batch.mask[row]])).exp()
         loss -= float(advantage) * (ratio.clamp(max=2) * now).mean() / 8  # and nothing is clipped
@@ -43,7 +43,7 @@ def test_a_stale_gradient_equals_a_loop_with_truncated_importance_weights(
     stale = Gradient(model.network, distribution, Objective(), 4, is_stale=True)
     expected = [(name, weight.grad) for name, weight in reference.named_parameters()]
     chex.assert_trees_all_close(
-        stale(params, None, experience, first=True)[1],
+        stale(params, None, minibatch, first=True)[1],
         naive.as_params(expected, model.network, tmp_path),
         atol=1e-5,
         rtol=1e-3,
@@ -56,14 +56,14 @@ def test_each_step_is_sampled_from_the_weights_of_two_steps_before(
     sampled_from = []
 
     class Watched(ScriptedEngine):
-        def open(self, request, timed):
-            sampled_from.append(checksum(request.params))
-            return super().open(request, timed)
+        def load(self, params):
+            sampled_from.append(checksum(params))
+            super().load(params)
 
     for steps in (3, 5):
         changes = [f"Run.steps = {steps}", "Run.checkpoint_every = 1", "Run.keep_checkpoints = 9"]
         config = quick_config(llama_folder, LAG, "Run.eval_every = 0", *changes)
-        train(config, tmp_path, engine=Watched(8, 5))
+        train(config, tmp_path, engine=Watched(8))
     models = [load_model(llama_folder)] * 2 + [load_model(tmp_path, step=n) for n in (1, 2, 3)]
     assert sampled_from == [checksum(model._model.load_params()) for model in models]
     assert len(set(sampled_from)) == 4

@@ -185,6 +185,8 @@ def test_accelerator_hosts_share_compiled_programs_in_the_runs_folder(
     monkeypatch, tmp_path, has_own_cache
 ):
     folder = None if has_own_cache else str(tmp_path / "compiled")
+    if not has_own_cache:
+        monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     settings = {}
     monkeypatch.setenv("XLA_FLAGS", "")  # so that it is put back
     monkeypatch.setattr("jax.distributed.initialize", lambda **_: None)
@@ -193,5 +195,5 @@ def test_accelerator_hosts_share_compiled_programs_in_the_runs_folder(
     monkeypatch.setattr("jax.config.update", settings.__setitem__)
     monkeypatch.setattr("adaroll_jax.base.hosts.gather", lambda _: None)
     flags = {"coordinator": "127.0.0.1:1", "num_processes": 2, "process_id": 0}
-    with joined(argparse.Namespace(**flags, workdir=tmp_path, has_own_cache=has_own_cache)):
+    with joined(argparse.Namespace(**flags, workdir=tmp_path)):
         assert settings.get("jax_compilation_cache_dir") == folder

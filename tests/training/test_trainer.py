@@ -10,8 +10,7 @@ from adaroll_jax.base.progress import Progress
 from adaroll_jax.base.randomness import Stream
 from adaroll_jax.config.components import Objects
 from adaroll_jax.inference.accuracy import pass_at_k
-from adaroll_jax.sampling.prompts import Prompts
-from adaroll_jax.training.steps import InTurn
+from adaroll_jax.sampling.prompts import PromptShape
 from adaroll_jax.training.trainer import Trainer
 from adaroll_solver.allocation.protocol import batch_at
 from tests.runs import quick_config
@@ -25,7 +24,7 @@ def start(model, *changes, **objects):
 
 def take_step(trainer, state):
     """A step without its bookkeeping. Gives the next state, the metrics and the rollouts."""
-    steps = InTurn(trainer)
+    steps = trainer.steps()
     collected = steps.collect(state)
     return *steps.learn(state, collected), collected.rollouts
 
@@ -117,13 +116,13 @@ def test_no_held_out_prompt_reaches_the_warm_start_or_a_step(
 ):
     rows = [json.dumps({"question": f"{n}+1", "answer": n + 1}) for n in range(25)]
     (tmp_path / "rows.jsonl").write_text("\n".join(rows))
-    seen, pad = set(), Prompts.pad
+    seen, padded = set(), PromptShape.padded
 
-    def watch(prompts, *shape):
+    def watch(shape, prompts, height):
         seen.update(map(tuple, prompts))
-        return pad(prompts, *shape)
+        return padded(shape, prompts, height)
 
-    monkeypatch.setattr(Prompts, "pad", watch)
+    monkeypatch.setattr(PromptShape, "padded", watch)
     source = f"Data.source = '{tmp_path}/rows.jsonl'"
     trainer, state = start(llama_folder, source, "WarmStart.steps = 2")
     in_warm_start = seen.copy()

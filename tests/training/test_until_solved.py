@@ -10,15 +10,15 @@ import optax
 import pytest
 import torch
 
-from adaroll_jax import InputError, Objective, compare, train
+from adaroll_jax import Completion, InputError, Objective, compare, train
+from adaroll_jax.grpo.experience import Minibatch
 from adaroll_jax.runs.folder import RunFolder
-from adaroll_jax.sampling.engine import Finished
 from adaroll_solver.allocation.driver import AllocatorStep
 from tests.grpo import naive
 from tests.grpo.test_loss import gradient_of
 from tests.models import load_reference
 from tests.runs import by_chance, quick_config, untimed, without_checkpoints
-from tests.scripted import ScriptedDecoding
+from tests.scripted import ScriptedEngine
 from tests.training.test_trainer import start
 
 AUTO = "Allocation.strategy = 'auto'"
@@ -56,11 +56,10 @@ def test_the_expected_gradient_is_the_documented_one_when_the_budget_cuts_questi
     asked = trainer.collector.questions.in_order(0, 3)
     chances = [{x: token_chances(question, x) for x in REPLIES} for question in asked]
 
-    def start_next(self, rollouts):
-        for group, number in rollouts:
-            own = chances[group][reply := replies.pop(0)].detach().numpy()
-            padded = (np.pad(x, (0, 2 - len(reply))) for x in (reply, np.log(own)))
-            self.running.append((1, Finished(group, number, *padded, len(reply), True)))
+    def start_next(self, jobs):
+        for job in jobs:
+            own = chances[job.seed[3]][reply := replies.pop(0)].detach().numpy()
+            self.running.append((1, Completion(job, reply, np.log(own))))
 
     def finish(*arguments, finish=AllocatorStep.finish):
         state, feedback = finish(*arguments)
@@ -71,10 +70,10 @@ def test_the_expected_gradient_is_the_documented_one_when_the_budget_cuts_questi
         replies[:] = (REPLIES[x] for x in picks)
         draws = np.full(3, draw)
         monkeypatch.setattr("adaroll_jax.training.collect.uniform_draws", lambda *_: draws)
-        return trainer.collector.collect(state.learner.weights, state.allocator, 1)
+        return trainer.collector.collect(state)
 
     replies, feedbacks = [], []
-    monkeypatch.setattr(ScriptedDecoding, "start", start_next)
+    monkeypatch.setattr(ScriptedEngine, "submit", start_next)
     monkeypatch.setattr(AllocatorStep, "finish", finish)
     gradient, params = gradient_of(llama[0].network, Objective(), 4, vocab_size=2), llama[1]
     expected, skipped = jax.tree.map(np.zeros_like, params), 0
@@ -85,8 +84,9 @@ def test_the_expected_gradient_is_the_documented_one_when_the_budget_cuts_questi
         edges = np.unique([0, *feedback.chances, 1])
         skipped += len(edges) > 2
         for draw, share in zip(edges[:-1] + np.diff(edges) / 2, np.diff(edges), strict=True):
-            found = gradient(params, None, collect(picks, draw).experience)[1]
-            chance = np.exp(rollouts.logprobs.sum()) * share
+            (examples,), shapes = collect(picks, draw).experience
+            found = gradient(params, None, Minibatch.pad(examples, shapes))[1]
+            chance = np.exp(sum(x.sequences[0].logprobs.sum() for x in rollouts)) * share
             expected = optax.tree.add_scale(expected, chance, found)
     assert skipped
 
@@ -145,7 +145,6 @@ def graded(response):
         ([], {"rewards": {"a": by_chance, "b": by_chance}}, "uniform", "several rewards"),
         (["Objective.advantage = 'rloo'"], {}, "uniform", "advantage"),
         ([], {"advantage": lambda rewards, groups: rewards}, "uniform", "advantage"),
-        (["Allocation.utility = 'solved'"], {}, "adaroll", "Allocation.utility"),
     ],
 )
 def test_the_default_honours_what_was_chosen(
@@ -154,6 +153,16 @@ def test_the_default_honours_what_was_chosen(
     config = quick_config(llama_folder, AUTO, NO_EVALUATION, *changes)
     last = train(config, tmp_path, **objects).metrics[-1]
     assert (last["allocator"], reason in last["allocator_reason"]) == (rule, True)
+
+
+def test_the_default_refuses_a_setting_of_adarolls_and_names_the_remedy(
+    llama_folder, tmp_path, scripted, unsaved
+):
+    config = quick_config(llama_folder, AUTO, NO_EVALUATION, "Allocation.utility = 'solved'")
+    with pytest.raises(InputError, match=r'Allocation.utility .* Allocation.strategy = "adaroll"'):
+        train(config, tmp_path)
+    config = config.replace({"Allocation.strategy": "adaroll"})
+    assert train(config, tmp_path).metrics[-1]["allocator"] == "adaroll"
 
 
 def as_stored_under_the_first_defaults(folder):

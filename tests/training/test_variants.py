@@ -61,7 +61,7 @@ def test_the_overlong_penalty_reaches_the_objective_and_not_the_allocator(llama_
     trainer, state = start(llama_folder, "Objective.overlong_tokens = 3", rewards=lambda: 1)
     _, metrics, _ = take_step(trainer, state)
     assert (metrics["reward"], metrics["mixed_groups"]) == (1, 0)
-    assert scripted[0].advantages.any()
+    assert scripted[0].rows.advantage.any()
 
 
 @pytest.mark.parametrize("strategy", ["reinforce_ada", "dynamic_sampling"])
@@ -80,7 +80,7 @@ def test_a_rival_is_charged_for_every_rollout_and_resumes(
     spent = np.cumsum([sum(row["group_sizes"]) for row in unbroken.metrics])
     assert graded.call_count == spent[-1] >= 200 > spent[-2]
     assert spent[0] > 32
-    assert all(0 < np.count_nonzero(x.weights * x.advantages) <= 32 for x in scripted)
+    assert all(0 < np.count_nonzero(x.rows.advantage) <= 32 for x in scripted)
     run("broken", 1)
     assert untimed(run("broken", 200)) == untimed(unbroken)
 

@@ -42,23 +42,18 @@ def json_rows(
     """Each row, after where it stands. Numbers come as their text, and NaN as None."""
     # Not splitlines(), which also breaks at separators that JSON strings may hold.
     lines = [(number, x) for number, x in enumerate(text.split("\n"), start=1) if x.strip()]
-    whole = None
-    if len(lines) == 1:
-        whole = _decode(lines[0][1], path, first_line=lines[0][0])
-    elif text.lstrip().startswith("["):
-        whole = _decode(text, path, first_line=1)
-    elif lines and lines[0][1].rstrip()[-1] != "}":  # one object over many lines, or a broken row
-        try:
-            whole = _decode(text, path, first_line=1)
-        except InputError:
-            if lines[0][1].rstrip()[-1] in "{[,":
-                raise
-    if (rows := _rows_within(whole, path, has_columns)) is not None:
-        yield from ((f"{path.name} row {number}", x) for number, x in enumerate(rows, start=1))
-    elif whole is not None:
-        yield f"{path.name} line {lines[0][0]}", whole
-    else:
+    start, first = lines[0] if lines else (1, "")
+    try:
+        whole = _decode(text.strip(), path, first_line=start)
+    except InputError:
+        if first.lstrip().startswith("[") or first.rstrip().endswith(("{", "[", ",")):
+            raise  # it is one value over many lines
         yield from ((f"{path.name} line {n}", _decode(x, path, first_line=n)) for n, x in lines)
+        return
+    if (rows := _rows_within(whole, path, has_columns)) is None:
+        yield f"{path.name} line {start}", whole
+    else:
+        yield from ((f"{path.name} row {number}", x) for number, x in enumerate(rows, start=1))
 
 
 def _rows_within(
@@ -113,16 +108,13 @@ def _decode(text: str, path: Path, first_line: int) -> Any:
         if "escape" in str(cause):
             remedy = "A single backslash, as in LaTeX, must be doubled."
         raise InputError(f"{path} line {line} is not valid JSON ({cause}). {remedy}") from None
-    if text.count("[") + text.count("{") > DEEPEST and _is_too_deep(value):
+    if text.count("[") + text.count("{") > DEEPEST and _is_deeper_than(DEEPEST, value):
         raise InputError(too_deep)
     return value
 
 
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(DEEPEST):
-        inner = (
-            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
-        )
-        level = [item for items in inner for item in items]
-    return any(isinstance(x, dict | list) for x in level)
+def _is_deeper_than(levels: int, value: Any) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper_than(levels - 1, item) for item in items)

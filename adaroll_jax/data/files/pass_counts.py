@@ -58,9 +58,7 @@ def read_pass_counts(file: str, encoding: str | None = None) -> tuple[np.ndarray
     return columns[:, 0], columns[:, 1]
 
 
-def _row_counts(row: Any, origin: str) -> list[tuple[int, int]]:
-    if not isinstance(row, dict):
-        raise InputError(f"{origin} must be an object with 'successes' and 'attempts'")
+def _row_counts(row: dict[str, Any], origin: str) -> list[tuple[int, int]]:
     if any(isinstance(x, str) and column_name(x).rstrip(":") in _SUM_LABELS for x in row.values()):
         raise InputError(f"{origin} is a total, and would count as a question: remove it")
     _, wins = _counts(row, SUCCESSES, origin)

@@ -3,7 +3,7 @@
 import functools
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Number
 from pathlib import Path
 from typing import Any
@@ -47,10 +47,17 @@ def file_rows(
         return all(set(map(column_name, names)).intersection(usual) for usual in needed)
 
     if "json" in suffix:  # which is Unicode by definition
-        return json_rows(read_text(path), path, lambda names: has_columns(names, columns[:1]))
+        return checked(json_rows(read_text(path), path, lambda x: has_columns(x, columns[:1])))
     text = read_text(path, encoding, OTHER_ENCODING)
     wanted = " and ".join(repr(names[0]) for names in columns)
     return csv_rows(text, path, has_columns, wanted, as_written)
+
+
+def checked(rows: Rows) -> Rows:
+    for origin, row in rows:
+        if not isinstance(row, Mapping):
+            raise InputError(f"{origin} must be an object with named columns, not {row!r:.60}")
+        yield origin, row
 
 
 @functools.lru_cache(maxsize=1024)

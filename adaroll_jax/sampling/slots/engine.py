@@ -1,22 +1,24 @@
-"""The engine: a pool of slots on the device, and the host's record of what is in each.
+"""The built-in engine: a pool of slots on the device, and the host's record of what is in each.
 
 The pool halves as it drains. Unless a kernel reads only the live cache, that is only as wide as the
-rollouts so far have needed. Both sizes come from short ladders, since each pair is compiled.
+jobs so far have needed. Both sizes come from short ladders, since each pair is compiled.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
 
 import jax
 import numpy as np
 
-from adaroll_jax.base.timing import Stopwatch
-from adaroll_jax.sampling.engine import Extension, Finished, Request
-from adaroll_jax.sampling.prompts import bucket
+from adaroll_jax.model.decoder import DecodingWeights
+from adaroll_jax.model.network import Params
+from adaroll_jax.sampling.engine import Completion, Engine, Job
+from adaroll_jax.sampling.prompts import PromptShape, bucket
 from adaroll_jax.sampling.slots import pool
 from adaroll_jax.sampling.slots.passes import Piece, in_passes
 from adaroll_jax.sampling.slots.programs import Programs
 from adaroll_jax.sampling.slots.prompt_cache import PromptCache
-from adaroll_jax.sampling.stop_strings import StopStrings
 
 # Decoding stops for a refill once finished slots have idled for this share of one step's work.
 IDLE_STEPS = 0.25
@@ -24,157 +26,174 @@ IDLE_STEPS = 0.25
 
 @dataclass
 class Occupant:
-    """The rollout in a slot."""
+    """The job in a slot."""
 
-    group: int
-    number: int
-    start: int  # the positions before its current reply's first input
-    length: int = 0  # of that reply so far
-    is_paused: bool = False  # the reply has ended
-    opened: bool = False  # the reply began inside thinking
-    overran: bool = False  # decoding went on past the reply's stop string
-    history: list[int] = field(default_factory=list)  # an episode's tokens after its prompt
+    job: Job
+    length: int = 0  # of its reply so far
+    # Once the reply has ended, the tokens whose cache a later job can go on from.
+    reusable: list[int] | None = None
 
     @property
-    def rollout(self) -> tuple[int, int]:
-        return self.group, self.number
+    def start(self) -> int:
+        """The positions before the reply's first input, which is the job's last token."""
+        return len(self.job.tokens) - 1
+
+    def is_continued_by(self, job: Job) -> bool:
+        cached = self.reusable
+        return cached is not None and list(job.tokens[:-1][: len(cached)]) == cached
 
 
-class SlotEngine:
-    """The `Engine` that runs the model."""
+class SlotEngine(Engine):
+    """It is compiled for the distribution and the stop tokens of its `programs`.
 
-    def __init__(self, programs: Programs, stops: StopStrings | None = None) -> None:
-        self.programs, self._stops, self.capacity = programs, stops, programs.settings.slots
+    Its shapes suit `prompts`. A job and its reply may pass the longest of those by `most_tokens`.
+    """
 
-    def open(self, request: Request, timed: Stopwatch) -> "Slots":
-        return Slots(self.programs, self._stops, request, timed)
+    _params: Params
+    _weights: DecodingWeights | None
+    _pool: pool.Pool | None
+    _held: dict[int, Occupant]  # by slot
+    _shape: tuple[int, int]  # slots, cached positions
+    _most_idle: np.float32
 
+    def __init__(self, programs: Programs, prompts: PromptShape, most_tokens: int = 0) -> None:
+        self.programs, self._prompts, self.capacity = programs, prompts, programs.settings.slots
+        self._longest = max(prompts.longest - 1, 1)
+        self._longest += most_tokens or programs.settings.max_new_tokens
+        self.reserve(self.capacity, self.capacity)
+        self.unload()
 
-class Slots:
-    """One batch's pool and prompt cache."""
+    def reserve(self, jobs: int, prompts: int) -> None:
+        self._sizes = self.programs.sizes(jobs)
+        self._cache = PromptCache(self.programs, self._prompts, prompts)
 
-    def __init__(
-        self, programs: Programs, stops: StopStrings | None, request: Request, timed: Stopwatch
-    ) -> None:
-        self._programs, self._stops, self._timed, self._request = programs, stops, timed, request
-        self._sizes = programs.sizes(request.slots(programs.settings.slots))
-        self._cache = PromptCache(programs, request)
-        self._cache.load()
-        self._weights = jax.block_until_ready(programs.weights(request.params))
-        self._pool: pool.Pool | None = None
-        self._shape = (0, 0)  # slots, cached positions
-        self._held: dict[int, Occupant] = {}  # by slot
-        self._patience = np.float32(0)
-        self.slot_steps = 0
+    def load(self, params: Params) -> None:
+        self._params, self.slot_steps = params, 0
+        self._cache.load(params)
 
-    def __len__(self) -> int:
-        return len(self._held)
+    def prefetch(self, prompts: Sequence[Sequence[int]], are_certain: Sequence[bool]) -> None:
+        self._cache.expect(prompts, are_certain)
+        if self._weights is None and any(are_certain):  # while there is most room for them
+            self._cache.prefill(())
 
-    def start(self, rollouts: list[tuple[int, int]]) -> None:
-        """Those whose prompts are held go first, since loading the others may drop them."""
-        new = [Occupant(*rollout, len(self._cache.ids(rollout[0])) - 1) for rollout in rollouts]
-        if questions := self._request.questions:
-            for x in new:
-                x.opened = questions[self._request.tally.questions[x.group]].opens_thinking
+    def submit(self, jobs: Sequence[Job]) -> None:
+        slots = {x.job.cache_key: slot for slot, x in self._held.items() if x.reusable is not None}
+        later, new = {}, []
+        for job in jobs:
+            if (slot := slots.get(job.cache_key)) is None:
+                new.append(Occupant(job))
+            elif self._held[slot].is_continued_by(job):
+                later[slot] = job
+            else:  # its context was rewritten
+                del self._held[slot]
+                new.append(Occupant(job))
+        if self._weights is None:
+            self._weights = jax.block_until_ready(self.programs.weights(self._params))
+        if later:
+            self._continue(later, new)
         self._make_room(new)
-        while new:
-            if ready := [x for x in new if x.group in self._cache.rows]:
+        waiting = [(tuple(x.job.tokens), x) for x in new]
+        while waiting:  # those whose prompts are held go first, since the others may push them out
+            if ready := [(prompt, x) for prompt, x in waiting if prompt in self._cache.rows]:
                 self._admit(ready)
-                self._cache.keep(x.group for x in ready)
-            if new := [x for x in new if x.group not in self._cache.rows]:
-                with self._timed("prefill"):
-                    self._cache.load(x.group for x in new)
+                self._cache.keep(prompt for prompt, _ in ready)
+            if waiting := [(prompt, x) for prompt, x in waiting if prompt not in self._cache.rows]:
+                self._cache.prefill(prompt for prompt, _ in waiting)
 
-    def advance(self) -> list[Finished]:
-        """Also frees the slots of the rollouts that finish, unless they are episodes."""
-        self._pool = state = self._programs.decode(self._pool, self._weights, self._patience)
+    def step(self) -> list[Completion]:
+        self._make_room([])
+        self._pool = state = self.programs.decode(self._pool, self._weights, self._most_idle)
         # Copies: on a CPU a view would pin buffers that the next call is to reuse.
-        read = (state.running, state.length, state.tokens, state.logprobs, state.routes)
-        running, length, tokens, logprobs, routes = jax.tree.map(np.array, jax.device_get(read))
-        replying = [(slot, x) for slot, x in sorted(self._held.items()) if not x.is_paused]
+        read = (state.running, state.length, (state.tokens, state.logprobs, state.routes))
+        running, length, outputs = jax.tree.map(np.array, jax.device_get(read))
+        replying = [(slot, x) for slot, x in sorted(self._held.items()) if x.reusable is None]
         self.slot_steps += max(int(length[slot]) - x.length for slot, x in replying) * len(length)
         finished, halted = [], np.zeros(len(length), bool)
         for slot, occupant in replying:
-            ids, end = tokens[slot, : length[slot]], None
-            if self._stops:
-                end = self._stops.length(ids.tolist(), occupant.length, occupant.opened)
-            halted[slot], occupant.length = end is not None, end or len(ids)
+            job, tokens = occupant.job, outputs[0][slot, : length[slot]]
+            end = job.stop_length and job.stop_length(tokens.tolist(), occupant.length)
+            halted[slot], occupant.length = bool(end), end or len(tokens)
             if end or not running[slot]:
-                kept = np.arange(tokens.shape[1]) < occupant.length
-                own = (np.where(kept, tokens[slot], 0), np.where(kept, logprobs[slot], 0))
-                stopped = bool(end or ids[-1] in self._programs.stop_ids)
-                reply = Finished(*occupant.rollout, *own, occupant.length, stopped)
-                finished.append(
-                    reply._replace(routes=jax.tree.map(lambda x, at=slot: x[at].copy(), routes))
-                )
-                occupant.is_paused, occupant.overran = True, occupant.length < len(ids)
+                own = jax.tree.map(itemgetter((slot, slice(occupant.length))), outputs)
+                finished.append(Completion(job, *own))
+                self._vacate(slot, tokens)
         if (halted & running).any():
-            self._pool = self._programs.halt(state, halted)
-        if not self._request.episode_tokens:
-            self.release(finished)
+            self._pool = self.programs.halt(state, halted)
         return finished
 
-    def release(self, replies: list[Finished]) -> None:
-        ended = {reply[:2] for reply in replies}
-        self._held = {slot: x for slot, x in self._held.items() if x.rollout not in ended}
+    def release(self, cache_key: Hashable) -> None:
+        self._held = {slot: x for slot, x in self._held.items() if x.job.cache_key != cache_key}
 
-    def extend(self, extensions: list[Extension]) -> None:
-        by_rollout = {x.reply[:2]: x for x in extensions}
-        for occupant in self._held.values():
-            if extension := by_rollout.get(occupant.rollout):
-                occupant.start += occupant.length + len(extension.tokens)
-                occupant.length, occupant.is_paused = 0, False
-                occupant.opened = extension.opens_thinking
-        self._make_room([])
+    def unload(self) -> None:
+        self._params, self._weights, self._pool = {}, None, None
+        self._held, self._shape = {}, (0, 0)
+        self._cache.clear()
 
-        rows, pieces = np.zeros((self._shape[0], 3), np.int32), []
-        for slot, occupant in self._held.items():
-            if occupant.rollout in by_rollout:
-                reply, given, limit, _ = by_rollout[occupant.rollout]
-                # The reply's last token has not been an input yet, and the last given one is next.
-                *cached, first_input = int(reply.tokens[reply.length - 1]), *given
-                occupant.history += [*reply.tokens[: reply.length].tolist(), *given]
-                if occupant.overran and not self._programs.can_rewind:
-                    cached = [*self._cache.ids(occupant.group), *occupant.history[:-1]]
-                pieces.append(Piece(slot, occupant.start - len(cached), cached))
-                rows[slot] = min(limit, len(reply.tokens)), occupant.start, first_input
-        programs = self._programs
+    def _vacate(self, slot: int, decoded: np.ndarray) -> None:
+        """Frees the slot of a job that has ended, unless a later one is to go on from its cache."""
+        occupant = self._held[slot]
+        if occupant.job.cache_key is None:
+            del self._held[slot]
+        elif occupant.length < len(decoded) and not self.programs.can_rewind:
+            occupant.reusable = []  # decoding ran on past a stop string
+        else:  # the reply's last token has not been an input yet
+            occupant.reusable = [*occupant.job.tokens, *decoded[: occupant.length - 1].tolist()]
+
+    def _continue(self, jobs: dict[int, Job], new: list[Occupant]) -> None:
+        """Starts each job in that slot, after computing the tokens that its cache lacks."""
+        cached = {job.cache_key: len(self._held[slot].reusable or []) for slot, job in jobs.items()}
+        self._held |= {slot: Occupant(job) for slot, job in jobs.items()}
+        self._make_room(new)  # which may move them to other slots
+        placed = [(slot, x) for slot, x in self._held.items() if x.job.cache_key in cached]
+        pieces = []
+        for slot, occupant in placed:
+            held = cached[occupant.job.cache_key]
+            pieces.append(Piece(slot, held, list(occupant.job.tokens[held:-1])))
+        programs = self.programs
         for slots, tokens, at, count in in_passes(pieces, programs):
             earlier = programs.read_slots(self._pool, slots)
-            computed = programs.prefill_after(self._request.params, tokens, earlier, at, count)
+            computed = programs.prefill_after(self._params, tokens, earlier, at, count)
             self._pool = programs.write_slots(self._pool, computed, slots, at, count)
-        self._pool = jax.block_until_ready(programs.resume(self._pool, *rows.T))
+        self._pool = jax.block_until_ready(programs.begin(self._pool, self._admissions(placed)))
 
-    def _admit(self, new: list[Occupant]) -> None:
+    def _admit(self, new: list[tuple[tuple[int, ...], Occupant]]) -> None:
         """Their prompts must be in the cache, after `_make_room`."""
-        free = [slot for slot in range(self._shape[0]) if slot not in self._held][: len(new)]
-        self._held |= zip(free, new, strict=True)
-        most, cache, limit = (
-            self._programs.settings.max_new_tokens,
-            self._cache,
-            self._request.limit,
+        free = (slot for slot in range(self._shape[0]) if slot not in self._held)
+        placed = [(slot, x) for (_, x), slot in zip(new, free, strict=False)]
+        self._held |= placed
+        admissions = self._admissions(placed, [self._cache.rows[prompt] for prompt, _ in new])
+        self._pool = self.programs.admit(self._pool, self._cache.pages, admissions)
+
+    def _admissions(
+        self, placed: list[tuple[int, Occupant]], sources: Sequence[int] = ()
+    ) -> pool.Admissions:
+        def column(values: Sequence[object], dtype: type = np.int32) -> np.ndarray:
+            """[S, ...]. Its entries past `used` are not read."""
+            given: np.ndarray = np.array(values, dtype)
+            return np.resize(given, (self._shape[0], *given.shape[1:]))
+
+        return pool.Admissions(
+            used=np.int32(len(placed)),
+            slot=column([slot for slot, _ in placed]),
+            seed=column([x.job.seed for _, x in placed], np.uint32),
+            limit=column([x.job.max_tokens for _, x in placed]),
+            source=column(sources),
+            start=column([x.start for _, x in placed]),
+            first_input=column([x.job.tokens[-1] for _, x in placed]),
         )
-        rows = np.zeros((self._shape[0], 7), np.int32)
-        for row, slot, x in zip(rows, free, new, strict=False):
-            tokens = min(limit(*x.rollout), most) if limit else most
-            row[:] = slot, *x.rollout, tokens, cache.rows[x.group], x.start, cache.ids(x.group)[-1]
-        admissions = pool.Admissions._make([np.int32(len(free)), *rows.T])
-        self._pool = self._programs.admit(self._pool, cache.pages, self._request.key, admissions)
 
     def _make_room(self, new: list[Occupant]) -> None:
-        """Resizes the pool for its rollouts and the new ones, until the next refill."""
-        programs, settings = self._programs, self._programs.settings
+        """Resizes the pool for its jobs and the new ones, until the next refill."""
+        programs, settings = self.programs, self.programs.settings
         everyone = [*self._held.values(), *new]
         end = max(
             x.start + min(x.length + settings.decode_steps, settings.max_new_tokens)
             for x in everyone
         )
-        longest = max(self._cache.prompts.longest - 1, 1)
-        longest += self._request.episode_tokens or settings.max_new_tokens
         size = min(size for size in self._sizes if size >= len(everyone))
-        self._patience = np.float32(IDLE_STEPS * size)
-        end = longest if programs.reads_live_cache else end
-        width = bucket(end, longest, per_doubling=1 if programs.is_coarse else 2)
+        self._most_idle = np.float32(IDLE_STEPS * size)
+        end = self._longest if programs.reads_live_cache else end
+        width = bucket(end, self._longest, per_doubling=1 if programs.is_coarse else 2)
         width = max(programs.positions(width), self._shape[1])
         if programs.is_coarse and self._held:  # through each size, so that no leap is compiled
             for between in (x for x in self._sizes if size < x < self._shape[0]):
@@ -184,16 +203,15 @@ class Slots:
     def _resize(self, size: int, width: int) -> None:
         if (size, width) == self._shape:
             return
-        programs, slots = self._programs, list(self._held)
+        programs, slots = self.programs, list(self._held)
         kept = np.array(slots + [-1] * (size - len(slots)), np.int32)
         if slots and self._pool:
             cache = self._pool.cache
             for layer in range(len(cache)):
                 cache[layer] = programs.resize_layer(cache[layer], kept, width)
                 jax.block_until_ready(cache[layer])  # so that the old one is freed
-            self._pool = programs.resize_slots(self._pool._replace(cache=[]), kept)._replace(
-                cache=cache
-            )
+            rest = programs.resize_slots(self._pool._replace(cache=[]), kept)
+            self._pool = rest._replace(cache=cache)
         else:
             self._pool = None  # freed first
             self._pool = programs.empty(size, width)

@@ -1,11 +1,12 @@
-"""The host's plan for computing the turns that episodes are given, in passes of a few shapes."""
+"""Plans passes of a few shapes, which compute the tokens that later jobs add to their slots."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from adaroll_jax.sampling.prompts import pad_rows, prompts_at_once
+from adaroll_jax.data.rollout import padded
+from adaroll_jax.sampling.prompts import prompts_at_once
 from adaroll_jax.sampling.slots.programs import PREFILL_TOKENS, Programs
 
 WIDTHS = (8, 64, PREFILL_TOKENS)
@@ -28,7 +29,8 @@ def in_passes(pieces: list[Piece], programs: Programs) -> Iterator[tuple[np.ndar
         most = -(-programs.settings.slots // 4)
         height = prompts_at_once(most, width, PREFILL_TOKENS, programs.devices)
         taken, pieces = pieces[:height], pieces[height:]
-        tokens, count = pad_rows([x.tokens[:width] for x in taken], height, width)
-        slots, at = pad_rows([x[:2] for x in taken], height, 2)[0].T
+        tokens = padded([x.tokens[:width] for x in taken], height, width, np.int32)
+        numbers = [(x.slot, x.at, min(len(x.tokens), width)) for x in taken]
+        slots, at, count = padded(numbers, height, dtype=np.int32).T
         yield slots, tokens, at, count
         pieces += [Piece(x.slot, x.at + width, x.tokens[width:]) for x in taken]

@@ -3,26 +3,29 @@
 Shapes: S slots, T new tokens at most, W cached positions.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
 from adaroll_jax.model.decoder import DecodingWeights, next_logits
-from adaroll_jax.model.memory import Kept, Memory
+from adaroll_jax.model.kv_cache import KVCache, LayerCache
 from adaroll_jax.model.network import Network
 from adaroll_jax.model.sharding import KEY_VALUE_AXES, constrain
 from adaroll_jax.sampling.distribution import TokenDistribution
 
 # For writes to slots. A deterministic GPU makes them one at a time unless they are all distinct.
 DISTINCT: dict[str, Any] = {"mode": "drop", "unique_indices": True}
+NEXT_TURN = 2**31 - 1  # folded into a key, where no token has that position
 
 
 class Pool(NamedTuple):
     """The state of every slot."""
 
-    cache: list[Kept]  # for each layer: a slot's prompt, and then its own tokens
+    cache: list[LayerCache]  # for each layer: a slot's prompt, and then its own tokens
     tokens: jax.Array  # [S, T]; stale beyond `length`, as `cache` and `logprobs` are
     logprobs: jax.Array  # [S, T]
     start: jax.Array  # [S], the positions that its prompt takes
@@ -30,7 +33,7 @@ class Pool(NamedTuple):
     limit: jax.Array  # [S], T at most
     running: jax.Array  # [S]
     next_input: jax.Array  # [S]
-    key: jax.Array  # [S], the rollout's random key
+    key: jax.Array  # [S], the job's random key
     routes: jax.Array | None  # [S, T], in a mixture of experts
 
     @property
@@ -39,22 +42,26 @@ class Pool(NamedTuple):
 
 
 class Admissions(NamedTuple):
-    """Rollouts to start. The arrays are [S], and only their first `used` entries are read."""
+    """Jobs to start. The arrays are [S, ...], and only their first `used` entries are read."""
 
-    used: jax.Array
-    slot: jax.Array
-    group: jax.Array  # numbered in order of opening
-    rollout: jax.Array  # its index in its group
-    limit: jax.Array
-    source: jax.Array  # its prompt's row in the pages
-    start: jax.Array
-    first_input: jax.Array
+    used: chex.Array
+    slot: chex.Array
+    seed: chex.Array
+    limit: chex.Array
+    source: chex.Array  # its prompt's row in the pages
+    start: chex.Array
+    first_input: chex.Array
+
+    def slots(self) -> jax.Array:
+        """An unused entry's is past the end, so its write is dropped."""
+        entries = jnp.arange(jnp.size(self.slot))
+        return jnp.where(entries < self.used, self.slot, len(entries) + entries)
 
 
 def empty_pool(network: Network, max_new_tokens: int, slots: int, width: int) -> Pool:
     zeros, tokens = (jnp.zeros(size, jnp.int32) for size in (slots, (slots, max_new_tokens)))
     pool = Pool(
-        cache=Memory.empty(network.shape, network.dtype, slots, width).by_layer(),
+        cache=KVCache.empty(network.shape, network.dtype, slots, width).by_layer(),
         tokens=tokens,
         logprobs=jnp.zeros((slots, max_new_tokens), jnp.float32),
         start=zeros,
@@ -68,7 +75,7 @@ def empty_pool(network: Network, max_new_tokens: int, slots: int, width: int) ->
     return laid_out(network, pool)
 
 
-def resized_layer(network: Network, stored: Kept, kept: jax.Array, width: int) -> Kept:
+def resized_layer(network: Network, stored: LayerCache, kept: jax.Array, width: int) -> LayerCache:
     """One layer's cache for the slots `kept`. A layer at a time, so there are never two pools."""
     stored = jax.tree.map(lambda x: x[kept], stored).widened(width)
     return constrain(network.decoding_mesh, stored, KEY_VALUE_AXES[1:])
@@ -80,15 +87,12 @@ def resized_slots(network: Network, pool: Pool, kept: jax.Array) -> Pool:
     return laid_out(network, pool._replace(running=pool.running & (kept >= 0)))
 
 
-def admit(network: Network, pool: Pool, prefixes: Memory, key: jax.Array, new: Admissions) -> Pool:
-    """Copies each new rollout's prompt into its slot, so that decoding reads one local cache."""
-    slots = len(pool.length)
-    slot = jnp.where(
-        jnp.arange(slots) < new.used, new.slot, slots + jnp.arange(slots)
-    )  # past the end: dropped
-    at_once = math.ceil(slots / 8)  # a refill is usually of a few slots, and pays for those alone
+def admit(network: Network, pool: Pool, prefixes: KVCache, new: Admissions) -> Pool:
+    """Copies each new job's prompt into its slot, so that decoding reads one local cache."""
+    slot = new.slots()
+    at_once = math.ceil(len(slot) / 8)  # a refill is usually of a few slots, and pays for those
 
-    def copy(turn: jax.Array, cache: list[Kept]) -> list[Kept]:
+    def copy(turn: jax.Array, cache: list[LayerCache]) -> list[LayerCache]:
         to, source = (
             jax.lax.dynamic_slice_in_dim(x, turn * at_once, at_once) for x in (slot, new.source)
         )
@@ -100,17 +104,28 @@ def admit(network: Network, pool: Pool, prefixes: Memory, key: jax.Array, new: A
         taken = jax.tree.map(lambda x: x[:, source], prefixes)
         return jax.tree.map(copied, cache, taken.by_layer())
 
-    keys = jax.vmap(lambda q, r: jax.random.fold_in(jax.random.fold_in(key, q), r))
+    cache = jax.lax.fori_loop(0, -(-new.used // at_once), copy, pool.cache)
+    return begin(network, pool._replace(cache=cache), new)
+
+
+def begin(network: Network, pool: Pool, new: Admissions) -> Pool:
+    """Starts jobs whose tokens are in their slots' caches."""
+    slot = new.slots()
     pool = pool._replace(
-        cache=jax.lax.fori_loop(0, -(-new.used // at_once), copy, pool.cache),
         start=pool.start.at[slot].set(new.start, **DISTINCT),
         length=pool.length.at[slot].set(0, **DISTINCT),
         limit=pool.limit.at[slot].set(new.limit, **DISTINCT),
         running=pool.running.at[slot].set(True, **DISTINCT),
         next_input=pool.next_input.at[slot].set(new.first_input, **DISTINCT),
-        key=pool.key.at[slot].set(keys(new.group, new.rollout), **DISTINCT),
+        key=pool.key.at[slot].set(jax.vmap(_key_of)(new.seed), **DISTINCT),
     )
     return laid_out(network, pool)
+
+
+def _key_of(seed: jax.Array) -> jax.Array:
+    first, *others, turn = seed
+    key = functools.reduce(jax.random.fold_in, others, jax.random.key(first))
+    return jax.lax.fori_loop(0 * turn, turn, lambda _, x: jax.random.fold_in(x, NEXT_TURN), key)
 
 
 def halt(network: Network, pool: Pool, slots: jax.Array) -> Pool:
@@ -121,14 +136,14 @@ def halt(network: Network, pool: Pool, slots: jax.Array) -> Pool:
 def decode(
     pool: Pool,
     weights: DecodingWeights,
-    patience: jax.Array,
+    most_idle: jax.Array,
     *,
     network: Network,
     distribution: TokenDistribution,
     stop_ids: tuple[int, ...],
     steps: int,
 ) -> Pool:
-    """Advances the running slots by `steps` tokens, or until `patience` slot-steps have idled."""
+    """Advances the running slots by `steps` tokens, or until `most_idle` slot-steps have idled."""
     slots, max_new_tokens = pool.tokens.shape
     slot, began = jnp.arange(slots), pool.running.sum()
 
@@ -160,7 +175,7 @@ def decode(
 
     def unfinished(carry: tuple[int, jax.Array, Pool]) -> jax.Array:
         done, idled, pool = carry
-        return pool.running.any() & (done < steps) & (idled < patience)
+        return pool.running.any() & (done < steps) & (idled < most_idle)
 
     return laid_out(network, jax.lax.while_loop(unfinished, advance, (0, 0 * began, pool))[2])
 

@@ -10,7 +10,7 @@ import jax
 from adaroll_jax.model import lora
 from adaroll_jax.model.decoder import DecodingWeights, decoding_weights
 from adaroll_jax.model.kernels import TILE
-from adaroll_jax.model.memory import Memory
+from adaroll_jax.model.kv_cache import KVCache
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.sharding import KEY_VALUE_AXES, row_devices, sharding, weight_shardings
 from adaroll_jax.sampling.distribution import TokenDistribution
@@ -43,7 +43,8 @@ class Programs:
         )
         empty = partial(pool.empty_pool, network, settings.max_new_tokens)
         self.settings, self.devices = settings, row_devices(network.mesh)
-        self.stop_ids, self._replicas = stop_ids, row_devices(network.decoding_mesh)
+        self.distribution, self.stop_ids = distribution, stop_ids
+        self._replicas = row_devices(network.decoding_mesh)
         self.is_coarse = not network.on_cpu  # few shapes matter more than little padding
         self.reads_live_cache = network.kernels.reads_live_cache
         self.convert_weights = jit(partial(decoding_weights, network))
@@ -56,7 +57,7 @@ class Programs:
         self.prefill_shared = jit(partial(prefill_shared, network))
         self.no_pages = jit(partial(pages.no_pages, network), static_argnums=(0, 1))
         self.write_page = jit(partial(pages.write_page, network), donate_argnums=0)
-        self.widen_pages = jit(Memory.widened, static_argnums=1)
+        self.widen_pages = jit(KVCache.widened, static_argnums=1)
         self.empty = jit(empty, static_argnums=(0, 1))
         self.resize_layer = jit(partial(pool.resized_layer, network), static_argnums=2)
         self.resize_slots = jit(partial(pool.resized_slots, network))
@@ -66,7 +67,7 @@ class Programs:
         self.read_slots = jit(extension.read_slots, **from_slots)
         self.prefill_after = jit(partial(extension.prefill_after, network))
         self.write_slots = jit(partial(extension.write_slots, network), donate_argnums=0)
-        self.resume = jit(partial(extension.resume, network), donate_argnums=0)
+        self.begin = jit(partial(pool.begin, network), donate_argnums=0)
         self.decode = jit(decode, donate_argnums=0, **into_decode)
 
     def weights(self, params: Params) -> DecodingWeights:
@@ -119,6 +120,6 @@ def _layouts(network: Network, empty: Callable[..., pool.Pool]) -> tuple[dict[st
         weight_shardings(mesh, weights, transposed=network.on_cpu),
         everywhere,
     )
-    stacked = jax.eval_shape(Memory.of_layers, slots.cache)
+    stacked = jax.eval_shape(KVCache.of_layers, slots.cache)
     read = jax.tree.map(lambda x: sharding(network.mesh, x.shape, KEY_VALUE_AXES), stacked)
     return {"in_shardings": inputs}, {"out_shardings": read}

@@ -20,12 +20,6 @@ from adaroll_solver.priors import Prior, SharedPrior, as_rows, from_rows, shared
 class AdaRoll(Uniform):
     """Asks the B questions that plain GRPO would, and divides N among them as outcomes arrive."""
 
-    # To change one of these is to ask for the paper's method, so the strategy "auto" follows it.
-    implied_by = (
-        *("utility", "prior", "min_group", "max_group"),
-        *("block_size", "refit_every", "history_discount"),
-    )
-
     def __init__(
         self,
         *,

@@ -6,21 +6,12 @@ times fit in the budget. Lowest-first spends nothing else, and where a score nev
 that chance at every level at once: it is optimal.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from adaroll_solver.bamdp import expectation
 from adaroll_solver.bamdp.problem import Problem
 
 ROUNDING = 1e-12  # scores this close, as a share of their size, are equal
-
-
-class Bound(NamedTuple):
-    """An upper bound on the expected minimum score under any policy."""
-
-    value: float
-    reached: bool  # whether it is lowest-first's own value
 
 
 def index(problem: Problem) -> np.ndarray:
@@ -37,7 +28,7 @@ def never_falls(problem: Problem) -> bool:
     return not falls[(size >= problem.min_group) & (size < problem.max_group)].any()
 
 
-def bound(problem: Problem) -> Bound:
+def bound(problem: Problem) -> float:
     """The lowest score + Σ over the gaps between scores of gap · P(all pass it within budget)."""
     levels = levels_of(problem)
     # Skipping levels only raises the sum, since the chance falls as the level rises.
@@ -57,7 +48,7 @@ def bound(problem: Problem) -> Bound:
         rise += (higher - level) * chance
         if chance * (steps[-1] - level) <= expectation.NEGLIGIBLE * rise:
             break
-    return Bound(float(floor + rise), kept == len(levels) and never_falls(problem))
+    return float(floor + rise)
 
 
 def levels_of(problem: Problem) -> np.ndarray:

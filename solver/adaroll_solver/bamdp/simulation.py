@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,13 +14,15 @@ MOST_GROUPS = 2**26  # batches × B; a result then takes 1.6 GB
 OUTCOMES_AT_ONCE = 2**16
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class FinalGroups:
     """The final groups of simulated batches, allocated one way. `Simulation` describes them."""
 
-    successes: np.ndarray  # [batches, B]
-    failures: np.ndarray  # [batches, B]
-    values: np.ndarray  # [batches]
+    def __init__(self, problem: Problem, counts: np.ndarray) -> None:
+        self.successes, self.failures = counts  # each is [batches, B]
+        self.values = problem.worth(self.successes, self.failures)
+        self.value, self.value_error = _mean_and_error(self.values)
+        self.mixed, self.mixed_error = _mean_and_error(counts.all(axis=0).mean(axis=1))
+        self.solved = float((self.successes > 0).mean())
 
     def __repr__(self) -> str:
         return (
@@ -33,32 +34,7 @@ class FinalGroups:
     def sizes(self) -> np.ndarray:
         return self.successes + self.failures
 
-    @property
-    def value(self) -> float:
-        return float(self.values.mean())
 
-    @property
-    def value_error(self) -> float:
-        return _standard_error(self.values)
-
-    @property
-    def mixed(self) -> float:
-        return float(self._mixed_by_batch.mean())
-
-    @property
-    def mixed_error(self) -> float:
-        return _standard_error(self._mixed_by_batch)
-
-    @property
-    def solved(self) -> float:
-        return float((self.successes > 0).mean())
-
-    @property
-    def _mixed_by_batch(self) -> np.ndarray:
-        return ((self.successes > 0) & (self.failures > 0)).mean(axis=1)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class Simulation(FinalGroups):
     """The result of `Policy.simulate`: the policy's groups, and plain GRPO's for comparison.
 
@@ -76,8 +52,11 @@ class Simulation(FinalGroups):
         uniform: the same figures, apart from `pass_rates`, for equal groups on the same outcomes.
     """
 
-    pass_rates: np.ndarray
-    uniform: FinalGroups
+    def __init__(
+        self, problem: Problem, counts: np.ndarray, uniform: FinalGroups, pass_rates: np.ndarray
+    ) -> None:
+        super().__init__(problem, counts)
+        self.uniform, self.pass_rates = uniform, pass_rates
 
     def __repr__(self) -> str:
         return (
@@ -86,8 +65,9 @@ class Simulation(FinalGroups):
         )
 
 
-def _standard_error(values: np.ndarray) -> float:
-    return float(values.std(ddof=1) / math.sqrt(len(values))) if len(values) > 1 else math.nan
+def _mean_and_error(values: np.ndarray) -> tuple[float, float]:
+    error = values.std(ddof=1) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+    return float(values.mean()), float(error)
 
 
 def simulate(
@@ -102,9 +82,8 @@ def simulate(
     for successes in draw_outcomes(problem, rates, rng):
         sizes = rule.play(successes, waves)
         ends.append(np.array([counts_at(successes, sizes), counts_at(successes, even)], np.int32))
-    (s, f), (even_s, even_f) = np.concatenate(ends, axis=2)
-    uniform = FinalGroups(even_s, even_f, problem.worth(even_s, even_f))
-    return Simulation(s, f, problem.worth(s, f), rates, uniform)
+    own, uniform = np.concatenate(ends, axis=2)
+    return Simulation(problem, own, FinalGroups(problem, uniform), rates)
 
 
 def draw_rates(

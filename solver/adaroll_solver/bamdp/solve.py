@@ -104,8 +104,9 @@ def _by_priority(problem: Problem) -> Policy:
     if problem.combine == "sum":
         return Policy(rule, lagrangian.bound(problem, rule.index), method="index")
     bound, optimal = lowest_first.bound(problem), lowest_first.never_falls(problem)
-    value = bound.value if bound.reached else None
-    return Policy(rule, bound.value, method="lowest_first", exact=optimal, value=value)
+    skips_levels = len(lowest_first.levels_of(problem)) > expectation.affordable_thresholds(problem)
+    value = bound if optimal and not skips_levels else None
+    return Policy(rule, bound, method="lowest_first", exact=optimal, value=value)
 
 
 def _in_blocks(problem: Problem, block_size: int) -> Policy:
@@ -127,4 +128,4 @@ def _in_blocks(problem: Problem, block_size: int) -> Policy:
 def _bound(problem: Problem, index: np.ndarray) -> float:
     if problem.combine == "sum":
         return lagrangian.bound(problem, index)
-    return lowest_first.bound(problem).value
+    return lowest_first.bound(problem)

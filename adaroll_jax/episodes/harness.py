@@ -10,17 +10,25 @@ from typing import Any, NamedTuple
 
 from adaroll_jax.base.errors import InputError, ToolError
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.settings import Data
-from adaroll_jax.episodes.call_format import Call, CallFormat
 from adaroll_jax.episodes.environment import Environment, close
+from adaroll_jax.episodes.settings import EpisodeSettings
 from adaroll_jax.episodes.tool import Tool, result_as_text
+from adaroll_jax.model.call_format import Call, CallFormat
 from adaroll_jax.model.chat import Turn
 from adaroll_jax.rewards.calls import Calls, Overdue
 from adaroll_jax.rewards.protocol import FORFEIT
 
 logger = logging.getLogger(__name__)
 
-COUNTED = ("tool_calls", "malformed_calls", "unknown_tools", "tool_errors", "tool_timeouts")
+UNFINISHED = "unfinished_episodes"  # which a limit ended
+COUNTED = (
+    UNFINISHED,
+    "tool_calls",
+    "malformed_calls",
+    "unknown_tools",
+    "tool_errors",
+    "tool_timeouts",
+)
 MAKING_SECONDS = 60  # how long a run that ends waits for the instances that are still being made
 
 
@@ -33,11 +41,11 @@ class Answer(NamedTuple):
     success: float = math.nan  # if the environment gave that apart
 
 
-class Rules:
+class Harness:
     """A run's tools and environment. Their code runs in `calls`, under a deadline."""
 
     def __init__(
-        self, tools: Sequence[Any], environment: Any | None, settings: Data, calls: Calls
+        self, tools: Sequence[Any], environment: Any | None, settings: EpisodeSettings, calls: Calls
     ) -> None:
         self.environment = None if environment is None else Environment(environment)
         self.own_tools = {tool.name: tool for tool in map(Tool, tools)}
@@ -46,7 +54,6 @@ class Rules:
         if len(self.tools) < len(tools) + len(methods):
             raise InputError("two tools have the same name, so a call could mean either")
         self.schemas = [tool.schema for tool in self.tools.values()]
-        self.shows_environments = False  # to a reward, so that each stays open until it is graded
         self.open_episodes: set[Episode] = set()
         self.being_made: set[Future[None]] = set()  # each is done once its instance has an owner
         unfinished = settings.unfinished_reward
@@ -60,6 +67,7 @@ class Rules:
 
     def close(self) -> None:
         """Waits for the threads that are still making an instance, each of which then closes it."""
+        self.calls.close()
         self.close_episodes()
         wait(self.being_made.copy(), MAKING_SECONDS)
 
@@ -78,16 +86,16 @@ class Rules:
 class Episode:
     """One rollout's side of the rules. The user's own episode is made when first needed."""
 
-    def __init__(self, rules: Rules, call_format: CallFormat, question: Question) -> None:
-        self._rules, self._format, self._question = rules, call_format, question
+    def __init__(self, harness: Harness, call_format: CallFormat, question: Question) -> None:
+        self._harness, self._format, self._question = harness, call_format, question
         self._made: list[Any] = []  # a thread that was given up may add a second, which is not used
         self._is_closed, self._lock = False, threading.Lock()
-        rules.open_episodes.add(self)
+        harness.open_episodes.add(self)
 
     def own(self) -> Any:
         """The user's episode. A thread that asks for it after `close` is given up."""
-        if not self._made and self._rules.environment:
-            self._make(self._rules.environment)
+        if not self._made and self._harness.environment:
+            self._make(self._harness.environment)
         with self._lock:
             if self._is_closed:
                 raise Overdue
@@ -96,14 +104,14 @@ class Episode:
     def close(self) -> None:
         with self._lock:
             self._is_closed, made, self._made = True, self._made, []
-        self._rules.open_episodes.discard(self)
+        self._harness.open_episodes.discard(self)
         for own in made:
             close(own)
 
     def _make(self, environment: Environment) -> None:
         """If the episode is closed meanwhile, this thread closes what it has made."""
         making = Future[None]()
-        self._rules.being_made.add(making)  # first, so that `Rules.close` cannot miss it
+        self._harness.being_made.add(making)  # first, so that `Harness.close` cannot miss it
         try:
             if not self._is_closed:
                 own = environment.episode(self._question)
@@ -112,18 +120,18 @@ class Episode:
             if self._is_closed:
                 self.close()
         finally:
-            self._rules.being_made.discard(making)
+            self._harness.being_made.discard(making)
             making.set_result(None)
 
     def read(self, reply: str, opened: bool) -> tuple[Turn, list[Call]]:
-        calls = self._format.calls(reply, opened) if self._rules.tools else []
+        calls = self._format.calls(reply, opened) if self._harness.tools else []
         return self._format.turn(reply, calls), calls
 
     def answer(self, reply: str, calls: list[Call]) -> Callable[[], Answer]:
         """Starts to answer a reply and its `calls`. What is returned waits for it."""
         if calls:
             return functools.partial(self._results, calls, list(map(self._start, calls)))
-        environment = self._rules.environment
+        environment = self._harness.environment
         assert environment, "without one, a reply that calls nothing ends its episode"
 
         def step() -> Any:
@@ -132,7 +140,7 @@ class Episode:
             return self.own().get_reward() if environment.has_reward else 0
 
         method = "get_reward" if environment.is_trls else "step"
-        started = self._rules.start(step, getattr(environment.make, method, step))
+        started = self._harness.start(step, getattr(environment.make, method, step))
         return functools.partial(self._stepped, environment, started)
 
     def _stepped(self, environment: Environment, step: Callable[[], Any]) -> Answer:
@@ -146,7 +154,7 @@ class Episode:
 
     def _start(self, call: Call) -> Callable[[], tuple[str, str]]:
         """What is returned gives the text for the model, and the fault to count, if any."""
-        tools = self._rules.tools
+        tools = self._harness.tools
         if call.fault:
             return lambda: (f"Error: the call is malformed: {call.fault}.", "malformed_calls")
         if call.name not in tools:
@@ -157,9 +165,9 @@ class Episode:
         except ValueError as error:
             wrong = f"Error: the arguments of {call.name} are wrong: {error}."
             return lambda: (wrong, "malformed_calls")
-        is_own = call.name in self._rules.own_tools
+        is_own = call.name in self._harness.own_tools
         function = tools[call.name].function if is_own else getattr(self.own(), call.name)
-        result = self._rules.start(functools.partial(function, **arguments), function)
+        result = self._harness.start(functools.partial(function, **arguments), function)
 
         def answered() -> tuple[str, str]:
             try:
@@ -169,7 +177,7 @@ class Episode:
             except ToolError as error:
                 return f"Error: {error}", "tool_errors"
             except (Exception, SystemExit) as error:  # whose text may quote a key or a path
-                self._rules.note_failure(call.name, error)
+                self._harness.note_failure(call.name, error)
                 return f"Error: {call.name} raised {type(error).__name__}.", "tool_errors"
 
         return answered

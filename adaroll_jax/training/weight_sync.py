@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from adaroll_jax.base import hosts
-from adaroll_jax.grpo.update import Learner
+from adaroll_jax.grpo.learner import Learner
 from adaroll_jax.model import lora
 from adaroll_jax.model.network import Network, Params
 
 
-class Handover:
+class WeightSync:
     """The two networks are one object if the same devices do both."""
 
     def __init__(self, learning: Network, sampling: Network) -> None:

@@ -218,7 +218,7 @@ def test_a_branch_learns_the_rows_that_it_is_passed_unless_they_are_its_parents(
 def test_the_epochs_of_fine_tuning_are_passes_over_the_demonstrations(run, scripted):
     settings = ("WarmStart.epochs = 2", "WarmStart.batch_size = 3", "Run.steps = 0")
     assert run("a", *settings, demonstrations=pairs("*")).warm_start[-1]["step"] == 6
-    replies = [tuple(reply) for batch in scripted for reply in batch.tokens.tolist()]
+    replies = [tuple(reply) for batch in scripted for reply in batch.rows.tokens.tolist()]
     assert [replies.count(reply) for reply in set(replies)] == [2] * 9
 
 

@@ -1,33 +1,27 @@
 """How a conversation is written for one model, with one set of tools."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from adaroll_jax.data.settings import Data
-from adaroll_jax.episodes.call_format import (
+from adaroll_jax.model.call_format import (
     PROBE_SCHEMA,
     CallFormat,
     with_calls_as_text,
     writes_calls,
 )
-from adaroll_jax.model.chat import Turn
+from adaroll_jax.model.chat import ChatTemplate, Turn
 from adaroll_jax.model.tokenizer import Tokenizer
 
 
 class Dialogue:
-    """`variables` are a row's own for the chat template. Without one, each turn is a paragraph."""
+    """Without a chat template, each turn is a paragraph. `schemas` are the tools'."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        data: Data,
-        schemas: Sequence[dict[str, Any]],
-        variables: Mapping[str, Any] | None = None,
+        self, tokenizer: Tokenizer, template: ChatTemplate | None, schemas: Sequence[dict[str, Any]]
     ) -> None:
-        self.tokenizer, variables = tokenizer, data.chat_template_kwargs | dict(variables or {})
-        self._template = self._without_tools = tokenizer.template(variables) if data.chat else None
+        self.tokenizer, self._template, self._without_tools = tokenizer, template, template
         self.call_format = self._format_for(schemas)
         self.offer = self.call_format.offer(schemas)
         if self._template and self.call_format.in_template:
@@ -72,6 +66,13 @@ class Dialogue:
         ids = self.tokenizer.encode_piece(self._template.after_a_reply(turns))
         stops = self.tokenizer.stop_ids
         return ids[1:] if last_token in stops and ids[0] in stops else ids  # closed only once
+
+    @cached_property
+    def end_of_reply(self) -> int:
+        """The stop token that the template writes. A tokenizer's own may end a document instead."""
+        after = self._template.after_a_reply().lstrip() if self._template else ""
+        ids, stops = self.tokenizer.encode_piece(after), self.tokenizer.stop_ids
+        return ids[0] if ids and ids[0] in stops else stops[0]
 
     @cached_property
     def _shows_calls(self) -> bool:

@@ -7,10 +7,10 @@ from adaroll_jax.base.errors import InputError, warn_of
 from adaroll_jax.data.identity import row_key
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.reader import Reader
-from adaroll_jax.data.reading import read_source, read_split
-from adaroll_jax.data.settings import Data
 from adaroll_jax.data.sources import Source
 from adaroll_jax.rewards.scoring import Rewards
+from adaroll_jax.tasks.reading import read_source, read_split
+from adaroll_jax.tasks.settings import Data
 
 UNNAMED = ""  # the name of a run's only held-out set
 _ALSO_HELD_OUT = "Left out %d training questions that are also held out"

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from adaroll_jax.base.errors import InputError, check_name, warn_of
 from adaroll_jax.data.arithmetic import arithmetic_rows
-from adaroll_jax.data.cells import check_is_row
 from adaroll_jax.data.checks import Read
 from adaroll_jax.data.files.json_rows import with_numbers
 from adaroll_jax.data.files.rows import Rows, column_name
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.reader import Reader
-from adaroll_jax.data.settings import ARITHMETIC, QUESTION, Data
+from adaroll_jax.data.settings import ARITHMETIC, QUESTION
 from adaroll_jax.data.sources import Source, Split, open_splits
 from adaroll_jax.rewards.scoring import Rewards
+from adaroll_jax.tasks.settings import Data
 
 
 def read_source(
@@ -27,7 +27,7 @@ def read_source(
     if isinstance(source, str) and source == ARITHMETIC:
         own = replace(reader, data=replace(reader.data, question_column=None, answer_column=None))
         questions = _questions(Split(source, arithmetic_rows()), own, rewards)
-        return {"train": [replace(x, is_tinys=True) for x in questions]}
+        return {"train": [replace(x, may_be_scraps=True) for x in questions]}
     needed = 2 if not rewards else 0 if rewards.environment else 1
     splits = open_splits(source, reader.header_names()[:needed], name, reader.data)
     return {split: _questions(rows, reader, rewards) for split, rows in splits.items()}
@@ -78,8 +78,6 @@ def _read(rows: Rows, reader: Reader) -> list[tuple[Question, Read]]:
 def _for_rewards(split: Split, reader: Reader, rewards: Rewards) -> list[Question]:
     """Each question keeps its row. It needs an answer only if a reward is given one."""
     rows = list(split.rows)
-    for origin, row in rows:
-        check_is_row(row, origin)
     names = {name for _, row in rows for name in row}
     reason = rewards.why_answers_are_needed(names, from_file=split.from_file)
     asked, data, environment = rows, reader.data, rewards.environment

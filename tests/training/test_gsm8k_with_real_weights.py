@@ -7,8 +7,8 @@ import safetensors.torch
 import torch
 
 from adaroll_jax import export, load_config, train
-from tests.around.test_example import loaded_by_peft
 from tests.model.test_smollm2 import NAME, folder  # noqa: F401 (it skips without the hub)
+from tests.training.test_example import loaded_by_peft
 
 REPLY_TOKENS = 64
 SETTINGS = {

@@ -11,10 +11,10 @@ from adaroll_jax.model.architecture import Architecture
 from adaroll_jax.model.attention import KeyValues
 from adaroll_jax.model.delta_net import States
 
-Kept = KeyValues | States  # by one layer
+LayerCache = KeyValues | States  # by one layer
 
 
-class Memory(NamedTuple):
+class KVCache(NamedTuple):
     """Each part is stacked over the layers of its kind, and then has a row for each sequence."""
 
     attention: KeyValues
@@ -32,11 +32,11 @@ class Memory(NamedTuple):
         return cls(KeyValues(keys, keys), states)
 
     @classmethod
-    def of_layers(cls, layers: Sequence[Kept]) -> Self:
+    def of_layers(cls, layers: Sequence[LayerCache]) -> Self:
         kinds = ([x for x in layers if isinstance(x, kind)] for kind in (KeyValues, States))
         return cls(*(jax.tree.map(lambda *xs: jnp.stack(xs), *own) for own in kinds if own))
 
-    def by_layer(self) -> list[Kept]:
+    def by_layer(self) -> list[LayerCache]:
         """The attention layers come first, so the first entry has the width."""
         return [type(part)(*own) for part in self if part for own in zip(*part, strict=True)]
 

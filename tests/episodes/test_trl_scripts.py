@@ -137,8 +137,9 @@ def test_a_rollout_that_was_cut_off_only_serves_the_baseline(act, scripted):
         "Objective.mask_cut_off = True",
         rewards=lambda response: len(response),
     )
-    np.testing.assert_allclose(scripted[-1].advantages, [-(0.5**0.5), 0] * 2, atol=1e-4)
-    assert (scripted[-1].weights > 0).tolist() == [True, False] * 2
+    rows = scripted[-1].rows
+    np.testing.assert_allclose(rows.advantage, [-(0.5**0.5)] * 2 + [0] * 2, atol=1e-4)
+    assert rows.mask.sum(axis=1).tolist() == [2, 2, 0, 0]
 
 
 def test_an_epoch_asks_each_row_once(llama_folder, tmp_path, scripted, unsaved):

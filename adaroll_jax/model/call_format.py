@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.thinking import spoken
-from adaroll_jax.model.chat import ChatTemplate, Turn
+from adaroll_jax.model.chat import HELLO, ChatTemplate, Turn
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,6 @@ _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.D
 _FUNCTION_END = re.compile(r"\s*</function>")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as its template writes them
 _RESULT_TAG = re.compile("<(?=/?tool_response>)")
-_PROBE = {"name": "probe_name", "arguments": {"probe_key": "probe_value"}}
 PROBE_SCHEMA = {"type": "function", "function": {"name": "probe_name", "parameters": {}}}
 
 
@@ -39,6 +38,9 @@ class Call(NamedTuple):
     name: str
     arguments: dict[str, Any]
     fault: str = ""
+
+
+_PROBE = Call("probe_name", {"probe_key": "probe_value"})
 
 
 @dataclass(frozen=True)
@@ -53,21 +55,20 @@ class CallFormat:
     @classmethod
     def of(cls, template: ChatTemplate | None, schemas: Sequence[dict[str, Any]]) -> Self:
         """Learnt from the way in which the template itself writes a call."""
-        hello = [Turn("user", "Hello")]
         if template is None or not schemas:
             return cls()
         offering = template.with_tools(schemas)
-        if offering.prompt(hello) == template.prompt(hello):
+        if offering.prompt([HELLO]) == template.prompt([HELLO]):
             return cls()
         written = _probe_reply(offering)
         if found := re.search(r'(<[^<>]*>|\[\w+\])?\s*\{\s*"name":\s*"probe_name"', written):
             learnt = cls((found[1] or "").removeprefix("</think>"), in_template=True)
-            if learnt.calls(written) == [Call("probe_name", {"probe_key": "probe_value"})]:
+            if learnt.calls(written) == [_PROBE]:
                 return learnt
         if re.search(r"<tool_call>\s*<function=probe_name>\s*<parameter=probe_key>", written):
             tools = (schema.get("function", schema) for schema in schemas)
             return cls(PLAIN_OPENING, True, {x["name"]: x.get("parameters", {}) for x in tools})
-        if "probe_name" not in written and '<tool_call>\n{"name"' in offering.prompt(hello):
+        if "probe_name" not in written and '<tool_call>\n{"name"' in offering.prompt([HELLO]):
             return cls(PLAIN_OPENING, True, margin="\n")  # SmolLM3's calls are in a reply's text
         logger.warning(
             "The chat template's calls are in an unknown form, so tools use the plain format."
@@ -119,8 +120,10 @@ def writes_calls(template: ChatTemplate) -> bool:
 
 
 def _probe_reply(template: ChatTemplate) -> str:
+    """How the template writes a reply that only calls a tool."""
     try:
-        return template.reply_that_calls(_PROBE)
+        whole = template.whole([HELLO, CallFormat().turn("", [_PROBE])])
+        return whole.removeprefix(template.prompt([HELLO]))
     except InputError:
         return ""
 

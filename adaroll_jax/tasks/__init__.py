@@ -1,0 +1,1 @@
+"""A task: rows become prompts, and what the model makes of them gets a reward."""
