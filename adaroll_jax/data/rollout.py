@@ -81,7 +81,7 @@ class Rollout:
     @property
     def length(self) -> int:
         """The tokens that the model wrote, with its stop tokens."""
-        return sum(int(sequence.mask.sum()) for sequence in self.sequences)
+        return sum(int(np.count_nonzero(sequence.mask)) for sequence in self.sequences)
 
 
 def stacked(rollouts: Sequence[Rollout], part: str, height: int = 0, width: int = 0) -> np.ndarray:

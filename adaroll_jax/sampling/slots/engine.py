@@ -6,7 +6,6 @@ jobs so far have needed. Both sizes come from short ladders, since each pair is 
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 
 import jax
 import numpy as np
@@ -104,18 +103,19 @@ class SlotEngine(Engine):
         self._make_room([])
         self._pool = state = self.programs.decode(self._pool, self._weights, self._most_idle)
         # Copies: on a CPU a view would pin buffers that the next call is to reuse.
-        read = (state.running, state.length, (state.tokens, state.logprobs, state.routes))
-        running, length, outputs = jax.tree.map(np.array, jax.device_get(read))
+        read = (state.running, state.length, state.tokens, state.logprobs, state.routes)
+        running, length, decoded, logprobs, routes = jax.tree.map(np.array, jax.device_get(read))
         replying = [(slot, x) for slot, x in sorted(self._held.items()) if x.reusable is None]
         self.slot_steps += max(int(length[slot]) - x.length for slot, x in replying) * len(length)
         finished, halted = [], np.zeros(len(length), bool)
         for slot, occupant in replying:
-            job, tokens = occupant.job, outputs[0][slot, : length[slot]]
+            job, tokens = occupant.job, decoded[slot, : length[slot]]
             end = job.stop_length and job.stop_length(tokens.tolist(), occupant.length)
             halted[slot], occupant.length = bool(end), end or len(tokens)
             if end or not running[slot]:
-                own = jax.tree.map(itemgetter((slot, slice(occupant.length))), outputs)
-                finished.append(Completion(job, *own))
+                own = slot, slice(occupant.length)
+                chosen = None if routes is None else routes[own]
+                finished.append(Completion(job, decoded[own], logprobs[own], chosen))
                 self._vacate(slot, tokens)
         if (halted & running).any():
             self._pool = self.programs.halt(state, halted)
