@@ -13,7 +13,7 @@ from adaroll_jax.base.errors import InputError
 from adaroll_jax.data.files.json_rows import with_numbers
 from adaroll_jax.data.files.rows import column_name, is_blank
 
-_STRUCTURED_NAMES = {"prompt", "messages", "conversations", "reward_model", "ground_truth"}
+_STRUCTURED_NAMES = {"messages", "conversations", "reward_model"}
 _WRITTEN_OUT = re.compile(r"""\s*+(?P<list>\[?)\s*+\{\s*+(['"])(?P<key>\w+)\2\s*:""")
 
 
@@ -84,18 +84,26 @@ def as_text(value: Any, name: str, origin: str) -> str:
             f"{type(value).__name__} {str(value)[:40]}. Store it as text in a .jsonl file, and "
             "give that file as the source."
         )
-    found = _WRITTEN_OUT.match(text := str(value))
-    is_a_chat = found and found["list"] and found["key"] in ("role", "content")
-    if (is_a_chat and column_name(name) == "completion") or (
-        found and column_name(name) in _STRUCTURED_NAMES
-    ):
+    text, column = str(value), column_name(name)
+    if column in _STRUCTURED_NAMES or (column in ("prompt", "completion") and is_a_chat(text)):
+        check_is_not_written_out(text, name, origin)
+    if re.search("[\ud800-\udfff]", text):
+        raise InputError(f"{origin}: {name!r} holds half of a Unicode surrogate pair")
+    return text
+
+
+def is_a_chat(text: str) -> bool:
+    """Whether it starts as a list of messages does, in JSON or in Python."""
+    found = _WRITTEN_OUT.match(text)
+    return bool(found and found["list"] and found["key"] in ("role", "content"))
+
+
+def check_is_not_written_out(text: str, name: str, origin: str) -> None:
+    if _WRITTEN_OUT.match(text):
         raise InputError(
             f"{origin}: {name!r} is an object written out as text, as saving to CSV leaves it. "
             "Use the JSON Lines or Parquet file."
         )
-    if re.search("[\ud800-\udfff]", text):
-        raise InputError(f"{origin}: {name!r} holds half of a Unicode surrogate pair")
-    return text
 
 
 def as_listed_text(value: Any, name: str, origin: str) -> str:

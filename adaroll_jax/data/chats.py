@@ -12,7 +12,9 @@ from adaroll_jax.data.cells import (
     as_listed_text,
     as_structure,
     as_text,
+    check_is_not_written_out,
     find,
+    is_a_chat,
     is_empty,
     is_list,
     present,
@@ -106,7 +108,9 @@ class ChatReader:
         row = row.unpadded() if isinstance(row, ArrowRow) else row
         if not self.ignored:
             return row
-        ignored = self.ignored - {column_name(self.data.answer_column or "")}
+        ignored = self.ignored
+        if not self.for_fine_tuning:
+            ignored = ignored - {column_name(self.data.answer_column or "")}
         return {key: x for key, x in row.items() if column_name(str(key)) not in ignored}
 
     def chat(self, row: Mapping[str, Any], origin: str) -> Chat:
@@ -119,6 +123,9 @@ class ChatReader:
         if self.for_fine_tuning:
             self._add_completion(chat, cells, row)
             end = min(chat.replies(), default=None)
+        outer, _, inner = (self.data.question_column or "").rpartition(".")
+        if outer and isinstance(beside := cells.get(outer), Mapping):  # as in an API's request
+            cells = {**cells, **{key: x for key, x in self.cells(beside).items() if key != inner}}
         if (asked := chat.last_question(end)) is not None:
             if self.for_fine_tuning:
                 self._fill_in_fields(chat, asked)
@@ -165,9 +172,13 @@ class ChatReader:
         return self.for_fine_tuning and any(not is_empty(cells[key]) for key in chats)
 
     def _messages(self, cell: Any, name: str, origin: str) -> list[Message]:
-        is_a_chat = column_name(name) in layouts.DEMONSTRATION_NAMES[0]
-        if is_a_chat and isinstance(cell, str) and re.match(r'\[\s*\{\s*"', cell):
-            cell = as_structure(cell, name, origin)
+        if isinstance(cell, str):
+            if column_name(name) in layouts.DEMONSTRATION_NAMES[0] and re.match(
+                r'\[\s*\{\s*"', cell
+            ):
+                cell = as_structure(cell, name, origin)
+            elif is_a_chat(cell) or (column_name(name) == "prompt" and cell.startswith("[{")):
+                check_is_not_written_out(cell, name, origin)
         return read_messages(cell, name, origin, self.ignored)
 
     def _fields(self, cells: Mapping[str, Any], origin: str) -> dict[str, str]:
@@ -197,8 +208,12 @@ class ChatReader:
             keys = present(given, names[:1] if ends_in_a_reply else names[:2])
         else:
             keys = present(given, names[:2]) or present(left, names)
-            if not keys and (named := self.data.answer_column):
-                keys = present(left, [[column_name(named)]])
+            # The column that is named may hold the reply, or only the final answer for RL.
+            for key in present(left, [[column_name(self.data.answer_column or "")]]):
+                is_final = column_name(key) in layouts.ANY_ANSWER_NAME or any(
+                    str(left[key]) in str(left[other]) for other in keys
+                )
+                keys += [] if keys and is_final else [key]
         if len(keys) > 1:
             raise InputError(
                 f"{chat.origin} could have its reply in {keys[0]!r} or in {keys[1]!r}. Add the "
@@ -208,6 +223,8 @@ class ChatReader:
             completion = self._completion(keys[0], cells, row, chat.origin)
             chat.used.append(keys[0])
             chat.reply_column = keys[0]
+            if [x.turn for x in completion[: len(chat.turns)]] == chat.turns:  # as DPO's rows do
+                completion = completion[len(chat.turns) :] or completion
             if [x.turn for x in completion] != chat.turns[-len(completion) :]:  # or it is a copy
                 if ends_in_a_reply and not is_list(cells[keys[0]]):
                     raise InputError(
@@ -218,7 +235,8 @@ class ChatReader:
         elif not is_whole and all(turn.role != "assistant" for turn in chat.turns):
             raise InputError(
                 f"{chat.origin} must have a reply of the assistant's, in its 'messages' or in a "
-                f"'completion'; it has {', '.join(map(str, cells))[:200]}"
+                f"'completion'; it has {', '.join(map(str, cells))[:200]}. If one of those holds "
+                "the reply, name it in Data.answer_column."
             )
         chat.used += present(cells, [layouts.MARK_NAMES])
         if not is_wanted({k: x for k, x in left.items() if k not in keys}, chat.origin):
@@ -257,9 +275,6 @@ class ChatReader:
         turn, wanted = chat.messages[asked]
         if not (text := turn.content).strip():
             return
-        outer, _, inner = (self.data.question_column or "").rpartition(".")
-        if outer and isinstance(beside := cells.get(outer), Mapping):  # as ARC's choices once were
-            cells = {**cells, **{key: x for key, x in beside.items() if key != inner}}
         for key in reversed(self._unused(chat, cells, layouts.CONTEXT_NAMES)):
             if not chat.says(context := as_listed_text(cells[key], key, chat.origin).strip()):
                 text = f"{context}\n\n{text}"

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from adaroll_jax.base.errors import InputError, some_of, warn_of
 from adaroll_jax.data import layouts
-from adaroll_jax.data.answers import Gold, other_final_answers
-from adaroll_jax.data.cells import is_empty, is_list, leaves, present
+from adaroll_jax.data.answers import Gold, answer_in, other_final_answers
+from adaroll_jax.data.cells import check_is_not_written_out, is_empty, is_list, leaves, present
 from adaroll_jax.data.chats import Chat, ChatReader, squashed
 from adaroll_jax.data.choices import choice_columns, find_choices
 from adaroll_jax.data.files.csv_rows import IF_MEANT
@@ -24,7 +24,11 @@ _PARTS = re.compile(
     "|".join([*layouts.CONTEXT_NAMES, *layouts.CHOICE_NAMES, "input", "instruction"])
     + r"|paragraph|article|story|body|hints?|table|images?|videos?|audios?"
 )
-_VERDICTS = re.compile(r"reward|score|rating|(?:is_)?(?:rejected|accepted|chosen|masked)|mask")
+_VERDICTS = re.compile(rf"{layouts.SCORE.pattern}|(?:is_)?(?:rejected|accepted|chosen|masked)|mask")
+_SWITCHES = ("parallel_tool_calls", "skip_prompt_formatting", "synthetic")  # which judge nothing
+_IDENTIFIER = re.compile(r"(?:.*_)?(?:u?u?id|idx|index|key|hash)")
+_ROLES = ("system", "user", "assistant", "human", "gpt")
+ROWS_FOR_EACH_INSTRUCTION = 20  # from which a prompt is taken to be one, and not a question
 _MAY_LIST_CHOICES = re.compile(r"(?:.*_)?(?:answers|alternatives|candidates|[a-j])|answer_?\d")
 _NAME_ONE = "Name the right column in Data.answer_column, or with --answer-column."
 
@@ -35,6 +39,11 @@ class Read(NamedTuple):
     cells: Mapping[str, Any]
     chat: Chat
     gold: Gold
+
+    def asked(self) -> tuple[str, ...]:
+        """All the text before its last reply."""
+        turns = self.chat.turns[: (self.chat.last_question() or 0) + 1]
+        return (*(turn.content for turn in turns), *self.chat.fields.values())
 
     def used(self) -> set[str]:
         names = (*self.chat.used, self.gold.column)
@@ -61,32 +70,47 @@ def check_all_columns_are_read(reads: Iterable[Read], reader: ChatReader) -> Non
     reward's rows may have any column but those whose names show them to be a part of the question.
     """
     only_parts = reader.for_a_reward and not reader.for_the_grader
-    first_with: dict[tuple[str, ...], Read] = {}
+    first_with = {read.asked(): read for read in reversed(reads)}
+    only_instruct = len(first_with) <= max(len(reads) // ROWS_FOR_EACH_INSTRUCTION, 1)
     for read in reads:
         used, chat = read.used(), read.chat
         unread = {k: x for k, x in read.cells.items() if column_name(str(k)) not in used}
         if not (unread := {key: x for key, x in unread.items() if not is_empty(x)}):
             continue
-        asked = (*(x.content for x in chat.turns), *chat.fields.values())
-        twin = first_with.setdefault(asked, read)
-        choices = find_choices(read.cells, chat.origin)[1]
-        choices = [] if read.gold.column in choices else choices
-        lacks_choices = re.fullmatch("[A-E]", read.gold.answer) and not chat.says(read.gold.answer)
+        twin, choices = first_with[read.asked()], _possible_choices(read)
         for key, value in unread.items():
             name = column_name(str(key))
-            if key in choices or (lacks_choices and _MAY_LIST_CHOICES.fullmatch(name)):
+            if key in choices:
                 may_matter = True
             elif reader.is_read_by_a_reward(key) or (only_parts and not _PARTS.fullmatch(name)):
                 continue
             elif reader.for_fine_tuning and _is_a_verdict(name, value):
                 _refuse_column(key, chat.origin)
             else:
+                is_aside = _is_aside(name, reader)
                 tells_apart = twin.gold != read.gold and str(twin.cells.get(key)) != str(value)
-                may_matter = not _is_aside(name, reader) and (
-                    tells_apart or _has_substance(name, value)
-                )
+                # A question may be repeated with another reply, or from another source.
+                if is_aside or reader.for_fine_tuning:
+                    tells_apart &= only_instruct and _may_be_the_subject(name)
+                may_matter = tells_apart or (not is_aside and _has_substance(name, value))
             if may_matter and _is_new(name, value, chat):
                 _refuse_column(key, chat.origin)
+
+
+def _possible_choices(read: Read) -> list[str]:
+    """The columns that hold a row's choices, or may do so, to judge by its gold."""
+    cells, gold, chat = read.cells, read.gold, read.chat
+    if (keys := find_choices(cells, chat.origin)[1]) and gold.column not in keys:
+        return keys
+    if re.fullmatch("[A-E]", gold.answer) and not chat.says(gold.answer):
+        return [key for key in cells if _MAY_LIST_CHOICES.fullmatch(column_name(str(key)))]
+    keys = [key for label, key in choice_columns(cells).items() if label.isalpha()]
+    return keys if any(cells[key] == gold.answer for key in keys if key != gold.column) else []
+
+
+def _may_be_the_subject(name: str) -> bool:
+    is_an_answer = name in layouts.ANY_ANSWER_NAME or layouts.WORKING.fullmatch(name)
+    return not (is_an_answer or _IDENTIFIER.fullmatch(name))
 
 
 def _refuse_column(key: str, origin: str) -> NoReturn:
@@ -99,7 +123,7 @@ def _refuse_column(key: str, origin: str) -> NoReturn:
 
 def _is_a_verdict(name: str, value: Any) -> bool:
     """Whatever its name, a false beside a demonstration may say that it is a bad one."""
-    is_false = (str(x).lower() == "false" for x in leaves(value))
+    is_false = (str(x).lower() == "false" and name not in _SWITCHES for x in leaves(value))
     return bool(_VERDICTS.fullmatch(name)) or (not isinstance(value, Mapping) and any(is_false))
 
 
@@ -125,8 +149,8 @@ def _is_new(name: str, value: Any, chat: Chat) -> bool:
     texts = [squashed(str(x)) for x in leaves(value) if not (is_blank(x) or isinstance(x, bool))]
     if name in (*layouts.DEMONSTRATION_NAMES[0], "text"):  # the same chat in another form
         last = squashed(chat.turns[-1].content)
-        return not any(last in text for text in texts) and not all(map(chat.says, texts))
-    return not all(text in ("system", "user", "assistant") or chat.says(text) for text in texts)
+        texts = texts[: next((at for at, text in enumerate(texts) if last in text), None)]
+    return not all(text in _ROLES or chat.says(text) for text in texts)
 
 
 def check_golds(reads: Sequence[Read], data: RowSettings) -> None:
@@ -135,6 +159,8 @@ def check_golds(reads: Sequence[Read], data: RowSettings) -> None:
     for read in (x for x in reads if x.gold.answer):
         origin, answer = read.chat.origin, read.gold.answer
         check_is_no_index(read)
+        if column_name(read.gold.column) in ("ground_truth", "reward_model"):
+            check_is_not_written_out(answer, read.gold.column, origin)
         if not data.answer_column:
             _check_columns_agree(read)
         if data.as_written or (answer.isascii() and answer.isdigit()):
@@ -161,6 +187,8 @@ def check_is_no_index(read: Read) -> None:
     if not keys and column_name(read.gold.column) == "label":  # beside `answer0`, for one
         keys = [x for x in choice_columns(cells).values() if len(x) > 1]
         choices = [cells[key] for key in keys]
+        for key in (x for x in read.chat.fields if not keys and is_list(cells.get(x))):
+            keys, choices = [key], list(cells[key])  # as HellaSwag's `endings`
     texts = list(map(str, choices.values() if isinstance(choices, dict) else choices))
     is_text = isinstance(with_numbers(cells.get(read.gold.column, "")), str)
     is_labelled = len(keys) == 1 and isinstance(choices, dict) and answer in choices  # as in ARC
@@ -173,7 +201,10 @@ def check_is_no_index(read: Read) -> None:
 
 def _check_columns_agree(read: Read) -> None:
     answer, replies = read.gold.answer, present(read.cells, [layouts.REPLY_NAMES])
-    if column_name(read.gold.column) == "label" and answer.lower() in ("true", "false") and replies:
+    is_a_verdict = answer.lower() in ("true", "false", "0", "1", "0.0", "1.0") and any(
+        answer_in(str(read.cells[key])) != answer for key in replies
+    )
+    if column_name(read.gold.column) == "label" and is_a_verdict:
         raise InputError(
             f"{read.chat.origin} is ambiguous: 'label' may be its answer, or a verdict on "
             f"{replies[0]!r}. {_NAME_ONE}"

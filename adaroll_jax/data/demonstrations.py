@@ -111,9 +111,8 @@ def _read_chats(source: Source, reader: Reader) -> list[Chat]:
             empty.append(origin)
             continue
         reader.check_for_damage(row, origin, chat.used, last.content)
-        # Two rows may give one prompt different replies, so these are no golds to tell them apart.
-        reads.append(read := Read(reader.cells(row), chat, Gold()))
-        check_is_no_index(read._replace(gold=Gold(last.content.strip(), chat.reply_column)))
+        reads.append(Read(reader.cells(row), chat, Gold(last.content.strip(), chat.reply_column)))
+        check_is_no_index(reads[-1])
     _remove_padding(
         [call["function"] for x in reads for turn in x.chat.turns for call in turn.calls]
     )
@@ -183,13 +182,13 @@ def _rendered(chat: Chat, renderer: Renderer) -> Iterator[tuple[str, str]]:
 
 def _checked(prompt: str, whole: str, reply: Turn, origin: str) -> str:
     """Refuses a reply that the template does not write as the model would have generated it."""
-    opened = _OPEN_THINKING.search(prompt)
+    inline = reply.content.rpartition("</think>")[0].strip().removeprefix("<think>")
+    opened, reasoning = _OPEN_THINKING.search(prompt), (reply.reasoning or inline).strip()
     if opened and whole.startswith(start := prompt[: opened.start()]):
         written = whole.removeprefix(start)
         if "</think>" not in written:
             # DeepSeek-R1's opens the thinking in a prompt, and strips it from a finished reply.
-            inline = reply.content.rpartition("</think>")[0].strip().removeprefix("<think>")
-            return f"{prompt}{(reply.reasoning or inline).strip()}\n</think>\n\n{written.lstrip()}"
+            return f"{prompt}{reasoning}\n</think>\n\n{written.lstrip()}"
     if not whole.startswith(prompt):
         if reply.reasoning or "</think>" in reply.content:
             raise InputError(
@@ -201,11 +200,11 @@ def _checked(prompt: str, whole: str, reply: Turn, origin: str) -> str:
             f"{origin}: the chat template writes this reply after another text than the prompt "
             "that asks for it, so the model could never generate it"
         )
-    if reply.reasoning.strip() not in whole.removeprefix(prompt):
+    if reasoning not in whole.removeprefix(prompt):
         raise InputError(
             f"{origin} has a reply with reasoning, which the model's chat template leaves out. To "
-            "learn it, put it into the reply's content, as the model should write it. Otherwise "
-            "add its field to Data.ignore_columns."
+            "learn it, put it into the reply's content with no <think> tags. Otherwise remove it, "
+            "or add its field to Data.ignore_columns."
         )
     return whole
 

@@ -22,8 +22,8 @@ from typing import Any
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.thinking import is_thinking
 from adaroll_jax.data import damage, identity, layouts
-from adaroll_jax.data.answers import Gold, breaks_off, gold_of, may_give_away
-from adaroll_jax.data.cells import as_listed_text, as_text, find, present
+from adaroll_jax.data.answers import Gold, breaks_off, gold_of, may_give_away, without_empty_answers
+from adaroll_jax.data.cells import as_listed_text, as_text, check_is_not_written_out, find, present
 from adaroll_jax.data.chats import Chat
 from adaroll_jax.data.checks import Read
 from adaroll_jax.data.demonstrations import (
@@ -98,16 +98,19 @@ class EarlierReader(Reader):
         is_checked = self.version > 2 and self.for_the_grader
         return is_checked and bool(is_total or damage.ERROR_VALUE.fullmatch(gold))
 
-    def is_rejected(self, cells: Mapping[str, Any]) -> bool:
+    def is_rejected(self, cells: Mapping[str, Any], *, by_any_score: bool) -> bool:
         return False
 
     def check(self, reads: Sequence[Read]) -> None:
         pass
 
     def gold(self, cells: Mapping[str, Any], origin: str) -> Gold:
-        if self.version > 2:
-            return super().gold(cells, origin)
-        return gold_of(cells, origin, self.data.answer_column, "all")
+        named = self.data.answer_column
+        cells = without_empty_answers(cells) if self.version > 2 and not named else cells
+        gold = gold_of(cells, origin, named, self.data.answer_lists)
+        if column_name(gold.column) in ("ground_truth", "reward_model"):
+            check_is_not_written_out(gold.answer, gold.column, origin)
+        return gold
 
     def is_started(self, reply: str, column: str, answer: str) -> bool:
         is_clear = column_name(column) == "prompt" or breaks_off(reply)

@@ -35,6 +35,11 @@ TOOL_NAMES = ["tools", "functions"]
 # False or 0 under one of these says that a row or a message is not to be learnt.
 VERDICT_NAMES = ["correct", "is_correct", "kto_tag"]
 MARK_NAMES = ["label", "weight", "loss", "loss_mask", "train", "training", *VERDICT_NAMES]
+# Names that say how good a reply is, in some other way.
+SCORE = re.compile(
+    r"(?:.*_)?(?:reward|score|rating|acc|accuracy|correctness|helpfulness|passed|verified|valid)"
+    r"(?:_(?!model).*)?"
+)
 
 # Names that say something about a row or a message, and are no part of it.
 ABOUT_THE_ROW = re.compile(

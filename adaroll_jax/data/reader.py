@@ -21,15 +21,17 @@ from adaroll_jax.data.answers import (
 from adaroll_jax.data.cells import as_text, present
 from adaroll_jax.data.chats import Chat, ChatReader
 from adaroll_jax.data.checks import Read
-from adaroll_jax.data.files.csv_rows import LARGEST_ROW, TableRow
+from adaroll_jax.data.files.csv_rows import IF_MEANT, LARGEST_ROW, TableRow
 from adaroll_jax.data.files.rows import column_name
 from adaroll_jax.data.messages import read_messages
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.settings import QUESTION, RowSettings
+from adaroll_jax.maths.finding import last_boxed
 
 ROWS_VERSION = 4  # of these rules, which run.json records
 HELD_OUT_SHARE = 0.2  # of a source that has no test split
-_INVITES_MORE = re.compile(r"(?i)\s*(?:<think>\s*)?(?:let\b|first\b|ok(?:ay)?\b|sure\b)")
+_MARKED_NUMBER = re.compile(r"(?m)^#### *(-?[\d.,/]+) *$")  # with more after it, as in MetaMathQA
+_INVITES_MORE = re.compile(r"(?i)\s*(?:<think>\s*)?(?:(?:okay|ok|sure)\W+)?(?:let|first)\b")
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,9 @@ class Reader(ChatReader):
         chat, cells = self.chat(row, origin), self.cells(row)
         question, reply = _last_question(chat, number=number, level=_level(row))
         gold, started = (self._needed if self.needs_answer else self._optional)(cells, chat, reply)
-        if gold.column == chat.column or column_name(gold.column) in layouts.REPLY_NAMES:
-            gold = Gold() if self.is_rejected(cells) else gold
+        is_of_a_reply = column_name(gold.column) in (column_name(chat.column), *layouts.REPLY_NAMES)
+        if is_of_a_reply or column_name(gold.column) == "solution":
+            gold = Gold() if self.is_rejected(cells, by_any_score=is_of_a_reply) else gold
         check_size(origin, gold.answer, *chat.fields.values(), *(x.content for x in chat.turns))
         if self.is_a_gap(row, question.text, gold.answer):
             question = replace(question, text="")  # so it is left out, and does not draw the budget
@@ -94,12 +97,18 @@ class Reader(ChatReader):
     def gold(self, cells: Mapping[str, Any], origin: str) -> Gold:
         named = self.data.answer_column
         cells = cells if named else without_empty_answers(cells)
-        return gold_of(cells, origin, named, self.data.answer_lists)
+        gold = gold_of(cells, origin, named, self.data.answer_lists)
+        marked = [] if gold.answer else _MARKED_NUMBER.findall(str(cells.get(gold.column)))
+        return gold._replace(answer=marked[-1]) if marked else gold
 
-    def is_rejected(self, cells: Mapping[str, Any]) -> bool:
-        """Whether the row says that its reply is wrong, which is then no source of a gold."""
-        verdicts = (str(cells[key]).lower() for key in present(cells, [layouts.VERDICT_NAMES]))
-        return any(verdict in ("false", "0", "0.0") for verdict in verdicts)
+    def is_rejected(self, cells: Mapping[str, Any], *, by_any_score: bool) -> bool:
+        """Whether the row says that its reply is wrong, which is then no source of a gold.
+
+        Beside a worked solution, a score is more often some model's pass rate.
+        """
+        keys = present(cells, [[*layouts.VERDICT_NAMES, *["weight"] * by_any_score]])
+        keys += [x for x in cells if by_any_score and layouts.SCORE.fullmatch(column_name(str(x)))]
+        return any(str(cells[key]).lower() in ("false", "no", "0", "0.0") for key in keys)
 
     def is_started(self, reply: str, column: str, answer: str) -> bool:
         """A prompt's last reply is a start. A whole chat's is a solution, unless clearly not."""
@@ -156,7 +165,14 @@ class Reader(ChatReader):
 
     def _started(self, reply: str | None, chat: Chat, gold: Gold) -> str:
         is_started = reply and reply.strip() and self.is_started(reply, chat.column, gold.answer)
-        return reply if reply and is_started else ""
+        if not (reply and is_started):
+            return ""
+        if gold.answer and last_boxed(reply) == gold.answer and not self.data.as_written:
+            raise InputError(
+                f"{chat.origin} ends with a reply that the model would continue, and that holds "
+                f"the answer already. Remove that reply. {IF_MEANT}"
+            )
+        return reply
 
 
 def read_prompt(prompt: Any, origin: str, data: RowSettings) -> Question:
