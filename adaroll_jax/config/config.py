@@ -69,7 +69,8 @@ class Config(Settings):
         if optimizer.learning_rate is None:
             changes["Optimizer.learning_rate"] = LORA_RATE if has_adapters else RATE
         if optimizer.schedule != "constant" and (optimizer.decay_steps or 0) <= schedule_step:
-            changes["Optimizer.decay_steps"] = max(self.run.steps, schedule_step + 1)
+            has_steps = self.run.steps > schedule_step  # or else a later call sets the end
+            changes["Optimizer.decay_steps"] = self.run.steps if has_steps else None
         return self.replace(changes)
 
     def to_gin(self) -> str:

@@ -1,7 +1,7 @@
 """Refuses rows that can be read, but may not mean what they would be taken to."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from adaroll_jax.base.errors import InputError, some_of, warn_of
@@ -62,7 +62,7 @@ def check_prompt_is_filled(reads: Sequence[Read], reader: ChatReader) -> None:
             )
 
 
-def check_all_columns_are_read(reads: Iterable[Read], reader: ChatReader) -> None:
+def check_all_columns_are_read(reads: Sequence[Read], reader: ChatReader) -> None:
     """Refuses a column that was not read, and could change what is asked or learnt.
 
     That is one which holds prose or a list. One that holds a label or a number is refused only if

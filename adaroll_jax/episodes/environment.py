@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from adaroll_jax.base.errors import InputError, first_line
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.rollout import Rollout
@@ -70,7 +72,12 @@ class Environment:
         if isinstance(value, str):
             return value
         if isinstance(value, Mapping) and value.keys() == {"reward", "success"}:
-            value, success = value["reward"], float(bool(value["success"]))
+            if np.ndim(said := value["success"]) or said not in (True, False):
+                raise InputError(
+                    f"The environment's success must be True or False, and was {said!r:.80} for "
+                    f"{origin}"
+                )
+            value, success = value["reward"], float(said)
         value = value.item() if getattr(value, "shape", None) == () else value
         if not (isinstance(value, Real) and abs(float(value)) <= LARGEST_REWARD):
             raise InputError(

@@ -15,9 +15,8 @@ def learning_rates(settings: Optimizer) -> optax.Schedule:
     peak = RATE if settings.learning_rate is None else settings.learning_rate
     warmup = settings.warmup_steps
     rising = optax.linear_schedule(peak / (warmup + 1), peak, max(warmup, 1))
-    if settings.schedule == "constant":
+    if settings.schedule == "constant" or not settings.decay_steps:  # of a run with no step
         return rising
-    assert settings.decay_steps, "Config.resolved sets it"
     updates = settings.decay_steps * settings.updates * settings.minibatches
     if updates <= warmup:
         raise InputError(
@@ -53,6 +52,18 @@ def with_schedule_count(state: optax.OptState, least: int, most: int) -> optax.O
         return node._replace(count=jnp.clip(node.count, least, most))
 
     return jax.tree.map(moved, state, is_leaf=_is_schedule)
+
+
+def with_hyperparameters_of(fresh: optax.OptState, kept: optax.OptState) -> optax.OptState:
+    """Under `optax.inject_hyperparams`, the rate is a part of the state, beside the moments."""
+
+    def has_them(node: object) -> bool:
+        return hasattr(node, "hyperparams")
+
+    def renewed(old: Any, new: Any) -> Any:
+        return old._replace(hyperparams=new.hyperparams) if has_them(old) else old
+
+    return jax.tree.map(renewed, kept, fresh, is_leaf=has_them)
 
 
 def _is_schedule(node: object) -> bool:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from adaroll_jax.base.errors import InputError, as_input_error
 from adaroll_jax.base.paths import user_path
@@ -80,6 +81,11 @@ def open_model(
         own, is_merged = adapter.settings if adapter else {}, bool(stored and not adapter)
         if own and settings.lora_rank not in (0, own["lora_rank"]):
             raise InputError(f"its adapter has the rank {own['lora_rank']}, not Model.lora_rank")
+        is_new = not kept and text_version == TEXT_VERSION
+        for setting in ("lora_alpha", "lora_targets") if own and is_new else ():
+            given, its = getattr(settings, setting), own[setting]
+            if given != getattr(Model(), setting) and set(np.ravel(given)) != set(np.ravel(its)):
+                raise InputError(f"its adapter has {setting} = {its!r}: leave Model.{setting} out")
         with as_input_error(_of_base(adapter.base) if adapter and stored else ""):
             shape = _stored_shape(folder, settings.source, text_version)
             files = folder.weight_files()

@@ -222,7 +222,9 @@ class Checkpoints:
             stored = {name: described.get(name) for name in ("params", "frozen")}
         if _shapes(stored) != _shapes(wanted):  # a partial restore would not notice
             raise InputError(
-                f"{self._folder / str(step)} holds weights of other shapes than its base model's"
+                f"{self._folder / str(step)} holds weights of other shapes than its base model's. "
+                "A branch keeps Model.lora_rank and Model.lora_targets. To change those, export "
+                "the run, and use that folder as Model.source."
             )
         arrays = self._verified(step, notes, wanted, partly=True)
         frozen = self._frozen(step, base) if base else arrays.get("frozen")

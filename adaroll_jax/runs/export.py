@@ -90,6 +90,10 @@ def _checked(out: str | os.PathLike[str], dtype: str) -> Path:
         not target.is_dir() or any(x.name != "lost+found" for x in target.iterdir())
     ):
         raise InputError(f"{os.fspath(out)!r} already holds something: choose a new folder")
+    if target.parent.name == "checkpoints" and find_run(target.parent.parent):
+        raise InputError(
+            f"{os.fspath(out)!r} would be taken for a checkpoint: choose another folder"
+        )
     return target
 
 

@@ -2,11 +2,12 @@
 
 import functools
 import hashlib
+import inspect
 import linecache
 import re
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 
 class Described(TypedDict):
@@ -15,19 +16,38 @@ class Described(TypedDict):
     name: str
     passed: bool  # to `train`; otherwise a setting names it
     fingerprint: str  # "METHOD:HASH". Those of different methods cannot be compared.
+    arguments: NotRequired[str]  # a hash of those that a partial or an instance was made with
 
 
 def describe(thing: Any, *, passed: bool) -> Described:
     named = getattr(thing, "func", thing)
     named = named if hasattr(named, "__qualname__") else type(named)
-    digest = hashlib.sha256(ascii(list(_plain_values(thing, {}))).encode()).hexdigest()[:16]
     name = f"{getattr(named, '__module__', '')}:{named.__qualname__}"
-    return Described(name=name, passed=passed, fingerprint=f"source:{digest}")
+    described = Described(name=name, passed=passed, fingerprint=f"source:{_digest(thing)}")
+    if arguments := _arguments(thing):
+        described["arguments"] = _digest(arguments)
+    return described
 
 
 def has_changed(before: Described, now: Described) -> bool:
     (method, old), (this_method, new) = (x["fingerprint"].split(":") for x in (before, now))
     return method == this_method and old != new
+
+
+def _digest(thing: Any) -> str:
+    return hashlib.sha256(ascii(list(_plain_values(thing, {}))).encode()).hexdigest()[:16]
+
+
+def _arguments(thing: Any) -> tuple[Any, ...]:
+    """An instance's are the attributes that its constructor names. The others may count calls."""
+    if isinstance(thing, functools.partial):
+        return (*thing.args, *sorted(thing.keywords.items()))
+    instance = getattr(thing, "__self__", thing)
+    if not isinstance(make := type(instance).__init__, types.FunctionType):
+        return ()
+    return tuple(
+        getattr(instance, name, None) for name in list(inspect.signature(make).parameters)[1:]
+    )
 
 
 def _plain_values(thing: Any, seen: dict[int, Any]) -> Iterator[object]:

@@ -14,7 +14,7 @@ from adaroll_jax.base.migrations import (
     current_name,
     with_implied_strategy,
 )
-from adaroll_jax.base.paths import any_path, in_bucket, user_path
+from adaroll_jax.base.paths import any_path, in_bucket, resolved, user_path
 from adaroll_jax.config.config import Config
 from adaroll_jax.model.settings import TINY
 from adaroll_jax.model.source_adapter import SourceAdapter
@@ -146,13 +146,17 @@ class RunFolder:
             )
         # Settings that the record's release lacked ran at their defaults.
         before = _as_json(Config().bindings() | record.settings)
-        # A base may move. Under LoRA its weights are then checked, and otherwise they are not read.
-        source = before["Model.source"]
-        is_gone = record.base and not (
-            record.revision or source == TINY or user_path(source).exists()
-        )
-        if saved and (config.model.lora_rank or is_gone or kept_adapter(self.path)):
+        if saved and self.may_move_base(config):
             before["Model.source"] = config.model.source
+        if before["Run.steps"] <= (record.started_from or {}).get("step", 0):  # it only fine-tuned
+            before["Optimizer.decay_steps"] = config.optimizer.decay_steps
+        if (parent := config.run.start_from) not in (None, before["Run.start_from"]):
+            own = (record.started_from or {}).get("run")
+            if not own or (any_path(own).exists() and resolved(any_path(parent)) != any_path(own)):
+                raise InputError(
+                    f"{self.path} holds a run that did not start from {parent}. Give the branch a "
+                    "folder of its own."
+                )
         changed = [
             f"{name} = {before[name]!r} (now {value!r})"
             for name, value in _as_json(config.bindings()).items()
@@ -183,6 +187,15 @@ class RunFolder:
                 f"{self.path} has logged {logged} steps but has no checkpoint, and starting again "
                 "would erase them. Put its checkpoints back, or choose another folder."
             )
+
+    def may_move_base(self, config: Config) -> bool:
+        """Under LoRA its weights are then checked, and otherwise they are not read."""
+        record = self.record()
+        source = record.settings["Model.source"]
+        is_there = record.revision or source == TINY or user_path(source).exists()
+        return bool(
+            config.model.lora_rank or kept_adapter(self.path) or (record.base and not is_there)
+        )
 
     def how_to_branch(self, config: Config) -> str:
         """A remedy. If this run is itself a branch, `config` may name a step of its parent's."""

@@ -70,7 +70,7 @@ def saved_step(run: RunFolder, step: StepChoice, best_by: str | None = None) -> 
         raise InputError(f"{run.path} has no checkpoint yet")
     if step is not None and step not in saved:
         raise InputError(f"{run.path} has checkpoints of steps {saved}, and none of step {step!r}")
-    return saved[-1] if step is None else step
+    return saved[-1] if step is None else int(step)
 
 
 def _weights(run: RunFolder, step: int, base: BaseModel, checksum: str | None) -> Params:

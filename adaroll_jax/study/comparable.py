@@ -1,5 +1,6 @@
 """Whether two runs' held-out figures measure the same thing, so that they can be compared."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from adaroll_jax.base.migrations import current_name
@@ -12,12 +13,13 @@ GRADER = "adaroll_jax.rewards.maths:grade"
 
 def why_incomparable(runs: list[RunLog], baseline: list[RunLog], figure: str) -> str | None:
     """What keeps `figure` from being compared with the baseline's, in words; None if nothing."""
-    if any(_has_other_questions(run, baseline[0]) for run in [*runs, *baseline]):
+    every, first = [*runs, *baseline], baseline[0]
+    if any(_has_other_questions(run, first) for run in every):
         return "its held-out questions or their answers differ"
     if figure == "reward":
-        if _weighted_rewards(runs[0]) != _weighted_rewards(baseline[0]):
+        if any(_weighted_rewards(run) != _weighted_rewards(first) for run in every):
             return "its rewards or their weights differ"
-    elif not runs[0].has_pass_rates or _success(runs[0]) != _success(baseline[0]):
+    elif not runs[0].has_pass_rates or any(_success(run) != _success(first) for run in every):
         return "its rule for success differs"
     return None
 
@@ -50,13 +52,9 @@ def _weighted_rewards(run: RunLog) -> list[tuple[str, float]]:
 
 
 def _rewards(run: RunLog) -> dict[str, str]:
-    """What each reward is, by its name in the run.
-
-    A function is known by its module and name, since its fingerprint changes with any edit to its
-    file. The fingerprint counts only for a lambda or a closure, whose name says nothing.
-    """
+    """What each reward is, by its name in the run."""
     rewards = {
-        role.removeprefix("rewards/"): x["name"] + x["fingerprint"] * ("<" in x["name"])
+        role.removeprefix("rewards/"): _identity(x)
         for role, x in run.objects.items()
         if role.startswith(SCORING)
     }
@@ -64,3 +62,13 @@ def _rewards(run: RunLog) -> dict[str, str]:
     rewards = rewards or {run.deciding or "": str(run.settings.get("Data.reward") or GRADER)}
     strict = " strict" * bool(run.settings.get("Data.strict_grading"))
     return {name: current_name(x) + strict * (x == GRADER) for name, x in rewards.items()}
+
+
+def _identity(described: Mapping[str, Any]) -> str:
+    """A function's module, name and bound arguments.
+
+    Its fingerprint changes with any edit to its file, so that counts only for a lambda or a
+    closure, whose name says nothing.
+    """
+    name = described["name"]
+    return name + described.get("arguments", "") + described["fingerprint"] * ("<" in name)

@@ -18,7 +18,12 @@ from adaroll_jax.config.settings import Run
 from adaroll_jax.data.demonstrations import Demonstrations
 from adaroll_jax.data.reader import ROWS_VERSION
 from adaroll_jax.data.sources import Source
-from adaroll_jax.grpo.optimizer import has_schedule, reaches_zero, with_schedule_count
+from adaroll_jax.grpo.optimizer import (
+    has_schedule,
+    reaches_zero,
+    with_hyperparameters_of,
+    with_schedule_count,
+)
 from adaroll_jax.grpo.settings import Optimizer
 from adaroll_jax.model.network import Params
 from adaroll_jax.runs.checkpoints import LAGGED, Checkpoints, RunState
@@ -46,6 +51,14 @@ class Parent(Start):
         super().__init__(folder)
         self.inherited = self.lineage.trained() if self.lineage else set()
         self.shares_optimizer, self._config = True, folder.config()
+        is_first = (
+            self._origin.run and not self._origin.fine_tunes and self.step == self._origin.step
+        )
+        if is_first and self.step < saved_step(folder, None):  # as its own config.gin has it
+            raise InputError(
+                f"Step {self.step} is where {folder.path} began, so it has none of that run's "
+                f"training. Set Run.start_step = None, or branch {self._origin.run} itself."
+            )
         # Settings that the parent's release lacked ran at their defaults.
         self._record = folder.record()._replace(settings=self._config.bindings())
 
@@ -120,6 +133,11 @@ class Parent(Start):
 
     def check(self, trainer: Trainer, now: Record) -> None:
         self.folder.check_base(trainer.model.description())
+        source, earlier = (x.settings["Model.source"] for x in (now, self._record))
+        if source != earlier and not self.folder.may_move_base(trainer.config):
+            raise InputError(
+                f"A branch takes its parent's weights, so Model.source must stay {earlier!r}"
+            )
         if self.lineage is None and not self._has_rows_of(trainer):
             raise InputError(
                 f"{self.folder.path} is from a release that did not record its rows. Branch it "
@@ -154,6 +172,10 @@ class Parent(Start):
             kept = saved.parts(self.step, trainer.state_shapes())
         if self._differs(now, "optimizer", "Optimizer.name"):
             kept.pop("optimizer", None)
+        elif "optimizer" in kept and not trainer.follows_schedule:
+            kept["optimizer"] = with_hyperparameters_of(state.learner.optimizer, kept["optimizer"])
+            if "optimizer" in now.edited_since(self._record):  # its own schedule starts here
+                kept["optimizer"] = with_schedule_count(kept["optimizer"], 0, 0)
         kept["optimizer"] = self._optimizer(trainer, kept.get("optimizer"), state.learner.optimizer)
         allocator, lagged = kept.pop("allocator"), kept.pop(LAGGED, state.lagged_params)
         if self._differs(now, "allocator", "Allocation.strategy"):

@@ -47,9 +47,8 @@ class Origin(NamedTuple):
 
     def schedule(self, settings: Optimizer) -> Optimizer:
         """With the decay's end counted from the schedule's start, as the optimiser counts."""
-        if settings.schedule == "constant":
+        if settings.schedule == "constant" or not settings.decay_steps:
             return settings
-        assert settings.decay_steps, "Config.resolved sets it"
         return dataclasses.replace(settings, decay_steps=settings.decay_steps - self.schedule_step)
 
 

@@ -400,3 +400,10 @@ COUNTER = itertools.count()
 def test_a_mistake_is_named(act, objects, cause):
     with pytest.raises(InputError, match=cause):
         act(["5"], rewards=says_5, **objects)
+
+
+@pytest.mark.parametrize("success", [0.2, "False", None, float("nan"), [True]])
+def test_a_success_that_is_neither_true_nor_false_is_refused(act, success):
+    game = game_with(step=lambda *_: {"reward": 0.2, "success": success})
+    with pytest.raises(InputError, match="success must be True or False"):
+        act(["yes"], environment=game)

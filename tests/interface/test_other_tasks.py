@@ -1,6 +1,7 @@
 """Runs get a verdict only on a figure that measures the same thing in both."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -23,6 +24,19 @@ QUESTIONS, SUCCESS = "held-out questions or their answers differ", "rule for suc
 
 def multiple_of(k):
     return lambda response: len(response) % k == 0
+
+
+def divides(response, k):
+    return len(response) % k == 0
+
+
+class Divides:
+    def __init__(self, k):
+        self.k, self.calls = k, 0
+
+    def __call__(self, response):
+        self.calls += 1
+        return divides(response, self.k)
 
 
 def answered(answer):
@@ -59,6 +73,8 @@ def pair(run, tmp_path):
         ({"rewards": correct}, {"rewards": correct, "eval_data": changed("n", 7)}, QUESTIONS),
         ({"rewards": correct}, {"rewards": tidy}, SUCCESS),
         ({"rewards": multiple_of(2)}, {"rewards": multiple_of(3)}, SUCCESS),
+        ({"rewards": partial(divides, k=2)}, {"rewards": partial(divides, k=3)}, SUCCESS),
+        ({"rewards": Divides(2)}, {"rewards": Divides(3)}, SUCCESS),
         ({}, {"rewards": [correct, tidy]}, SUCCESS),
     ],
 )
@@ -82,6 +98,11 @@ def test_other_training_rows_prompts_and_shaping_leave_the_verdict_on_pass_rates
     arm, page = pair({}, other | {"eval_data": HELD_OUT[::-1]}, "Data.prompt = '{question}=='")
     assert (arm["pass@1_verdict"], arm["reward_verdict"]) == ("undecided", None)
     assert "b is undecided against a" in page
+
+
+def test_a_reward_that_counts_its_calls_is_the_same_reward(pair):
+    same = {"rewards": Divides(2)}
+    assert pair(same, same)[0]["pass@1_verdict"] == "undecided"
 
 
 def test_compare_gives_no_verdict_between_tasks(llama_folder, scripted, tmp_path):

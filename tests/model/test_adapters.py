@@ -65,6 +65,12 @@ def test_a_feature_that_we_lack_is_refused_by_name(adapter, change):
         load(adapter)
 
 
+@pytest.mark.parametrize("setting", [{"lora_alpha": 64}, {"lora_targets": ["k_proj"]}])
+def test_a_setting_that_the_adapter_would_override_is_refused(adapter, setting):
+    with pytest.raises(InputError, match=f"leave Model.{next(iter(setting))} out"):
+        load(adapter, **setting)
+
+
 @pytest.mark.parametrize(("rank", "rate"), [(0, 1e-6), (2, 1e-5)])
 def test_the_default_rate_suits_lora(llama_folder, tmp_path, scripted, unsaved, rank, rate):
     config = quick_config(

@@ -13,7 +13,7 @@ import chex
 import optax
 import pytest
 
-from adaroll_jax import InputError, Result, load_config, load_model, train
+from adaroll_jax import InputError, Result, export, load_config, load_model, train
 from adaroll_jax.model.lora import split as lora_split
 from adaroll_jax.runs.folder import RunFolder
 from tests.runs import ROWS, contents, quick_config, untimed
@@ -305,3 +305,53 @@ def test_any_resume_or_branch_takes_its_steps_above_a_rate_of_0_or_has_a_remedy(
         assert min(row["learning_rate"] for row in taken) > 0
         last, step = name, end
     assert remedies
+
+
+def moved(before, after):
+    return float(optax.tree.norm(optax.tree.sub(weights(after), weights(before))))
+
+
+def test_an_optimiser_that_is_already_made_brings_its_own_rate_to_a_branch(run):
+    run("a", optimizer=optax.sgd(optax.linear_schedule(0.1, 0, 4)))
+    run("b", "Run.steps = 5", start_from="a", optimizer=optax.sgd(optax.linear_schedule(0.5, 0, 3)))
+    assert moved("a", "b") == pytest.approx(0.5, rel=1e-3)  # the gradient is clipped to 1
+    injected = optax.inject_hyperparams(optax.sgd)
+    run("c", optimizer=injected(learning_rate=0.1))
+    run("d", "Run.steps = 5", start_from="c", optimizer=injected(learning_rate=0.02))
+    assert moved("c", "d") == pytest.approx(0.02, rel=1e-3)
+
+
+def test_a_branchs_own_config_does_not_branch_it_before_it_has_trained(run):
+    run("a", "Run.checkpoint_every = 2")
+    run("b", "Run.start_step = 2", start_from="a")
+    with pytest.raises(InputError, match=r"where b began.*Run\.start_step = None"):
+        run("c", "Run.steps = 6", like="b", start_from="b")
+    result = run("c", "Run.steps = 6", "Run.start_step = None", like="b", start_from="b")
+    assert [row["step"] for row in result.metrics] == [5, 6]
+
+
+def test_a_run_that_only_fine_tunes_leaves_the_schedule_to_the_steps_that_follow(run):
+    shown = {"demonstrations": pairs("*")}
+    run("a", COSINE, *TUNING, "Run.steps = 0", **shown)
+    assert rates(run("b", "Run.steps = 4", like="a", start_from="a")) == cosine(4)
+    assert rates(run("a", "Run.steps = 4", like="a", **shown)) == cosine(4)
+    assert run("c", COSINE, *TUNING, "Run.steps = 0", "Optimizer.warmup_steps = 5", **shown)
+
+
+def test_no_config_names_a_model_or_a_parent_that_did_not_run(run, llama_folder):
+    for name in "ab":
+        run(name)
+    shutil.copytree(llama_folder, "other")
+    with pytest.raises(InputError, match=r"Model\.source must stay"):
+        run("c", "Run.steps = 5", "Model.source = 'other'", start_from="a")
+    run("c", "Run.steps = 5", start_from="a")
+    for name, parent in ("ba", "cb"):
+        with pytest.raises(InputError, match=f"did not start from {parent}"):
+            run(name, "Run.steps = 6", start_from=parent)
+    assert run("c", "Run.steps = 6", start_from="./a/").metrics[-1]["step"] == 6
+
+
+def test_an_export_is_not_put_among_a_runs_checkpoints(run):
+    run("a")
+    with pytest.raises(InputError, match="would be taken for a checkpoint"):
+        export("a", "a/checkpoints/7")
