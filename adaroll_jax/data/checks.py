@@ -105,7 +105,7 @@ def _possible_choices(read: Read) -> list[str]:
     if re.fullmatch("[A-E]", gold.answer) and not chat.says(gold.answer):
         return [key for key in cells if _MAY_LIST_CHOICES.fullmatch(column_name(str(key)))]
     keys = [key for label, key in choice_columns(cells).items() if label.isalpha()]
-    return keys if any(cells[key] == gold.answer for key in keys if key != gold.column) else []
+    return keys if gold.answer in (str(cells[x]) for x in keys if x != gold.column) else []
 
 
 def _may_be_the_subject(name: str) -> bool:
