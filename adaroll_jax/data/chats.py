@@ -172,13 +172,11 @@ class ChatReader:
         return self.for_fine_tuning and any(not is_empty(cells[key]) for key in chats)
 
     def _messages(self, cell: Any, name: str, origin: str) -> list[Message]:
-        if isinstance(cell, str):
-            if column_name(name) in layouts.DEMONSTRATION_NAMES[0] and re.match(
-                r'\[\s*\{\s*"', cell
-            ):
-                cell = as_structure(cell, name, origin)
-            elif is_a_chat(cell) or (column_name(name) == "prompt" and cell.startswith("[{")):
-                check_is_not_written_out(cell, name, origin)
+        column, text = column_name(name), cell if isinstance(cell, str) else ""
+        if column in layouts.DEMONSTRATION_NAMES[0] and re.match(r'\[\s*\{\s*"', text):
+            cell = as_structure(text, name, origin)
+        elif is_a_chat(text) or (column == "prompt" and text.startswith("[{")):
+            check_is_not_written_out(text, name, origin)
         return read_messages(cell, name, origin, self.ignored)
 
     def _fields(self, cells: Mapping[str, Any], origin: str) -> dict[str, str]:

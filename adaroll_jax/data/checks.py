@@ -28,7 +28,8 @@ _VERDICTS = re.compile(rf"{layouts.SCORE.pattern}|(?:is_)?(?:rejected|accepted|c
 _SWITCHES = ("parallel_tool_calls", "skip_prompt_formatting", "synthetic")  # which judge nothing
 _IDENTIFIER = re.compile(r"(?:.*_)?(?:u?u?id|idx|index|key|hash)")
 _ROLES = ("system", "user", "assistant", "human", "gpt")
-ROWS_FOR_EACH_INSTRUCTION = 20  # from which a prompt is taken to be one, and not a question
+# Prompts that are each asked this often are instructions, whose subject is in another column.
+ROWS_FOR_EACH_INSTRUCTION = 20
 _MAY_LIST_CHOICES = re.compile(r"(?:.*_)?(?:answers|alternatives|candidates|[a-j])|answer_?\d")
 _NAME_ONE = "Name the right column in Data.answer_column, or with --answer-column."
 
@@ -41,7 +42,7 @@ class Read(NamedTuple):
     gold: Gold
 
     def asked(self) -> tuple[str, ...]:
-        """All the text before its last reply."""
+        """The text up to the user's last turn."""
         turns = self.chat.turns[: (self.chat.last_question() or 0) + 1]
         return (*(turn.content for turn in turns), *self.chat.fields.values())
 

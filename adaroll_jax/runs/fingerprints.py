@@ -45,9 +45,8 @@ def _arguments(thing: Any) -> tuple[Any, ...]:
     instance = getattr(thing, "__self__", thing)
     if not isinstance(make := type(instance).__init__, types.FunctionType):
         return ()
-    return tuple(
-        getattr(instance, name, None) for name in list(inspect.signature(make).parameters)[1:]
-    )
+    _, *names = inspect.signature(make).parameters
+    return tuple(getattr(instance, name, None) for name in names)
 
 
 def _plain_values(thing: Any, seen: dict[int, Any]) -> Iterator[object]:

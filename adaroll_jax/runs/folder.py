@@ -193,9 +193,8 @@ class RunFolder:
         record = self.record()
         source = record.settings["Model.source"]
         is_there = record.revision or source == TINY or user_path(source).exists()
-        return bool(
-            config.model.lora_rank or kept_adapter(self.path) or (record.base and not is_there)
-        )
+        is_gone = record.base and not is_there
+        return bool(is_gone or config.model.lora_rank or kept_adapter(self.path))
 
     def how_to_branch(self, config: Config) -> str:
         """A remedy. If this run is itself a branch, `config` may name a step of its parent's."""

@@ -51,13 +51,12 @@ class Parent(Start):
         super().__init__(folder)
         self.inherited = self.lineage.trained() if self.lineage else set()
         self.shares_optimizer, self._config = True, folder.config()
-        is_first = (
-            self._origin.run and not self._origin.fine_tunes and self.step == self._origin.step
-        )
+        begun = self._origin
+        is_first = begun.run and not begun.fine_tunes and self.step == begun.step
         if is_first and self.step < saved_step(folder, None):  # as its own config.gin has it
             raise InputError(
                 f"Step {self.step} is where {folder.path} began, so it has none of that run's "
-                f"training. Set Run.start_step = None, or branch {self._origin.run} itself."
+                f"training. Set Run.start_step = None, or branch {begun.run} itself."
             )
         # Settings that the parent's release lacked ran at their defaults.
         self._record = folder.record()._replace(settings=self._config.bindings())
