@@ -114,15 +114,14 @@ class ChatReader:
         return {key: x for key, x in row.items() if column_name(str(key)) not in ignored}
 
     def chat(self, row: Mapping[str, Any], origin: str) -> Chat:
-        cells = self.cells(row)
-        chat = self._asked(cells, origin)
-        if not self.for_fine_tuning:  # the gold must never reach the prompt
-            gold = present(cells, [[column_name(self.data.answer_column or "")]])
-            cells = {key: x for key, x in cells.items() if key not in gold} if gold else cells
-        end = None
+        cells = with_gold = self.cells(row)
+        chat, end = self._asked(cells, origin), None
         if self.for_fine_tuning:
             self._add_completion(chat, cells, row)
             end = min(chat.replies(), default=None)
+        elif gold := present(cells, [[column_name(self.data.answer_column or "")]]):
+            # The gold must never reach the prompt.
+            cells = {key: x for key, x in cells.items() if key not in gold}
         outer, _, inner = (self.data.question_column or "").rpartition(".")
         if outer and isinstance(beside := cells.get(outer), Mapping):  # as in an API's request
             cells = {**cells, **{key: x for key, x in self.cells(beside).items() if key != inner}}
@@ -130,7 +129,7 @@ class ChatReader:
             if self.for_fine_tuning:
                 self._fill_in_fields(chat, asked)
             if QUESTION in self.data.prompt and not self.for_an_environment:
-                self._add_to_question(chat, asked, cells, self.cells(row))
+                self._add_to_question(chat, asked, cells, with_gold)
         if not self.for_an_environment:
             self._add_history(chat, cells)
             self._add_tools(chat, cells)

@@ -160,8 +160,7 @@ def check_golds(reads: Sequence[Read], data: RowSettings) -> None:
     for read in (x for x in reads if x.gold.answer):
         origin, answer = read.chat.origin, read.gold.answer
         check_is_no_index(read)
-        if column_name(read.gold.column) in ("ground_truth", "reward_model"):
-            check_is_not_written_out(answer, read.gold.column, origin)
+        check_is_no_object(read.gold, origin)
         if not data.answer_column:
             _check_columns_agree(read)
         if data.as_written or (answer.isascii() and answer.isdigit()):
@@ -179,6 +178,12 @@ def check_golds(reads: Sequence[Read], data: RowSettings) -> None:
     _check_one_kind_of_column(reads)
 
 
+def check_is_no_object(gold: Gold, origin: str) -> None:
+    """These columns often hold objects, which a table turns into text."""
+    if column_name(gold.column) in ("ground_truth", "reward_model"):
+        check_is_not_written_out(gold.answer, gold.column, origin)
+
+
 def check_is_no_index(read: Read) -> None:
     """A number that is stored as text, and is one of the choices, means that choice."""
     answer, cells = read.gold.answer, read.cells
@@ -188,8 +193,8 @@ def check_is_no_index(read: Read) -> None:
     if not keys and column_name(read.gold.column) == "label":  # beside `answer0`, for one
         keys = [x for x in choice_columns(cells).values() if len(x) > 1]
         choices = [cells[key] for key in keys]
-        for key in (x for x in read.chat.fields if not keys and is_list(cells.get(x))):
-            keys, choices = [key], list(cells[key])  # as HellaSwag's `endings`
+        if not keys and (lists := [x for x in read.chat.fields if is_list(cells.get(x))]):
+            keys, choices = lists[:1], list(cells[lists[0]])  # as HellaSwag's `endings`
     texts = list(map(str, choices.values() if isinstance(choices, dict) else choices))
     is_text = isinstance(with_numbers(cells.get(read.gold.column, "")), str)
     is_labelled = len(keys) == 1 and isinstance(choices, dict) and answer in choices  # as in ARC
@@ -202,10 +207,9 @@ def check_is_no_index(read: Read) -> None:
 
 def _check_columns_agree(read: Read) -> None:
     answer, replies = read.gold.answer, present(read.cells, [layouts.REPLY_NAMES])
-    is_a_verdict = answer.lower() in ("true", "false", "0", "1", "0.0", "1.0") and any(
-        answer_in(str(read.cells[key])) != answer for key in replies
-    )
-    if column_name(read.gold.column) == "label" and is_a_verdict:
+    is_binary = answer.lower() in ("true", "false", "0", "1", "0.0", "1.0")
+    may_be_a_verdict = is_binary and column_name(read.gold.column) == "label"
+    if may_be_a_verdict and any(answer_in(str(read.cells[key])) != answer for key in replies):
         raise InputError(
             f"{read.chat.origin} is ambiguous: 'label' may be its answer, or a verdict on "
             f"{replies[0]!r}. {_NAME_ONE}"

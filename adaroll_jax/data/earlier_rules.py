@@ -23,9 +23,9 @@ from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.thinking import is_thinking
 from adaroll_jax.data import damage, identity, layouts
 from adaroll_jax.data.answers import Gold, breaks_off, gold_of, may_give_away, without_empty_answers
-from adaroll_jax.data.cells import as_listed_text, as_text, check_is_not_written_out, find, present
+from adaroll_jax.data.cells import as_listed_text, as_text, find, present
 from adaroll_jax.data.chats import Chat
-from adaroll_jax.data.checks import Read
+from adaroll_jax.data.checks import Read, check_is_no_object
 from adaroll_jax.data.demonstrations import (
     HELD_OUT_SHARE,
     MOST_HELD_OUT,
@@ -108,8 +108,7 @@ class EarlierReader(Reader):
         named = self.data.answer_column
         cells = without_empty_answers(cells) if self.version > 2 and not named else cells
         gold = gold_of(cells, origin, named, self.data.answer_lists)
-        if column_name(gold.column) in ("ground_truth", "reward_model"):
-            check_is_not_written_out(gold.answer, gold.column, origin)
+        check_is_no_object(gold, origin)
         return gold
 
     def is_started(self, reply: str, column: str, answer: str) -> bool:

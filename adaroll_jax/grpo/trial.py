@@ -24,15 +24,19 @@ def check_hooks(
         return
     rewards, table = jnp.zeros(3), jnp.zeros((3, 2))
     mask, tokens = table == 0, table.astype(int)
-    offers = {"lengths": mask.sum(axis=1), "mask": mask, "tokens": tokens, "logprobs": table}
-    by_name = dict.fromkeys(reward_names, rewards) or defaultdict(lambda: rewards)
-    offers_by_name = {"rewards_by_name": by_name, **offers}
+    offers = {
+        "lengths": mask.sum(axis=1),
+        "mask": mask,
+        "tokens": tokens,
+        "logprobs": table,
+        "rewards_by_name": dict.fromkeys(reward_names, rewards) or defaultdict(lambda: rewards),
+    }
 
     listed = f" (the rewards are {', '.join(reward_names)})" * bool(reward_names)
     named = "advantage" if own else f"Objective.advantage {objective.advantage!r}"
     with _blamed(named, f"(rewards [N], groups) that gives [N] or [N, T]{listed}"):
         formula, groups = own or objective.formula(), Groups(tokens[:, 0], mask[:, 0], 1)
-        asked = {name: offers_by_name[name] for name in asked_of(formula, 2, offers_by_name)}
+        asked = {name: offers[name] for name in asked_of(formula, 2, offers)}
         shape = jax.eval_shape(lambda x, more: formula(x, groups, **more), rewards, asked).shape
         if shape not in (rewards.shape, table.shape):
             raise ValueError(f"it gave the shape {shape} for N = 3 and T = 2")

@@ -104,8 +104,7 @@ class Parent(Start):
         if self.lineage and self.lineage.rows != rows:
             origin = origin._replace(rows_step=step, rows_asked=0)
         elif config.allocation.batch_size != batch_size:
-            asked = origin.rows_asked + (step - origin.rows_step) * batch_size
-            origin = origin._replace(rows_step=step, rows_asked=asked)
+            origin = origin._replace(rows_step=step, rows_asked=origin.asked_by(step, batch_size))
 
         config = origin.resolved(config, has_adapters=False, questions=len(rows))
         self._check_length(config, origin, len(rows))
@@ -123,7 +122,7 @@ class Parent(Start):
                 f"Run.steps = {run.steps} leaves no step to take, since a branch counts on from "
                 f"step {self.step}, where it starts. Set Run.steps = {least} or more."
             )
-        asked = origin.rows_asked + (self.step - origin.rows_step) * config.allocation.batch_size
+        asked = origin.asked_by(self.step, config.allocation.batch_size)
         raise InputError(
             f"Run.epochs = {run.epochs:g} leaves no step to take, since {self.folder.path} has "
             f"made {asked / questions:.3g} passes over these rows, and a branch counts on from "

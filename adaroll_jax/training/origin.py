@@ -37,6 +37,10 @@ class Origin(NamedTuple):
         stored = record.started_from or {}
         return cls(**{name: x for name, x in stored.items() if name in cls._fields})
 
+    def asked_by(self, step: int, batch_size: int) -> int:
+        """How many of the present rows have been asked after that step."""
+        return self.rows_asked + (step - self.rows_step) * batch_size
+
     def resolved(self, config: Config, *, has_adapters: bool, questions: int) -> Config:
         """As `Config.resolved`, with the steps that `Run.epochs` comes to."""
         if epochs := config.run.epochs:

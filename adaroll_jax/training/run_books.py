@@ -114,9 +114,10 @@ class RunBooks(Bookkeeper):
         self._store_never_solved()
 
     def _to_store(self) -> tuple[list[int], Notes]:
-        notes: Notes = {"unlogged": self._unlogged, "best": self._best()}
+        best = self._best()
+        notes: Notes = {"unlogged": self._unlogged, "best": best}
         notes |= {"stopped_within": self._limits} if self._is_stopping else {}
-        return [row["step"] for row in self._best()], notes
+        return [row["step"] for row in best], notes
 
     def _log_step(self, metrics: Row, snapshot: Snapshot | None, *, again: bool = False) -> None:
         self._unlogged = metrics | {"_snapshot": snapshot}
