@@ -23,6 +23,7 @@ from .sampling.engine import Engine as Engine
 from .sampling.engine import Job as Job
 from .sampling.settings import Sampling as Sampling
 from .solver import Allocator as Allocator
+from .solver import AutoAllocation as AutoAllocation
 from .solver import Beta as Beta
 from .solver import Curriculum as Curriculum
 from .solver import Feedback as Feedback
@@ -30,6 +31,7 @@ from .solver import Groups as Groups
 from .solver import Mixture as Mixture
 from .solver import Outcomes as Outcomes
 from .solver import Policy as Policy
+from .solver import Sampled as Sampled
 from .solver import Simulation as Simulation
 from .solver import Tally as Tally
 from .solver import TrainingSet as TrainingSet

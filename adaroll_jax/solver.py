@@ -2,6 +2,7 @@
 
 from adaroll_solver import (  # noqa: F401
     Allocator,
+    AutoAllocation,
     Beta,
     Curriculum,
     Feedback,
@@ -9,6 +10,7 @@ from adaroll_solver import (  # noqa: F401
     Mixture,
     Outcomes,
     Policy,
+    Sampled,
     Simulation,
     Tally,
     TrainingSet,

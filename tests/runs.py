@@ -23,7 +23,7 @@ SETTINGS = [
     "Run.steps = 4",
     "Run.checkpoint_every = 2",
     "Run.eval_every = 2",
-    "Allocation.strategy = 'adaroll'",  # under "auto", random replies would never be allocated
+    "Allocation.strategy = 'adaroll'",
     "Allocation.batch_size = 4",
     "Optimizer.learning_rate = 3e-4",
 ]

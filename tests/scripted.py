@@ -68,6 +68,7 @@ class ScriptedGradient:
             dict.fromkeys(["loss", "logprob_gap", "clipped_tokens", "trained_tokens"], 0),
             gradient,
             np.full(batch.rows.tokens.shape, -1.0),
+            None,
         )
 
 

@@ -1,8 +1,9 @@
 """Progress on standard error: bars in a terminal or a notebook, plain lines in a log."""
 
 import contextlib
+import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
 import rich.console
@@ -50,12 +51,20 @@ class Progress:
 
     def track(self, name: str, items: range, done: int = 0) -> Iterator[int]:
         """Yields `items` under a bar that starts at `done`."""
-        total = done + len(items)
-        bar = self._bars.add_task(name, total=total, completed=done, status="")
+        counts, total = itertools.count(done), done + len(items)
+        return self.follow(name, items, lambda: (next(counts), total))
+
+    def follow(
+        self, name: str, items: Iterable[int], position: Callable[[], tuple[int, int]]
+    ) -> Iterator[int]:
+        """`position` gives what is done and the total, at the start and after each item."""
+        count, total = position()
+        bar = self._bars.add_task(name, total=total, completed=count, status="")
         last_line = time.monotonic()
         try:
-            for count, item in enumerate(items, start=done + 1):
+            for item in items:
                 yield item
+                count, total = position()
                 status = printable(self.statuses.get(name, ""))
                 self._bars.update(bar, completed=count, status=status)
                 if not self._has_bars and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:

@@ -9,7 +9,8 @@ from adaroll_jax.cli import cluster, options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("configs", metavar="CONFIG", nargs="+", help="presets or .gin files; the baseline first")
+    add("configs", metavar="CONFIG", nargs="+", help="presets or .gin files")
+    add("--baseline", metavar="NAME", help="the config to compare with (default: the first)")
     add("--seeds", metavar="S", type=int, required=True, help="how many seeds")
     add("--workdir", metavar="DIR", required=True, help="runs go to DIR/CONFIG/seed-K")
     add("--first-seed", metavar="K", type=int, default=0, help="default: 0")
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     sources = by_file_name(arguments.configs)
     configs = {name: load_config(x, arguments.gin_param) for name, x in sources.items()}
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
-    given = options.given(arguments, "target", "learning_rates", "tuning_seeds")
+    given = options.given(arguments, "baseline", "target", "learning_rates", "tuning_seeds")
     with cluster.joined(arguments):
         comparison = compare(configs, arguments.workdir, seeds=seeds, **given)
     print(json.dumps(comparison) if arguments.json else comparison)

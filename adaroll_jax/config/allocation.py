@@ -13,7 +13,7 @@ from adaroll_jax.base.migrations import changed_adaroll_settings
 from adaroll_jax.base.references import check_reference, find_named, import_named
 from adaroll_jax.base.settings import Options, Settings, Share
 from adaroll_solver import Allocator, Beta, Mixture, Utility
-from adaroll_solver.allocation.adaroll import AdaRoll
+from adaroll_solver.allocation.adaroll import AdaRoll, SolvedPolicy
 from adaroll_solver.allocation.auto import Auto
 from adaroll_solver.allocation.curriculum import DEFAULT_FOCUS, LARGEST_FOCUS, CurriculumAllocator
 from adaroll_solver.allocation.dynamic_sampling import DynamicSampling
@@ -46,7 +46,7 @@ STRATEGIES: dict[str, type[Allocator]] = {
 
 def name_of(allocator: Allocator) -> str:
     """Its strategy's, or else its class's."""
-    kind = type(allocator)
+    kind = AdaRoll if isinstance(allocator, SolvedPolicy) else type(allocator)
     return next((name for name, x in STRATEGIES.items() if x is kind), kind.__name__)
 
 

@@ -15,7 +15,7 @@ from adaroll_jax.data.sources import Source
 from adaroll_jax.grpo.optimizer import learning_rates
 from adaroll_jax.grpo.settings import Optimizer
 from adaroll_jax.sampling.sampler import EngineChoice
-from adaroll_solver import Allocator
+from adaroll_solver import Allocator, Policy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class Objects:
     rewards: RewardFunctions | None = None
     tools: Sequence[Callable[..., Any]] | None = None
     environment: Callable[..., Any] | None = None
-    allocator: Allocator | type[Allocator] | None = None
+    allocator: Allocator | type[Allocator] | Policy | None = None
     advantage: Callable[..., Any] | None = None
     optimizer: Any = None
     engine: EngineChoice | None = None

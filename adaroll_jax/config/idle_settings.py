@@ -4,6 +4,7 @@ from adaroll_jax.base.migrations import EARLIER_DEFAULTS
 from adaroll_jax.config.allocation import Allocation
 from adaroll_jax.config.components import NO_OBJECTS, Objects
 from adaroll_jax.config.config import Config
+from adaroll_solver import Allocator
 
 # (a setting, the value at which it switches others off, those others)
 _SWITCHES = [
@@ -15,14 +16,20 @@ _SWITCHES = [
 ]
 
 
-def idle_settings(config: Config, objects: Objects = NO_OBJECTS) -> dict[str, str]:
-    """Those that were changed from their defaults to no effect, each with the cause."""
+def idle_settings(
+    config: Config, objects: Objects = NO_OBJECTS, allocator: type[Allocator] | None = None
+) -> dict[str, str]:
+    """Those that were changed from their defaults to no effect, each with the cause.
+
+    `allocator` is the class that the strategy came to, if that is known.
+    """
     given, allocation = config.bindings(), config.allocation
+    kind = allocator or allocation.allocator_class()
     # A stored config spells out the defaults of its day, which nobody chose.
     defaults = [Config().bindings(), *EARLIER_DEFAULTS.values()]
     switches = list(_SWITCHES)
     if objects.allocator is None:  # or else the strategy is not in force
-        switches.insert(0, ("Allocation.strategy", allocation.strategy, _unread(allocation)))
+        switches.insert(0, ("Allocation.strategy", allocation.strategy, _unread(allocation, kind)))
     if not config.objective.skips_rollouts:
         causes = ["Objective.kl", "Objective.entropy_coef", "Objective.name"]
         cause = next(filter(given.get, causes))
@@ -37,14 +44,13 @@ def idle_settings(config: Config, objects: Objects = NO_OBJECTS) -> dict[str, st
         for name in names
         if given[switch] == off and given[name] not in (x[name] for x in defaults if name in x)
     }
-    if objects.advantage and not objects.allocator and allocation.allocator_class().gives_baselines:
+    if objects.advantage and not objects.allocator and kind.gives_baselines:
         idle["advantage"] = f"Allocation.strategy = {allocation.strategy!r}"
     return idle
 
 
-def _unread(allocation: Allocation) -> list[str]:
+def _unread(allocation: Allocation, kind: type[Allocator]) -> list[str]:
     """The settings that have no effect under its strategy."""
-    kind = allocation.allocator_class()
     read, unread = ["strategy", "options", *allocation.taken_settings(kind)], []
     if kind.gives_baselines:
         unread += ["Objective.advantage", "Objective.weighting"]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 QUESTIONS_A_LEVEL = 1000
-_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 # From easy to hard: the left operands, the operation and the right operands.
 LEVELS = {
     1: (range(10, 210), "+", range(2)),
@@ -27,5 +27,5 @@ def arithmetic_rows() -> Iterator[tuple[str, dict[str, Any]]]:
         pairs = [(a, b) for a, b in itertools.product(lefts, rights) if a >= b]
         pairs.sort(key=lambda pair: hashlib.sha256(f"{pair}".encode()).digest())
         for a, b in pairs[:QUESTIONS_A_LEVEL]:
-            text, answer = f"{a}{symbol}{b}", str(_OPERATIONS[symbol](a, b))
+            text, answer = f"{a}{symbol}{b}", str(OPERATIONS[symbol](a, b))
             yield f"arithmetic {text}", {"question": text, "answer": answer, "level": level}

@@ -163,5 +163,5 @@ def _by_sequence(
         for sequence in rollouts[at].sequences:
             span = slice(end, end := end + len(sequence.tokens))
             own = advantage[at] if advantage.ndim == 1 else advantage[at, span]
-            minibatches[minibatch[at]].append(Example(sequence, own, weight[at, span]))
+            minibatches[minibatch[at]].append(Example(sequence, own, weight[at, span], at))
     return minibatches

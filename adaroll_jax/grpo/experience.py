@@ -17,6 +17,7 @@ class Example(NamedTuple):
     sequence: TokenSequence
     advantage: np.ndarray  # one number, or [T]
     weight: np.ndarray  # [T], each token's in the loss
+    rollout: int = 0  # the one that it belongs to, by its place in the step
 
 
 class Shapes(NamedTuple):
@@ -33,6 +34,14 @@ class Experience(NamedTuple):
 
     minibatches: list[list[Example]]
     shapes: Shapes
+    schedule_count: int | None = None  # the update's place in the schedule, if not the next one
+
+    def scores(self, projections: np.ndarray, rollouts: int) -> np.ndarray:
+        """[rollouts, D]: as `Allocator.measure` takes them, from the first minibatch."""
+        scores = np.zeros((rollouts, projections.shape[1]), np.float32)
+        for example, projection in zip(self.minibatches[0], projections, strict=False):
+            scores[example.rollout] += projection if example.advantage.sum() < 0 else -projection
+        return scores
 
 
 class Rows(NamedTuple):

@@ -28,6 +28,7 @@ from adaroll_jax.sampling.prompts import prefill, prefill_shared
 
 Metrics = dict[str, jax.Array]
 GAPS = ("logprob_gap", "routing_gap")  # between the sampler and this pass, for each token
+PROBE_SIZE = 128  # a cosine between two projections of this size is within about 0.1
 
 
 class Totals(NamedTuple):
@@ -36,7 +37,17 @@ class Totals(NamedTuple):
     metrics: Metrics  # sums over sequences
     gradient: Params  # of the one named "loss"
     logprobs: jax.Array  # [N, T], as this pass computed them
+    projections: jax.Array  # [N, PROBE_SIZE], of each sequence's part of the gradient
     shared_gradient: KVCache | None  # for the prompts' shared start; `add_shared` takes it further
+
+
+class Computed(NamedTuple):
+    """What one pass over a minibatch gives. The arrays are as in `Totals`."""
+
+    metrics: dict[str, float]  # `loss` is among them
+    gradient: Params
+    logprobs: jax.Array
+    projections: jax.Array
 
 
 class Gradient:
@@ -55,7 +66,7 @@ class Gradient:
         jit = partial(jit, compiler_options=network.compiler_options)
         everywhere = sharding(network.mesh, (), ())
         gradient = split(network.param_shardings)[0]
-        layout = Totals._make([everywhere, gradient, everywhere, everywhere])
+        layout = Totals._make([everywhere, gradient, everywhere, everywhere, everywhere])
         add = partial(
             add_bundle,
             network=network,
@@ -72,11 +83,10 @@ class Gradient:
 
     def __call__(
         self, params: Params, frozen: Params | None, batch: Minibatch, first: bool = False
-    ) -> tuple[dict[str, float], Params, jax.Array]:
-        """The metrics (`loss` among them), the gradient, and the tokens' log-probabilities [N, T].
+    ) -> Computed:
+        """With LoRA, `params` are the adapters, and `frozen` is the base model.
 
-        With LoRA, `params` are the adapters, and `frozen` is the base model. `first` says that
-        `params` have not yet learnt from this step.
+        `first` says that `params` have not yet learnt from this step.
         """
         rows, start = batch.rows, batch.prompts.shared
         lengths = np.array(extent(rows.mask).sum(axis=1))
@@ -96,7 +106,8 @@ class Gradient:
         for name in metrics.keys() & GAPS:
             metrics[name] /= trained or np.nan
         metrics["clipped_tokens"] /= trained or 1
-        return metrics | {"trained_tokens": trained}, totals.gradient, totals.logprobs
+        metrics["trained_tokens"] = trained
+        return Computed(metrics, totals.gradient, totals.logprobs, totals.projections)
 
 
 def micro_batch_loss(
@@ -135,7 +146,8 @@ def no_totals(params: Params, rows: Rows, shared: KVCache | None) -> Totals:
     names = ["loss", "logprob_gap", "clipped_tokens"]
     names += ["kl"] * (rows.reference_logprobs is not None)
     names += ["routing_gap"] * (rows.routes is not None)
-    return Totals(dict.fromkeys(names, jnp.zeros(())), *_zeros((params, rows.weight, shared)))
+    arrays = (params, rows.weight, jnp.zeros((len(rows.weight), PROBE_SIZE)), shared)
+    return Totals(dict.fromkeys(names, jnp.zeros(())), *_zeros(arrays))
 
 
 def add_bundle(
@@ -164,21 +176,26 @@ def add_bundle(
     )
     score = partial(score_micro_batch, network, distribution, with_entropy=objective.needs_entropy)
 
-    def loss(at: jax.Array, params: Params, prefixes: KVCache) -> tuple[Any, Any]:
-        micro_batch = score(join(params, frozen), prefixes, rows, bundle, at, params["layers"])
+    def loss(at: jax.Array, params: Params, prefixes: KVCache, probes: jax.Array) -> Any:
+        weights = join(params, frozen)
+        micro_batch = score(weights, prefixes, rows, bundle, at, params["layers"], probes)
         metrics = micro_batch_loss(micro_batch, first, objective, is_stale)
         return (metrics["loss"], micro_batch.accumulator), (metrics, micro_batch.logprobs)
 
     def accumulate(at: jax.Array, carry: tuple[Totals, KVCache]) -> tuple[Totals, KVCache]:
         totals, prefix_gradient = carry
+        probes = jnp.zeros((*bundle.members.shape[1:], PROBE_SIZE))
         _, backward, (metrics, logprobs) = jax.vjp(
-            partial(loss, at), params, prefixes, has_aux=True
+            partial(loss, at), params, prefixes, probes, has_aux=True
         )
-        gradient, for_prefixes = backward((1.0, totals.gradient["layers"]))
+        gradient, for_prefixes, projections = backward((1.0, totals.gradient["layers"]))
         totals = totals._replace(
             metrics={name: x + metrics.get(name, 0) for name, x in totals.metrics.items()},
             gradient=_added(totals.gradient, gradient),
             logprobs=written(totals.logprobs, bundle, at, logprobs),
+            projections=written(
+                totals.projections, bundle, at, jax.lax.collapse(projections, 0, 2)
+            ),
         )
         return totals, jax.tree.map(jnp.add, prefix_gradient, for_prefixes)
 

@@ -41,12 +41,14 @@ def score_micro_batch(
     bundle: Bundle,
     at: jax.Array,
     accumulator: Params | None = None,
+    probes: jax.Array | None = None,
     *,
     with_entropy: bool = False,
 ) -> MicroBatch:
     """The bundle's micro-batch `at`: R packed rows, each of up to C sequences end to end.
 
     `prefixes` comes from `prefill`, and the gradient flows back into it through the gather.
+    `probes` [R, C, D] has the network's probe for each sequence.
     """
     members, prompt = jnp.asarray(bundle.members)[at], jnp.asarray(bundle.prompt)[at]  # [R, C], [R]
     taken = jax.tree.map(lambda x: x[members.ravel()], rows)
@@ -70,14 +72,19 @@ def score_micro_batch(
     first = jnp.asarray(bundle.prompts.last_token)[prompt, None]
     inputs = jnp.where(offsets == 0, first, jnp.roll(targets, 1, axis=1))
     before = Context(prefixes, jnp.asarray(bundle.prompts.context_length)[prompt], prompt)
-    hidden, _, accumulator, routes = network.bind(params)(inputs, before, offsets, accumulator)
+    if probes is not None:
+        is_own = (offset[..., :1] <= position) & (position < lengths.cumsum(axis=1)[..., None])
+        probes = jnp.einsum("rct,rcd->rtd", is_own.astype(probes.dtype), probes)
+    hidden, _, accumulator, routes = network.bind(params)(
+        inputs, before, offsets, accumulator, probe=probes
+    )
     scores = _scores(network, distribution, params, hidden, targets, with_entropy)
     logprobs, entropy, routes = jax.tree.map(unpacked, (*scores, routes))
     return MicroBatch(taken, logprobs, entropy, routes, accumulator)
 
 
 def written(table: jax.Array, bundle: Bundle, at: jax.Array, values: jax.Array) -> jax.Array:
-    """The minibatch's `table` [N, T], with the `values` of a micro-batch in their rows."""
+    """The minibatch's `table` [N, ...], with the `values` of a micro-batch in their rows."""
     entries = table.at[jnp.asarray(bundle.members)[at].ravel(), : values.shape[1]]
     return entries.set(values, mode="drop", wrap_negative_indices=False)
 

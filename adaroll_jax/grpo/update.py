@@ -12,6 +12,7 @@ from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.grpo.experience import Example, Experience, Minibatch, Shapes
 from adaroll_jax.grpo.gradient import GAPS, Gradient
 from adaroll_jax.grpo.learner import Descent, Learner
+from adaroll_jax.grpo.optimizer import with_schedule_count
 from adaroll_jax.grpo.scorer import Scorer
 from adaroll_jax.grpo.settings import Objective, Optimizer
 from adaroll_jax.model import lora
@@ -25,6 +26,7 @@ class Learnt(NamedTuple):
     learner: Learner
     metrics: dict[str, float]
     logprobs: jax.Array  # [N, T], of the last minibatch, before its update
+    projections: jax.Array | None = None  # [N, D], of the first minibatch's gradients
 
 
 class Update:
@@ -61,15 +63,21 @@ class Update:
 
     def learn(self, learner: Learner, experience: Experience) -> Learnt:
         """One update for each minibatch, in each of `Optimizer.updates` passes over them."""
+        if (place := experience.schedule_count) is not None:
+            learner = learner._replace(
+                optimizer=with_schedule_count(learner.optimizer, place, place)
+            )
         batches = [self.prepared(learner, x, experience.shapes) for x in experience.minibatches]
         count, rate, passes = len(batches), self.descent.rate(learner), list[dict[str, float]]()
         if count > 1 and self._has_own_ratio:
             batches = [self._with_own_logprobs(learner, batch) for batch in batches]
         for number in range(count * self._settings.updates):
             batch, first = batches[number % count], number == 0 and count == 1
-            metrics, gradient, logprobs = self.gradient(
+            metrics, gradient, logprobs, projected = self.gradient(
                 learner.params, learner.frozen, batch, first
             )
+            if number == 0:
+                projections = projected
             if first and self._has_own_ratio:  # a sole minibatch needs no pass of its own for them
                 batches = [batch.having(old_logprobs=np.array(logprobs))]
             # The frozen arrays stay the same objects, which is how the sampler recognises them.
@@ -77,7 +85,7 @@ class Update:
             learner = learned._replace(frozen=learner.frozen)
             del gradient  # before the next is made
             passes.append(metrics | {"grad_norm": float(norm)})
-        return Learnt(learner, _summary(passes, count) | rate, logprobs)
+        return Learnt(learner, _summary(passes, count) | rate, logprobs, projections)
 
     def prepared(self, learner: Learner, examples: list[Example], shapes: Shapes) -> Minibatch:
         batch = Minibatch.pad(examples, shapes)
@@ -88,7 +96,7 @@ class Update:
 
     def _with_own_logprobs(self, learner: Learner, batch: Minibatch) -> Minibatch:
         """From the gradient's own program, so that the first ratio is exactly 1."""
-        _, _, logprobs = self.gradient(learner.params, learner.frozen, batch, first=True)
+        logprobs = self.gradient(learner.params, learner.frozen, batch, first=True).logprobs
         return batch.having(old_logprobs=np.array(logprobs))
 
 

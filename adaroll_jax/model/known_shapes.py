@@ -28,6 +28,19 @@ LLAMA_3_2_3B = Architecture(
     norm_epsilon=1e-5,
     rope=Rope(500_000.0, Llama3Stretch(32.0, 1.0, 4.0, 8192.0)),
 )
+LLAMA_3_1_8B = Architecture(
+    vocab_size=128_256,
+    hidden_size=4096,
+    mlp_size=14_336,
+    layers=32,
+    heads=32,
+    kv_heads=8,
+    head_size=128,
+    max_positions=131_072,
+    norm_epsilon=1e-5,
+    rope=Rope(500_000.0, Llama3Stretch(8.0, 1.0, 4.0, 8192.0)),
+    tied_embeddings=False,
+)
 QWEN_2_5_1_5B = Architecture(
     vocab_size=151_936,
     hidden_size=1536,
@@ -82,6 +95,7 @@ SMOLLM2_135M = Architecture(
 )
 # The presets' models, so that they can be planned for and benchmarked with no download.
 KNOWN_SHAPES = {
+    "meta-llama/Llama-3.1-8B-Instruct": LLAMA_3_1_8B,
     "meta-llama/Llama-3.2-3B-Instruct": LLAMA_3_2_3B,
     "meta-llama/Llama-3.2-3B": LLAMA_3_2_3B,
     "Qwen/Qwen2.5-1.5B-Instruct": QWEN_2_5_1_5B,

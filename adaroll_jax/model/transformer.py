@@ -8,6 +8,7 @@ The accumulator's own values are never read.
 """
 
 import itertools
+import math
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -67,12 +68,15 @@ class Transformer(nnx.Module):
         offsets: jax.Array | None = None,
         accumulator: Params | None = None,
         lengths: jax.Array | None = None,
+        probe: jax.Array | None = None,
     ) -> Pass:
         """For tokens [R, T] after `prompt`.
 
         Rows are padded on the right, out of sight of the tokens, and the cache is that of their
         first `lengths` [R]. A row may hold several sequences: `offsets` [R, T] then gives each
         token's index in its own. An `accumulator` takes the layers' gradient, and is handed back.
+        A `probe` [R, T, D] of zeros scales the embeddings by 1 + itself, repeated to their width.
+        Its gradient has come through every layer, and is a cheap projection of the weights'.
         """
         chex.assert_rank(tokens, 2)
         shape, numbers = self.shape, range(self.shape.layers)
@@ -112,7 +116,11 @@ class Transformer(nnx.Module):
 
         nothing = KVCache.empty(shape, self.dtype, len(tokens), 0)
         before = prompt.stored if prompt else (None, nothing.recurrent)
-        start = (self.embedded(tokens), accumulator, self.no_routes(tokens))
+        x = self.embedded(tokens)
+        if probe is not None:
+            scale = jnp.tile(1 + probe, math.ceil(shape.hidden_size / probe.shape[-1]))
+            x = (x * scale[..., : shape.hidden_size]).astype(x.dtype)
+        start = (x, accumulator, self.no_routes(tokens))
         (x, accumulator, routes), cache = self._scan(layer, start, before)
         return Pass(self.final_norm(x), cache, accumulator, routes)
 

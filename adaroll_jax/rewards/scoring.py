@@ -22,6 +22,7 @@ from adaroll_jax.rewards.protocol import (
 )
 from adaroll_jax.rewards.settings import RewardSettings
 from adaroll_jax.rewards.signature import Signature
+from adaroll_solver.allocation.protocol import is_graded
 
 FULL_SCORE = 1 - 1e-6  # ten tenths add up to less than 1
 
@@ -39,6 +40,7 @@ class Scores(NamedTuple):
     decided_by: str | None = None  # the reward that `success` comes from
     is_named: bool = False  # whether the user or the environment said so
     penalties: Sequence[str] = ()  # the rewards whose weight is negative
+    is_maths: bool = False  # whether the maths grader decides
 
     @property
     def tells_success(self) -> bool:
@@ -46,6 +48,15 @@ class Scores(NamedTuple):
         if self.decided_by is None or self.decided_by in self.penalties:
             return False
         return self.is_named or tells_success(self.parts[self.decided_by])
+
+    @property
+    def is_graded(self) -> bool:
+        """Whether success is only a guess at a reward that is more than pass or fail."""
+        if self.decided_by is None or self.is_named or self.is_maths:
+            return False
+        return is_graded(
+            self.parts[self.decided_by][~self.timed_out], self.success[~self.timed_out]
+        )
 
     @classmethod
     def joined(cls, batches: Sequence[Self]) -> Self:
@@ -175,7 +186,10 @@ class Rewards:
                 ungraded |= np.isnan(given[self.success])
         reward, success = np.where(ungraded, np.nan, [total, success])
         late = timed_out.any(axis=0)
-        return Scores(reward, success, late, parts, self.success, is_named, self.penalties)
+        is_maths = self.by_name.get(self.success or "") is self._maths
+        return Scores(
+            reward, success, late, parts, self.success, is_named, self.penalties, is_maths
+        )
 
 
 def _with_forfeits_paid(values: np.ndarray, weight: float) -> np.ndarray:

@@ -30,12 +30,15 @@ from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.model.weights import checksum
 from adaroll_jax.runs.folder import is_whole, saved_steps
+from adaroll_solver.allocation.auto import with_current_layout
 from adaroll_solver.allocation.protocol import State
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 WITHOUT_BASE = 2  # the version of a LoRA checkpoint that holds only a checksum of the frozen base
+# Of the allocator's state. In version 1, which was not written down, "auto" had other arrays.
+ALLOCATOR_VERSION = 2
 # Orbax needs a deadline for the whole write. A large state on a slow disk can take hours.
 SAVE_SECONDS = 7 * 24 * 3600
 LAGGED = "behind"  # the stored name of `RunState.lagged_params`
@@ -118,6 +121,7 @@ class Checkpoints:
         if state.step in earlier:
             return
         described: dict[str, Any] = {"format_version": FORMAT_VERSION, "rollouts": state.rollouts}
+        described["allocator_version"] = ALLOCATOR_VERSION
         described |= {name: x for name, x in (notes or {}).items() if x}
         if self._base and "frozen" in arrays:
             described |= {"format_version": WITHOUT_BASE, "base": checksum(arrays.pop("frozen"))}
@@ -189,10 +193,14 @@ class Checkpoints:
             del wanted["frozen"]
         else:  # a run that has stored its base goes on doing so, since the source may have changed
             self._base = None
+        if notes.get("allocator_version", 1) < ALLOCATOR_VERSION:
+            with self._reading(step):
+                wanted["allocator"] = _stored_allocator(self._described(step))
         arrays = self._verified(step, notes, wanted)
         if "base" in notes:
             arrays["frozen"] = self._frozen(step, notes["base"])
         allocator, lagged = arrays.pop("allocator"), arrays.pop(LAGGED, None)
+        allocator = with_current_layout(allocator, shapes.allocator)
         return RunState(step, Learner(**arrays), allocator, notes.get("rollouts"), lagged)
 
     def notes(self, step: int) -> Notes:
@@ -241,8 +249,7 @@ class Checkpoints:
             and part is not None
             and sorted(_shapes(part).values()) == sorted(_shapes(stored.get(name)).values())
         }
-        known = stored.get("allocator") or {}
-        wanted["allocator"] = {name: np.zeros(x.shape, x.dtype) for name, x in known.items()}
+        wanted["allocator"] = _stored_allocator(stored)
         return self._verified(step, self.notes(step), wanted, partly=True)
 
     def _verified(
@@ -327,6 +334,13 @@ class Checkpoints:
                 f"{self._folder / str(step)}, the checkpoint of step {step}, cannot be restored "
                 f"({first_line(error)[:200]})."
             ) from error
+
+
+def _stored_allocator(described: Any) -> State:
+    """Arrays of the shapes that a checkpoint has."""
+    return {
+        name: np.zeros(x.shape, x.dtype) for name, x in (described.get("allocator") or {}).items()
+    }
 
 
 def _remove(checkpoint: Path) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from adaroll_jax.base import hosts
-from adaroll_jax.base.errors import InputError
+from adaroll_jax.base.errors import InputError, check_name
 from adaroll_jax.base.paths import any_path, write_text
 from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.config import Config
@@ -34,19 +34,22 @@ def compare(
     workdir: str | os.PathLike[str],
     *,
     seeds: int | Iterable[int] = 3,
+    baseline: str | None = None,
     target: float | None = None,
     learning_rates: Iterable[float] | None = None,
     tuning_seeds: int = 2,
     **objects: Any,
 ) -> Comparison:
-    """Trains several configs on the same seeds, and compares them with the first. It resumes.
+    """Trains several configs on the same seeds, and compares them with one of them. It resumes.
 
     Args:
         configs: presets or gin files, or a dict of configs by name. For arguments of `train`
             that only one arm takes, give it as a pair, such as `(config, {"allocator": mine})`.
         workdir: each run goes to `workdir/NAME/seed-K`.
         seeds: how many seeds from 0, or the seeds themselves.
-        target: the pass@1 whose cost is reported. By default it is the first arm's last.
+        baseline: the name of the arm that the others are compared with, by default the first.
+            To contrast any two arms, call it again with another. Finished runs are not repeated.
+        target: the pass@1 whose cost is reported. By default it is the baseline's last.
         learning_rates: each arm is first trained at all of these, and is then compared at its
             best. Its runs go to `workdir/NAME@RATE/seed-K`.
         tuning_seeds: how many seeds each rate is tried on. They are never those of `seeds`.
@@ -59,6 +62,9 @@ def compare(
     if target is not None and not 0 <= target <= 1:
         raise InputError(f"target must be from 0 to 1, not {target}")
     named = configs if isinstance(configs, Mapping) else by_file_name(configs)
+    if baseline is not None:
+        check_name("baseline", baseline, named)
+        named = {baseline: named[baseline], **named}
     folder, shared = any_path(workdir), {"reuse": Reuse()} | objects
     arms = {name: _arm(name, x, shared).as_begun(folder) for name, x in named.items()}
     if not arms:

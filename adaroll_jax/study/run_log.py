@@ -132,10 +132,12 @@ class RunLog:
 
     def ends_as(self, run: Run) -> bool:
         """Whether it stopped, and was evaluated, at the step where `run` ends."""
-        spent = self.spent("rollouts")
-        limit = np.searchsorted(spent, run.rollouts) if run.rollouts else run.steps
+        spent, steps = self.spent("rollouts"), run.steps
+        if run.epochs and (epochs := self.series("epoch"))[1].size:
+            steps = epochs[0][epochs[1] >= run.epochs - 1e-9].min(initial=self.last_step + 1)
+        limit = np.searchsorted(spent, run.rollouts) if run.rollouts else steps
         evaluated = [row["step"] for row in self.evaluations[-1:]]
-        return evaluated == [self.last_step] == [min(run.steps, int(limit))]
+        return evaluated == [self.last_step] == [min(steps, int(limit))]
 
     @property
     def finished(self) -> bool:

@@ -17,6 +17,11 @@ POWER = 0.8
 MOST_SEEDS = 1000
 RESAMPLES = 1000
 CURVE_POINTS = 401
+RATIOS = {
+    "times_fewer_rollouts": "rollouts",
+    "times_fewer_tokens": "tokens",
+    "times_sooner": "seconds",
+}
 
 
 def estimate(
@@ -186,7 +191,7 @@ def summarise(arms: ArmLogs, target: float | None = None) -> dict[str, Any]:
             needed = estimate([]) if obstacle else cost_to_reach(runs, cost, goal, judged_by)
             result[f"{cost}_to_target"] = needed
         result["seconds"] = float(np.mean([run.spent("seconds")[-1] for run in runs]))
-        for name, cost in (("times_fewer_rollouts", "rollouts"), ("times_sooner", "seconds")):
+        for name, cost in RATIOS.items():
             result[name] = times_cheaper(
                 runs, [] if obstacle else baseline, cost, target, judged_by
             )

@@ -93,6 +93,8 @@ def verdicts(summary: Summary) -> list[str]:
                 f"It reaches the target from {fewer} times fewer rollouts, "
                 f"and {sooner} times sooner."
             )
+            if (tokens := arm.get("times_fewer_tokens", {})).get("mean"):
+                sentences.append(f"That is {_times(tokens)} times fewer generated tokens.")
         for figure in (x for x in _figures(summary) if x != by):
             if (other := arm[f"{figure}_verdict"]) not in (None, "undecided"):
                 difference = describe(arm[f"{figure}_difference"], "+.3f")

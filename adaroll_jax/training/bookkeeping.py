@@ -40,8 +40,13 @@ class Bookkeeper:
         self.notes = checkpoints.notes(self.state.step) if checkpoints and restored else {}
         self.signals, self._is_saving = signals, False
 
+    def position(self) -> tuple[int, int]:
+        """How much is done, and how much there is in all."""
+        return self.state.step, self.last_step
+
     def is_last(self) -> bool:
-        return self.state.step >= self.last_step
+        done, total = self.position()
+        return done >= total
 
     def begin(self, state: RunState) -> None:
         self.state, self.has_state = state, True

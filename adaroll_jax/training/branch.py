@@ -31,7 +31,8 @@ from adaroll_jax.runs.folder import SCORING, Record, RunFolder
 from adaroll_jax.runs.stored_model import find_run, saved_step
 from adaroll_jax.training.origin import Origin, Start, file_digest
 from adaroll_jax.training.trainer import Trainer
-from adaroll_solver.allocation.protocol import State
+from adaroll_solver import Allocator
+from adaroll_solver.allocation.protocol import OPENED, State
 
 logger = logging.getLogger(__name__)
 
@@ -95,38 +96,45 @@ class Parent(Start):
         shown = self._noted(read(), source)
         return None if earlier_tokens.endswith(shown.fingerprint()) else shown
 
-    def origin(self, config: Config, rows: list[str], *, fine_tunes: bool) -> Origin:
+    def origin(
+        self, config: Config, rows: list[str], allocator: Allocator, *, fine_tunes: bool
+    ) -> Origin:
         """The epochs and the schedule each go on if they are unchanged, or else start here."""
         step, batch_size = self.step, self._config.allocation.batch_size
         origin = self._origin._replace(
             run=str(resolved(self.folder.path)), step=step, fine_tunes=fine_tunes
         )
+        # Only an allocator that counts the questions that it opens has logged its epochs.
+        logged = (row.get("epoch") for row in self.folder.metrics.rows() if row["step"] == step)
+        epoch = next(logged, None)
+        asked = origin.asked_by(step, batch_size) if epoch is None else round(epoch * len(rows))
+        is_counted_alike = (epoch is not None) == allocator.counts_opened
         if self.lineage and self.lineage.rows != rows:
-            origin = origin._replace(rows_step=step, rows_asked=0)
-        elif config.allocation.batch_size != batch_size:
-            origin = origin._replace(rows_step=step, rows_asked=origin.asked_by(step, batch_size))
+            origin, asked = origin._replace(rows_step=step, rows_asked=0), 0
+        elif config.allocation.batch_size != batch_size or not is_counted_alike:
+            origin = origin._replace(rows_step=step, rows_asked=asked)
+        self._asked = asked
 
         config = origin.resolved(config, has_adapters=False, questions=len(rows))
-        self._check_length(config, origin, len(rows))
+        self._check_length(config, origin, asked / len(rows))
         is_same = _schedule(config.optimizer) == _schedule(self._config.optimizer)
         goes_on = is_same and not fine_tunes and not reaches_zero(config.optimizer, step + 1)
         return origin if goes_on else origin._replace(schedule_step=step)
 
-    def _check_length(self, config: Config, origin: Origin, questions: int) -> None:
+    def _check_length(self, config: Config, origin: Origin, passes: float) -> None:
         """A branch needs no step if it fine-tunes, or records the rows that its parent did not."""
         run, least = config.run, self.step + bool(self.lineage and not origin.fine_tunes)
-        if run.steps >= least:
+        if (run.epochs > passes or least == self.step) if run.epochs else run.steps >= least:
             return
         if not run.epochs:
             raise InputError(
                 f"Run.steps = {run.steps} leaves no step to take, since a branch counts on from "
                 f"step {self.step}, where it starts. Set Run.steps = {least} or more."
             )
-        asked = origin.asked_by(self.step, config.allocation.batch_size)
         raise InputError(
             f"Run.epochs = {run.epochs:g} leaves no step to take, since {self.folder.path} has "
-            f"made {asked / questions:.3g} passes over these rows, and a branch counts on from "
-            f"them. Set Run.epochs = {math.floor(asked / questions) + 1}, for example."
+            f"made {passes:.3g} passes over these rows, and a branch counts on from "
+            f"them. Set Run.epochs = {math.floor(passes) + 1}, for example."
         )
 
     def check(self, trainer: Trainer, now: Record) -> None:
@@ -179,6 +187,8 @@ class Parent(Start):
         if self._differs(now, "allocator", "Allocation.strategy"):
             allocator = {}
         allocator = self._carried_over(allocator, trainer, now)
+        if trainer.collector.allocator.counts_opened:
+            allocator[OPENED] = np.array([self._asked], np.int64)
         learner = state.learner._replace(**kept)
         return state._replace(learner=learner, allocator=allocator, lagged_params=lagged)
 

@@ -98,7 +98,7 @@ class Reporting(Callback):
         status = f"{figure} {value}, groups of {min(sizes)} to {max(sizes)}"
         if "in_play" in metrics:
             status += f", {metrics['in_play']:.0%} of the questions in play"
-        elif "give_up_after" in metrics:
+        elif metrics.keys() & {"give_up_after", "likeness"}:
             status += f" on {len(sizes)} questions"
         elif max(sizes) > 1:
             status += f", {metrics['mixed_groups']:.0%} mixed"

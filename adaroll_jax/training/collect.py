@@ -1,13 +1,15 @@
 """RL's source of rollouts: sample as the allocator says, and give the rewards their credit."""
 
+import copy
 import logging
 
+import jax
 import numpy as np
 
 from adaroll_jax.base.randomness import Stream, uniform_draws
 from adaroll_jax.base.timing import Stopwatch
 from adaroll_jax.config.allocation import name_of
-from adaroll_jax.config.settings import Run
+from adaroll_jax.config.config import Config
 from adaroll_jax.data.rollout import stacked
 from adaroll_jax.grpo.credit import Credit
 from adaroll_jax.grpo.experience import Shapes
@@ -17,12 +19,14 @@ from adaroll_jax.runs.checkpoints import RunState
 from adaroll_jax.runs.logs import Row
 from adaroll_jax.sampling.sampler import Plan, Sampler
 from adaroll_jax.tasks.task import Task
+from adaroll_jax.training.epochs import Epochs
 from adaroll_jax.training.metrics import check_allocators_names, rollout_metrics
 from adaroll_jax.training.origin import Origin
 from adaroll_jax.training.steps import Collected
 from adaroll_jax.training.weight_sync import WeightSync
 from adaroll_solver import Allocator, Outcomes, TrainingSet
 from adaroll_solver.allocation.driver import AllocatorStep, initial_state
+from adaroll_solver.allocation.protocol import OPENED, State
 
 logger = logging.getLogger(__name__)
 
@@ -38,15 +42,19 @@ class Collector:
         credit: Credit,
         *,
         weight_sync: WeightSync,
-        run: Run,
+        config: Config,
         origin: Origin,
-        min_group: int,
     ) -> None:
         self.allocator, self.sampler, self.task, self._credit = allocator, sampler, task, credit
-        self._weight_sync, self._run, self._min_group = weight_sync, run, min_group
+        self._weight_sync, self._run, self._min_group = (
+            weight_sync,
+            config.run,
+            config.allocation.min_group,
+        )
+        self.epochs = Epochs(allocator, config, origin, len(task))
         self.questions = TrainingSet(
             len(task),
-            run.seed,
+            config.run.seed,
             prompt_tokens=np.array(list(map(len, task.prompts))) - 1 - len(sampler.prompts.shared),
             rollout_tokens=max(sampler.settings.max_new_tokens / 2, 1),
             first_step=origin.rows_step,
@@ -77,9 +85,12 @@ class Collector:
             reward=self._credit.rewards(rollouts),
             tokens=np.array([rollout.length for rollout in rollouts]),
             logprobs=stacked(rollouts, "logprobs", width=sampler.most_tokens),
+            is_graded=sampled.scores.is_graded,
         )
         with timed("allocation"):  # the allocator may be a user's, so it gets copies
-            allocator, feedback = allocation.finish(Outcomes(*map(np.array, outcomes)))
+            allocator, feedback = allocation.finish(copy.deepcopy(outcomes))
+        if feedback.baselines is None:  # its rewards may have shown that it is plain GRPO
+            strategy = self.allocator.in_charge(allocator)
         if step == 1 and feedback.baselines is None and tally.sizes.max() == 1:
             logger.warning(
                 "Every group is one rollout, and the allocator gives no baselines. An advantage "
@@ -90,16 +101,24 @@ class Collector:
         )
         draws = uniform_draws(self._run.seed, Stream.SKIPPING, step, len(tally))
         experience = self._credit(rollouts, feedback, draws, shapes)
+        experience = experience._replace(schedule_count=self.epochs.schedule_count(state))
 
         fair = self._min_group if strategy.draws_evenly else 0
         metrics = {"step": step, "allocator": name_of(strategy)}
         metrics |= rollout_metrics(sampled, outcomes, tally, self.task.questions, fair)
         metrics |= {f"{k}_seconds": x + timed.seconds[k] for k, x in sampled.seconds.items()}
+        if self.allocator.counts_opened:
+            metrics["epoch"] = int(allocator[OPENED][0]) / len(self.task)
         check_allocators_names(metrics, feedback.metrics)
         metrics |= feedback.metrics
         if not sampled.scores.tells_success:
             metrics["accuracy"] = None
-        return Collected(experience, rollouts, allocator, metrics)
+
+        def measured(projections: jax.Array) -> State:
+            scores = experience.scores(np.asarray(projections), len(rollouts))
+            return allocation.measure(outcomes, scores)
+
+        return Collected(experience, rollouts, allocator, metrics, measured)
 
     def metrics_of(self, learnt: Learnt) -> Row:
         return learnt.metrics

@@ -9,8 +9,9 @@ from adaroll_jax.runs.checkpoints import RunState
 from adaroll_jax.runs.journal import Snapshot
 from adaroll_jax.runs.logs import Row
 from adaroll_solver import Allocator
-from adaroll_solver.allocation.beliefs import DISCOUNT
-from adaroll_solver.allocation.curriculum import CurriculumAllocator, beliefs_of
+from adaroll_solver.allocation.auto import Auto
+from adaroll_solver.allocation.beliefs import DISCOUNT, Beliefs
+from adaroll_solver.allocation.curriculum import CurriculumAllocator
 
 SNAPSHOTS_A_DOUBLING = 16  # of the run's length
 ROLLOUTS_KEPT = 4  # in a snapshot
@@ -116,8 +117,8 @@ class Diagnostics:
 
     def _beliefs(self, state: RunState) -> Row:
         """A histogram, so that its size does not grow with the training set."""
-        if isinstance(self._allocator, CurriculumAllocator):
-            beliefs = beliefs_of(state.allocator)
+        if isinstance(self._allocator.in_charge(state.allocator), Auto | CurriculumAllocator):
+            beliefs = Beliefs.of(state.allocator)
             rates = beliefs.posterior(state.step)[0][beliefs.visited > 0]
         else:
             rates = self._counts.pass_rates()[self._counts.attempts > 0]

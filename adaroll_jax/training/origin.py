@@ -19,6 +19,7 @@ from adaroll_jax.grpo.settings import Optimizer
 from adaroll_jax.model.base_model import BaseModel, open_model
 from adaroll_jax.runs.folder import Record, RunFolder
 from adaroll_jax.runs.lineage import Lineage
+from adaroll_solver import Allocator
 
 
 class Origin(NamedTuple):
@@ -86,7 +87,9 @@ class Start:
         shown = read()
         return None if shown.fingerprint() == self.learnt["tokens"] else shown
 
-    def origin(self, config: Config, rows: list[str], *, fine_tunes: bool) -> Origin:
+    def origin(
+        self, config: Config, rows: list[str], allocator: Allocator, *, fine_tunes: bool
+    ) -> Origin:
         return self._origin
 
     def _noted(self, shown: Demonstrations, source: Source) -> Demonstrations:

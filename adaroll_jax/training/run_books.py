@@ -66,6 +66,9 @@ class RunBooks(Bookkeeper):
     def has_spent_rollouts(self) -> bool:
         return 0 < self._run.rollouts <= (self.state.rollouts or 0)
 
+    def position(self) -> tuple[int, int]:
+        return self._trainer.collector.epochs.position(self.state) or super().position()
+
     def is_last(self) -> bool:
         return self._is_stopping or self.has_spent_rollouts() or super().is_last()
 

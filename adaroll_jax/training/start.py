@@ -42,7 +42,7 @@ from adaroll_jax.training.result import Result
 from adaroll_jax.training.run_books import RunBooks
 from adaroll_jax.training.trackers import check_trackers, trackers
 from adaroll_jax.training.trainer import Trainer
-from adaroll_solver import Allocator
+from adaroll_solver import Allocator, Policy
 
 
 def train(
@@ -59,7 +59,7 @@ def train(
     tools: Sequence[Callable[..., Any]] | None = None,
     environment: Callable[[Any], Any] | None = None,
     environment_factory: Callable[[], Any] | None = None,
-    allocator: Allocator | type[Allocator] | None = None,
+    allocator: Allocator | type[Allocator] | Policy | None = None,
     advantage: Callable[..., Any] | None = None,
     optimizer: Any = None,
     engine: EngineChoice | None = None,
@@ -87,7 +87,8 @@ def train(
         environment: a class whose instance for a row is one episode, with `prompt()` and
             `step(reply)`. Its reward is named "environment".
         environment_factory: an environment that was written for TRL, with `reset` and tools.
-        allocator: an `Allocator`, or a subclass of it to make from `config.allocation`.
+        allocator: an `Allocator`, a subclass of it to make from `config.allocation`, or a result
+            of `solve_policy()`, which then divides each step's rollouts among its questions.
         advantage: a JAX function of (rewards, groups) that gives each rollout's advantage, or each
             token's. It may also name `lengths`, `rewards_by_name`, `mask`, `tokens` and `logprobs`.
         optimizer: an Optax optimiser, or a function such as `optax.lion` that makes one from

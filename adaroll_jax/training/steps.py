@@ -4,8 +4,11 @@ import ctypes
 import math
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, Protocol
+
+import jax
 
 from adaroll_jax.base.timing import CompileTimer
 from adaroll_jax.data.rollout import Rollout
@@ -27,6 +30,8 @@ class Collected(NamedTuple):
     rollouts: list[Rollout]
     allocator: State  # for the next step
     metrics: Row
+    # Gives that state again, once the allocator has seen `Learnt.projections`.
+    measured: Callable[[jax.Array], State] | None = None
 
 
 class RolloutSource(Protocol):
@@ -63,11 +68,14 @@ class Steps:
             learnt = self._update.learn(state.learner, collected.experience)
         figures = self._source.metrics_of(learnt)
         metrics |= {name: x if math.isfinite(x) else None for name, x in figures.items()}
+        allocator = collected.allocator
+        if collected.measured and learnt.projections is not None:
+            allocator = collected.measured(learnt.projections)
         metrics["update_seconds"] = time.perf_counter() - started
         metrics["compile_seconds"] += compiling.seconds
         metrics["seconds"] = metrics["sampling_seconds"] + metrics["update_seconds"]
         generated = (state.rollouts or 0) + len(collected.rollouts)
-        return RunState(state.step + 1, learnt.learner, collected.allocator, generated), metrics
+        return RunState(state.step + 1, learnt.learner, allocator, generated), metrics
 
 
 class LaggedSteps(Steps):
@@ -93,6 +101,7 @@ class LaggedSteps(Steps):
         return sampled.result()
 
     def learn(self, state: RunState, collected: Collected) -> tuple[RunState, Row]:
+        collected = collected._replace(measured=None)  # the next step is planned before that
         lagged, compiling = self._sync.copied(state.learner.params), CompileTimer()
         ahead = RunState(state.step + 1, state.learner, collected.allocator, lagged_params=lagged)
         with ThreadPoolExecutor(1, "adaroll-learn") as thread:

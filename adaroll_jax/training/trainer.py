@@ -90,7 +90,7 @@ class Trainer:
             learnt=self.start.learnt,
         )
         fine_tunes, has_adapters = bool(self.demonstrations), bool(self.model.network.lora)
-        self.origin = self.start.origin(config, self.lineage.rows, fine_tunes=fine_tunes)
+        self.origin = self.start.origin(config, self.lineage.rows, allocator, fine_tunes=fine_tunes)
         self.config = self.origin.resolved(
             config, has_adapters=has_adapters, questions=len(self.training)
         )
@@ -202,9 +202,8 @@ class Trainer:
             self.training,
             credit,
             weight_sync=self.weight_sync,
-            run=config.run,
+            config=config,
             origin=self.origin,
-            min_group=config.allocation.min_group,
         )
 
         schedule = self.origin.schedule(config.optimizer)
@@ -221,7 +220,7 @@ class Trainer:
         )
 
     def _warn_of_settings(self, allocator: Allocator) -> None:
-        for name, cause in idle_settings(self.config, self.objects).items():
+        for name, cause in idle_settings(self.config, self.objects, type(allocator)).items():
             logger.warning("%s has no effect with %s.", name, cause)
         for name in self.config.data.chat_template_kwargs:
             if name not in (self.model.tokenizer.chat_template or ""):

@@ -39,6 +39,9 @@ STUDIES = {
         for variant in VARIANTS
     },
     "smollm2": Study("smollm2-arithmetic", {}, ["uniform-8", "mixed"], seeds=1),
+    "llama-paper": Study(
+        "llama3.1-8b-math-paper", {}, ["equal", "exact", "equal+paper-dapo", "exact+paper-dapo"], 3
+    ),
     "llama-math": Study("llama3.2-3b-math-adaroll", SAVED, MAIN, seeds=3),
     "llama-gsm8k": Study("llama3.2-3b-gsm8k-adaroll", SAVED, MAIN, seeds=3),
 }

@@ -1,21 +1,15 @@
 """Each comparison's task, arms, seeds and learning rates."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from adaroll_jax import Comparison, Config, compare, load_config
-from adaroll_jax.study.run_log import find_arms
-from adaroll_jax.study.statistics import summarise
 from adaroll_solver.bamdp.utilities import PAPER_NAMES
 
 Bindings = dict[str, Any]
-ROWS = "experiments.learning.rows"
-
-
-def _until_solved(limit: int) -> Bindings:
-    return {"Allocation.strategy": "until_solved", "Allocation.options": {"give_up_after": limit}}
-
-
+ROWS, ABLATIONS = "experiments.learning.rows", "experiments.learning.ablations"
+RIVALS = ("uniform-4", "until-solved")
 UTILITIES = ["mixed", *PAPER_NAMES.values()]
 VARIANTS: dict[str, Bindings] = {  # of GRPO. A clip or a cap acts only in a second update.
     "dapo": {"Objective.name": "dapo", "Objective.weighting": "rollout", "Optimizer.updates": 2},
@@ -32,8 +26,11 @@ ARMS: dict[str, Bindings] = {
     "uniform-4": {"Allocation.strategy": "uniform", "Allocation.group_size": 4},
     "auto": {"Allocation.strategy": "auto"},
     "until-solved": {"Allocation.strategy": "until_solved"},
-    "limit-4": _until_solved(4),
-    "singles": _until_solved(1),
+    "baseline-only": {
+        "Allocation.strategy": f"{ABLATIONS}:BaselineOnly",
+        "Allocation.group_size": 4,
+    },
+    "allocation-only": {"Allocation.strategy": f"{ABLATIONS}:AllocationOnly"},
     "curriculum": {"Allocation.strategy": "curriculum"},
     "uniform-16": {"Allocation.strategy": "uniform", "Allocation.group_size": 16},
     **{x: {"Allocation.strategy": "adaroll", "Allocation.utility": x} for x in UTILITIES},
@@ -46,7 +43,10 @@ ARMS: dict[str, Bindings] = {
         "Allocation.options": {"round_size": 8},
         "Objective.advantage": "centered",
     },
-    "half-rate": {},  # a second rate for an arm whose tuned one was unstable
+    "equal": {"Allocation.strategy": "uniform"},
+    "exact": {},  # the policy of the preset `llama3.1-8b-math-paper`
+    # DAPO's loss and its penalty on length. Its dynamic sampling would replace the allocator.
+    "paper-dapo": {"Objective.name": "dapo", "Objective.overlong_tokens": 256},
     "lag": {"Run.lag": 1},
     "wide": {"Allocation.group_size": 4},
     "following": {"Allocation.refit_every": 10, "Allocation.history_discount": 0.5},
@@ -82,19 +82,19 @@ class Study(NamedTuple):
 
     def run(self, folder: str) -> list[Comparison]:
         """The comparison, and the same runs against each other arm that `auto` should match."""
-        whole = compare(
+        contrast = functools.partial(
+            compare,
             {arm: self.config(arm) for arm in self.arms},
             folder,
             seeds=self.seeds,
             learning_rates=None if isinstance(self.rates, dict) else self.rates,
             tuning_seeds=self.tuning_seeds,
         )
-        runs = {name.partition("@")[0]: x for name, x in find_arms([folder]).items()}
-        rivals = [x for x in ("uniform-4", "limit-4", "singles") if {x, "auto"} <= runs.keys()]
-        return [whole, *(Comparison(summarise({x: runs[x], "auto": runs["auto"]})) for x in rivals)]
+        rivals = [x for x in self.arms[1:] if x in RIVALS and "auto" in self.arms]
+        return [contrast(baseline=x) for x in (self.arms[0], *rivals)]
 
 
-PAIR = ["uniform-8", "auto"]
+PAIR, THREE = ["uniform-8", "auto"], ["uniform-8", "uniform-4", "auto"]
 SMOLLM2 = {
     "Model.lora_rank": 8,
     "Data.chat": False,
@@ -113,17 +113,35 @@ RAMBLING = TINY | {
     "Sampling.max_new_tokens": 14,
     "Run.steps": 100,
 }
+SHORT = TINY | {"Run.steps": 100}
+DECIDED = {"Data.reward": {"right": f"{ROWS}:unless_decided"}}
+FLIPPED = SHORT | {
+    "Data.source": f"python:{ROWS}:noisy_labels",
+    "Data.eval_source": f"python:{ROWS}:clean_labels",
+    "Data.reward": f"{ROWS}:is_answer",
+    "WarmStart.steps": 200,  # which imitate the noise, and so leave pass@1 near 0.7
+    "WarmStart.until_accuracy": 1.0,
+}
+FORMATTED = RAMBLING | {
+    "Data.reward": {"right": f"{ROWS}:starts_with_number", "format": f"{ROWS}:ends_in_a_vowel"},
+    "Data.success": "right",
+}
+FIVE_ROWS = TINY | {
+    "Data.source": f"python:{ROWS}:five_rows",
+    "Data.eval_source": f"python:{ROWS}:like_five_rows",
+    "Run.steps": 40,
+    "Run.eval_samples": 64,
+}
+HALF_DEAD = RAMBLING | DECIDED | {"Data.source": f"python:{ROWS}:half_dead"}
+IMPOSSIBLE = SHORT | DECIDED | {"Data.source": f"python:{ROWS}:half_impossible"}
 STUDIES = {
-    "tiny": Study(
-        "tiny",
-        TINY,
-        ["uniform-8", "uniform-4", "auto", "limit-4", "singles"],
-        seeds=range(10, 20),  # the first ten helped to choose the worth of a success
-        rates=(7e-4, 1e-3, 1.4e-3, 2e-3),
-        tuning_seeds=3,
-    ),
-    "long": Study("tiny", TINY | {"Run.steps": 800, "Run.eval_every": 50}, PAIR, 3, RATES),
-    "endless": Study("tiny", TINY | {"Data.source": f"python:{ROWS}:endless"}, PAIR, 3, RATES),
+    "tiny": Study("tiny", TINY, ["uniform-4", "until-solved", "auto"], range(10, 20), RATES, 2),
+    "rambling": Study("tiny", RAMBLING, THREE, range(10, 20), RATES, 2),
+    "half-dead": Study("tiny", HALF_DEAD, THREE, range(10, 20), RATES, 2),
+    "flipped": Study("tiny", FLIPPED, THREE, range(10, 15), RATES, 2),
+    "formatted": Study("tiny", FORMATTED, THREE, range(10, 15), RATES),
+    "impossible": Study("tiny", IMPOSSIBLE, THREE, range(10, 15), RATES),
+    "five-rows": Study("tiny", FIVE_ROWS, THREE, range(10, 15), RATES),
     "lag": Study(
         "tiny",
         TINY,
@@ -132,7 +150,6 @@ STUDIES = {
         rates={"auto": 1.4e-3, "auto+lag": 1.4e-3, "uniform-8": 1e-3, "uniform-8+lag": 1e-3},
     ),
     "hints": Study("examples/hints.gin", {}, [*PAIR, "curriculum"], 5, dict.fromkeys(ARMS, 5e-4)),
-    "rambling": Study("tiny", RAMBLING, [*PAIR, "until-solved"], 3, RATES),
     "countdown": Study("examples/countdown.gin", {}, PAIR, 3, (5e-4, 1e-3, 2e-3)),
     "digits": Study(
         "smollm2-arithmetic",
@@ -144,45 +161,25 @@ STUDIES = {
             "Run.steps": 40,
             "Run.eval_every": 8,
         },
-        ["uniform-8", "uniform-4", "auto"],
+        ["until-solved", "auto"],
         seeds=3,
-        rates={"uniform-8": 4e-4, "uniform-4": 1e-4, "auto": 2e-4},  # chosen on a tuning seed
+        rates={"until-solved": 2e-4, "auto": 2e-4},  # chosen on a tuning seed
     ),
-    "digits-rambling": Study(
+    "explained": Study(
         "smollm2-arithmetic",
-        SMOLLM2
-        | {
-            "Data.source": f"python:{ROWS}:two_digits",
-            "Data.prompt": "To solve this problem, we calculate:\n\n{question}=",
-            "Data.reward": f"{ROWS}:starts_with_answer",
-            "Data.eval_size": 16,
-            "Allocation.batch_size": 4,
-            "Sampling.max_new_tokens": 24,
+        {
+            "Model.lora_rank": 8,
+            "Data.source": f"python:{ROWS}:mental_arithmetic",
+            "Data.prompt": "Calculate {question}, and explain how you did it.",
+            "Data.reward": f"{ROWS}:explains",
+            "Sampling.temperature": 0.8,
+            "Sampling.max_new_tokens": 40,
+            "Sampling.halvings": 0,
             "Optimizer.micro_batch": 8,
-            "Run.steps": 8,
-            "Run.eval_every": 8,
-        },
-        PAIR,
-        seeds=1,
-        rates=dict.fromkeys(PAIR, 2e-4),
-    ),
-    "letters": Study(
-        "smollm2-arithmetic",
-        SMOLLM2
-        | {
-            "Data.source": f"python:{ROWS}:next_letters",
-            "Data.prompt": "Next letters:\na k: b l\nr d: s e\n{question}:",
-            "Sampling.max_new_tokens": 2,
-            "Run.steps": 20,
+            "Run.steps": 16,
             "Run.eval_every": 4,
         },
-        ["uniform-8", "uniform-4", "uniform-4+half-rate", "auto"],
-        seeds=range(3, 6),  # the first three showed that the default turned too late
-        rates={
-            "uniform-8": 8e-4,
-            "uniform-4": 1.6e-3,
-            "uniform-4+half-rate": 8e-4,
-            "auto": 8e-4,
-        },  # chosen on a tuning seed
+        ["uniform-8", "uniform-4", "auto"],
+        seeds=3,
     ),
 }

@@ -14,5 +14,7 @@ from .errors import InputError as InputError
 from .fitting import fit_prior as fit_prior
 from .priors import Beta as Beta
 from .priors import Mixture as Mixture
+from .standalone import AutoAllocation as AutoAllocation
 from .standalone import Curriculum as Curriculum
 from .standalone import CurriculumBatch as CurriculumBatch
+from .standalone import Sampled as Sampled

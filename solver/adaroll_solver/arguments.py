@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike
 
 from adaroll_solver.errors import InputError
 
+LARGEST = 2**53
+
 
 def is_torch(array: Any) -> bool:
     return hasattr(array, "new_tensor")  # the solver does not import torch
@@ -34,12 +36,13 @@ def numbers(
     values: ArrayLike,
     *,
     shape: tuple[int, ...] | None = None,
-    at_most: float = 2**53,
+    at_least: float = 0,
+    at_most: float = LARGEST,
     whole: bool = False,
     or_nan: bool = False,
 ) -> np.ndarray:
-    """Numbers from 0 to `at_most`, as int64 or float64. Without a `shape`, any non-empty list."""
-    wanted = f"{'whole ' * whole}numbers from 0 to {at_most:,}{', or NaN' * or_nan}"
+    """Numbers in that range, as int64 or float64. Without a `shape`, any non-empty list."""
+    wanted = f"{'whole ' * whole}numbers from {at_least:,} to {at_most:,}{', or NaN' * or_nan}"
     try:
         array = np.asarray(from_torch(values))
     except ValueError:  # rows of unequal length
@@ -52,7 +55,7 @@ def numbers(
     if not np.can_cast(array.dtype, float, "same_kind"):
         raise InputError(f"{name} must hold {wanted}, not {np.array2string(array, threshold=8)}")
     real = array.astype(np.float64)
-    fits = (real >= 0) & (real <= at_most) & (real == np.floor(real) if whole else True)
+    fits = (real >= at_least) & (real <= at_most) & (real == np.floor(real) if whole else True)
     fits |= or_nan & np.isnan(real)
     if not fits.all():
         place = np.argwhere(~fits)[0]

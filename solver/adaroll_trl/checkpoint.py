@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
+from adaroll_solver.allocation.auto import with_current_layout
 from adaroll_solver.allocation.curriculum import LARGEST_FOCUS
 from adaroll_solver.allocation.driver import layout_of
 from adaroll_solver.allocation.protocol import State
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 FILE_NAME = "adaroll_state.npz"
 REMEDY = "Delete that file to resume the model with an allocator that starts afresh."
-FORMAT = Format("allocator", 2, REMEDY)
+FORMAT = Format("allocator", 3, REMEDY)
 FOCUS_OF_VERSION_1 = 3.0  # the curriculum's default then. Those files do not hold the focus.
 
 
@@ -62,6 +63,7 @@ def restore(strategy: Strategy, saved: Saved) -> None:
         raise InputError(
             f"{saved.path} is from strategy={saved.strategy!r}, not {strategy.name!r}. {REMEDY}"
         )
+    saved = saved._replace(state=with_current_layout(saved.state, strategy.state))
     if mismatch := _mismatch(strategy, saved):
         if strategy.name != "auto":
             raise InputError(f"{saved.path} {mismatch}. {REMEDY}")

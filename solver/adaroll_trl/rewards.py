@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from adaroll_solver.allocation.protocol import is_graded
+
 EPSILON = 1e-4  # TRL's, beside a standard deviation
 
 
@@ -13,6 +15,7 @@ class StepRewards(NamedTuple):
     by_function: np.ndarray  # [N, functions]
     weights: np.ndarray  # [functions]
     success_column: int
+    is_named: bool = False  # whether the user said that that function decides success
 
     @property
     def total(self) -> np.ndarray:
@@ -28,6 +31,11 @@ class StepRewards(NamedTuple):
         is_penalty = self.weights[self.success_column] < 0
         passed = self._deciding < 1 if is_penalty else self._deciding >= 1
         return np.where(np.isnan(self.total), np.nan, passed)
+
+    @property
+    def is_graded(self) -> bool:
+        """As in `Outcomes`."""
+        return not self.is_named and is_graded(self._deciding, self.success)
 
     def success_tells_nothing(self) -> bool:
         """Whether the reward that decides success tells rollouts apart, and success does not."""

@@ -13,7 +13,7 @@ from trl import GRPOConfig
 
 from adaroll_solver import Allocator, Feedback, Outcomes, TrainingSet
 from adaroll_solver.allocation.adaroll import AdaRoll
-from adaroll_solver.allocation.auto import Auto
+from adaroll_solver.allocation.auto import GRADED, Auto
 from adaroll_solver.allocation.curriculum import CurriculumAllocator
 from adaroll_solver.allocation.driver import AllocatorStep, initial_state
 from adaroll_solver.allocation.recent import Recent
@@ -40,7 +40,7 @@ class Strategy:
     settings: ClassVar[tuple[str, ...]]  # the allocator's arguments that `strategy_kwargs` may hold
     defaults: ClassVar[dict[str, Any]] = {}  # where they differ from the allocator's
     chooses_rows = True
-    explanation = ""  # the last step's rule and its reason, if the strategy chooses one
+    reads_replies = False  # whether `finish` needs the real lengths and log-probabilities
 
     def __init__(
         self, args: GRPOConfig, dataset: Any, given: Mapping[str, Any], obstacle: str
@@ -64,11 +64,6 @@ class Strategy:
         self._prepare()
         self.start_afresh()
 
-    @property
-    def reads_replies(self) -> bool:
-        """Whether `finish` needs the real lengths and log-probabilities."""
-        return False
-
     def rule_out(self, cause: str) -> None:
         """Meets something that needs TRL's own groups."""
         raise InputError(f"strategy={self.name!r} cannot be used, because {cause}.")
@@ -90,12 +85,18 @@ class Strategy:
     ) -> tuple[np.ndarray, dict[str, float]]:
         """Learns from the step. Returns each rollout's advantage [N], and figures for the log."""
         feedback, advantages = self._update(step, group_id, rewards, replies), rewards.total
+        if feedback.baselines is None:
+            return self._group_advantages(group_id, rewards), {}
         order = np.argsort(group_id, kind="stable")
         advantages[order] -= np.asarray(feedback.baselines)
         advantages[order] *= 1 if feedback.weights is None else feedback.weights
         if feedback.usual_tokens and self._args.loss_type in LOSSES_BY_OWN_LENGTH:
             advantages *= replies.tokens / feedback.usual_tokens  # cancels the loss's division
-        return np.nan_to_num(advantages), _loggable(self._report(feedback, replies))
+        return np.nan_to_num(advantages), _loggable(self._report(feedback))
+
+    def _group_advantages(self, group_id: np.ndarray, rewards: StepRewards) -> np.ndarray:
+        scale, aggregation = self._args.scale_rewards, self._args.multi_objective_aggregation
+        return rewards.group_advantages(group_id, scale, aggregation)
 
     def _prepare(self) -> None:
         """Meets the options that only this strategy minds."""
@@ -105,70 +106,59 @@ class Strategy:
     ) -> Feedback:
         """The feedback's arrays are ordered by group."""
         order = np.argsort(group_id, kind="stable")
-        columns = (group_id, rewards.success, rewards.total, *replies)
-        outcomes = Outcomes._make(None if x is None else x[order] for x in columns)
+        columns = (group_id, rewards.success, rewards.total, replies.tokens)
+        logprobs = None if replies.logprobs is None else replies.logprobs[order]
+        outcomes = Outcomes._make([*(x[order] for x in columns), logprobs, rewards.is_graded])
         self.state, feedback = step.finish(outcomes)
         self.steps += 1
         return feedback
 
-    def _report(self, feedback: Feedback, replies: Replies) -> Mapping[str, Any]:
-        return feedback.metrics
+    def _report(self, feedback: Feedback) -> Mapping[str, Any]:
+        if not self.reads_replies:
+            return feedback.metrics
+        return {**feedback.metrics, "free_entropy": Recent.of(self.state).free_entropy}
 
 
 class UntilSolvedStrategy(Strategy):
     """Asks the rows of a shuffled order of its own, each until it is solved."""
 
-    name = "until_solved"
-    allocator_class: ClassVar[type[Allocator]] = UntilSolved
-    settings: ClassVar[tuple[str, ...]] = ("waves", "give_up_after")
+    name, allocator_class, settings = "until_solved", UntilSolved, ("waves", "give_up_after")
     # TRL computes the prompt for every rollout, so more waves would share nothing.
     defaults: ClassVar[dict[str, Any]] = {"waves": 1}
+    reads_replies = True
+
+    def _report(self, feedback: Feedback) -> Mapping[str, Any]:
+        return {**super()._report(feedback), "until_solved": 1}
+
+
+class AutoStrategy(Strategy):
+    """The default rule, or `GRPOTrainer` itself where the rule cannot act."""
+
+    name, allocator_class, settings = "auto", Auto, ()
+    reads_replies = True
+    _obstacle = ""
+
+    def __init__(
+        self, args: GRPOConfig, dataset: Any, given: Mapping[str, Any], obstacle: str
+    ) -> None:
+        if "waves" in given:
+            logger.warning('waves has no effect with strategy="auto", whose step is one wave.')
+        super().__init__(args, dataset, {k: x for k, x in given.items() if k != "waves"}, obstacle)
 
     @property
-    def reads_replies(self) -> bool:
-        return True
-
-    def _report(self, feedback: Feedback, replies: Replies) -> Mapping[str, Any]:
-        entropy = None if replies.logprobs is None else Recent.of(self.state).free_entropy
-        until_solved = int(feedback.baselines is not None)
-        return {**feedback.metrics, "until_solved": until_solved, "free_entropy": entropy}
-
-
-class AutoStrategy(UntilSolvedStrategy):
-    """Samples until solved when `Auto` says so. In the other steps it only watches TRL."""
-
-    name, allocator_class, settings = "auto", Auto, ("waves",)
-    allocator: Auto
-
-    @property
-    def follows_trl(self) -> bool:
-        """Whether the next step is plain GRPO."""
-        return not isinstance(self.allocator.in_charge(self.state), UntilSolved)
-
-    @property
-    def reads_replies(self) -> bool:
-        return not (self.allocator.groups_needed or self.state["graded"][0])
+    def why_plain(self) -> str:
+        """Why the rest of the run is `GRPOTrainer`'s; empty if it is not."""
+        return self._obstacle or GRADED * bool(self.state["is_graded"][0])
 
     def rule_out(self, cause: str) -> None:
-        self.allocator.groups_needed = self.allocator.groups_needed or cause
+        self._obstacle = self._obstacle or cause
 
-    def watch(self, rewards: StepRewards, replies: Replies) -> dict[str, float]:
-        """Learns from a step of TRL's own, and returns figures for the log."""
-        group_size = self.allocator.group_size
-        group_id = np.arange(len(replies.tokens)) // group_size
-        if reason := self.allocator.groups_needed:
-            feedback = Feedback(metrics={"allocator_reason": reason})
-        else:
-            feedback = self._update(self.plan(), group_id, rewards, replies)
-        sizes = {"questions": int(group_id[-1]) + 1, "largest_group": group_size}
-        return _loggable({**sizes, **self._report(feedback, replies)})
-
-    def _report(self, feedback: Feedback, replies: Replies) -> Mapping[str, Any]:
-        figures = super()._report(feedback, replies)
-        rules = ("follows plain GRPO", "samples each question until it is solved")
-        rule, reason = rules[figures["until_solved"]], figures["allocator_reason"]
-        self.explanation = f"{rule}, because {reason}"
-        return figures
+    def watch(self, rewards: StepRewards) -> dict[str, float]:
+        """Sees a step of TRL's own, and returns figures for the log."""
+        self.state = self.state | {"is_graded": self.state["is_graded"] | rewards.is_graded}
+        self.steps += 1
+        sizes = {"questions": self.allocator.batch_size, "largest_group": self.allocator.group_size}
+        return _loggable(sizes)
 
 
 class CurriculumStrategy(Strategy):
@@ -205,8 +195,7 @@ class AdaRollStrategy(Strategy):
         self, step: AllocatorStep, group_id: np.ndarray, rewards: StepRewards, replies: Replies
     ) -> tuple[np.ndarray, dict[str, float]]:
         self._update(step, group_id, rewards, replies)
-        scale, aggregation = self._args.scale_rewards, self._args.multi_objective_aggregation
-        advantages = rewards.group_advantages(group_id, scale, aggregation)
+        advantages = self._group_advantages(group_id, rewards)
         # Each question counts the same, as in GRPO. A positive factor on an advantage is a factor
         # on its rollout's term in each of TRL's losses.
         advantages *= self.allocator.group_size / step.tally.sizes[group_id]

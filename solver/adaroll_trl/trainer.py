@@ -15,7 +15,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from trl import GRPOTrainer
 
 from adaroll_solver import Tally
-from adaroll_solver.allocation.curriculum import beliefs_of
+from adaroll_solver.allocation.beliefs import Beliefs
 from adaroll_solver.errors import InputError, check_name
 from adaroll_trl import checkpoint, obstacles, waves
 from adaroll_trl.replies import Replies, measure
@@ -31,17 +31,18 @@ class AdaRollTrainer(GRPOTrainer):
     It takes all of `GRPOTrainer`'s arguments. Sampling, rewards, the loss and evaluation are TRL's.
 
     Args:
-        strategy: "auto" follows "until_solved" where that should teach faster, and is
-            `GRPOTrainer` elsewhere. "until_solved" asks each question until a rollout is right, or
+        strategy: "auto" keeps each question open while it is worth more rollouts, and takes its
+            baseline from a belief. "until_solved" asks each question until a rollout is right, or
             it gives up. "curriculum" chooses questions from the whole training set, and takes each
             one's baseline from a belief about its pass rate. "adaroll" asks the questions that TRL
             would, and divides the rollouts among them in waves, as their rewards arrive. By
             default a new run is "auto", and a resumed one keeps its checkpoint's strategy.
         success: the name of the reward function that must reach 1 for a rollout to count as a
-            success. It is needed if several have a weight, unless the strategy is "auto".
-        strategy_kwargs: the strategy's settings. "auto" takes `waves`, and "until_solved" also
-            `give_up_after`. "curriculum" takes `focus`. "adaroll" takes `min_group`, `max_group`,
-            `waves`, `utility`, `prior`, `block_size`, `refit_every` and `refit_window`.
+            success. It is needed if several have a weight: without it, "auto" is `GRPOTrainer`.
+        strategy_kwargs: the strategy's settings. "auto" has none. "until_solved" takes `waves`
+            and `give_up_after`. "curriculum" takes `focus`. "adaroll" takes `min_group`,
+            `max_group`, `waves`, `utility`, `prior`, `block_size`, `refit_every` and
+            `refit_window`.
 
     Raises:
         ValueError: for a TRL option that the strategy cannot honour. "auto" follows plain GRPO
@@ -75,20 +76,22 @@ class AdaRollTrainer(GRPOTrainer):
             check_name("success", success, names)
             if names.count(success) > 1:
                 raise InputError(f"success is ambiguous: several rewards are named {success!r}")
-        self._success, self._explained = success, ""
+        self._success, self._has_explained = success, False
         self._adopt(name)
         self._latest_rewards = np.zeros((0, len(names)))
         self._has_doubted_success = False
 
     @property
     def pass_rates(self) -> np.ndarray:
-        """The curriculum's estimate of the pass rate of each row of `train_dataset`."""
+        """The believed pass rate of each row of `train_dataset`, under "auto" or the curriculum."""
         strategy = self._strategy
-        if strategy.name != "curriculum":
+        if isinstance(strategy, AutoStrategy) and strategy.why_plain:
+            raise AttributeError(f"Plain GRPO keeps no pass rates, and {strategy.why_plain}")
+        if strategy.name not in ("auto", "curriculum"):
             raise AttributeError(
-                f'Only strategy="curriculum" estimates pass rates, and this is "{strategy.name}"'
+                f'Only "auto" and "curriculum" estimate pass rates, and this is "{strategy.name}"'
             )
-        return beliefs_of(strategy.state).posterior(strategy.steps)[0]
+        return Beliefs.of(strategy.state).posterior(strategy.steps)[0]
 
     def _generate_and_score_completions(self, inputs: list[Row]) -> dict[str, Any]:
         if not self.model.training:
@@ -100,10 +103,12 @@ class AdaRollTrainer(GRPOTrainer):
                 f"the data loader gave {given} rows, but generation_batch_size is {budget}, "
                 "as happens with accelerator_config's split_batches"
             )
-        if isinstance(strategy, AutoStrategy) and strategy.follows_trl:
+        # A reward that is not named for success may prove to be graded, so the first step is TRL's.
+        is_trial = not strategy.steps and self._success is None
+        if isinstance(strategy, AutoStrategy) and (strategy.why_plain or is_trial):
             batch = super()._generate_and_score_completions(inputs)
-            rewards, is_own = self._rewards(self._latest_rewards), self._own(given)
-            self._log_figures(strategy.watch(rewards, self._replies(batch, is_own, rewards)))
+            self._log_figures(strategy.watch(self._rewards(self._latest_rewards)))
+            self._explain(strategy.why_plain)
             return batch
 
         # Every process sees all the rewards, and so makes the same choices.
@@ -155,17 +160,15 @@ class AdaRollTrainer(GRPOTrainer):
         checkpoint.restore(self._strategy, saved)
 
     def _adopt(self, name: str) -> None:
-        obstacle = obstacles.obstacle(self, name, has_rows=self._has_rows)
-        self._strategy = STRATEGIES[name](self.args, self.train_dataset, self._settings, obstacle)
         weighted = self.reward_weights.numpy(force=True) != 0
         self._success_column = int(np.argmax(weighted))
         if self._success is not None:
             self._success_column = self.reward_func_names.index(self._success)
-        elif weighted.sum() > 1 and name != "auto":  # which then follows plain GRPO
-            raise InputError(
-                f'strategy="{name}" chooses by success, and any of the reward functions '
-                f"{', '.join(self.reward_func_names)} could decide that. Name one in success=."
-            )
+        knows_success = self._success is not None or weighted.sum() <= 1
+        obstacle = obstacles.obstacle(
+            self, name, has_rows=self._has_rows, knows_success=knows_success
+        )
+        self._strategy = STRATEGIES[name](self.args, self.train_dataset, self._settings, obstacle)
 
     def _own(self, count: int) -> np.ndarray:
         """Marks this process's share of `count` rollouts."""
@@ -199,7 +202,8 @@ class AdaRollTrainer(GRPOTrainer):
         return waves.Wave(groups, self._latest_rewards, is_own, batch, figures)
 
     def _rewards(self, by_function: np.ndarray) -> StepRewards:
-        return StepRewards(by_function, self.reward_weights.numpy(force=True), self._success_column)
+        weights = self.reward_weights.numpy(force=True)
+        return StepRewards(by_function, weights, self._success_column, self._success is not None)
 
     def _log_step(
         self, tally: Tally, rewards: StepRewards, advantages: np.ndarray, metrics: dict[str, float]
@@ -223,11 +227,12 @@ class AdaRollTrainer(GRPOTrainer):
     def _log_figures(self, figures: dict[str, float]) -> None:
         for name, value in figures.items():
             self._metrics["train"][name].append(value)
-        explanation = self._strategy.explanation
-        if explanation not in ("", self._explained) and self.accelerator.is_main_process:
-            self._explained, step = explanation, self.state.global_step + 1
+
+    def _explain(self, cause: str) -> None:
+        if cause and not self._has_explained and self.accelerator.is_main_process:
+            self._has_explained = True
             # A warning, since Python shows nothing less by default.
-            logger.warning('From step %d, strategy="auto" %s.', step, explanation)
+            logger.warning('strategy="auto" follows plain GRPO, because %s.', cause)
 
 
 def _check_each_prompt_was_used(rows: list[Row], prompt_ids: torch.Tensor) -> None:

@@ -1,16 +1,13 @@
-"""Sampling until solved, and the default's choice of it, with no model."""
+"""Sampling until solved, with no model."""
 
 import collections
-import itertools
 
 import numpy as np
 import pytest
 
 from adaroll_solver import Beta, Outcomes, Tally, TrainingSet
-from adaroll_solver.allocation.auto import Auto
-from adaroll_solver.allocation.recent import Recent, free_entropies
-from adaroll_solver.allocation.uniform import Uniform
-from adaroll_solver.allocation.until_solved import UntilSolved
+from adaroll_solver.allocation.recent import free_entropies
+from adaroll_solver.allocation.until_solved import UntilSolved, fitted_prior
 from adaroll_solver.bamdp.stopping import MOST_ATTEMPTS, attempts_worth_making
 from tests.allocation.waves import play
 
@@ -106,7 +103,7 @@ def test_the_prior_follows_the_model():
     allocator, state = UntilSolved(batch_size=128, group_size=8, give_up_after=8), None
     for a, b in [(0.5, 2), (3, 2)]:
         *_, last = steps(allocator, questions, by_chance(rng.beta(a, b, 5000)), 5, state)
-        prior = Recent.of(state := last.state).prior
+        prior = fitted_prior(state := last.state)
         chances = [x.success_chance(0, np.arange(4)) for x in (prior, Beta(a, b))]
         assert chances[0] == pytest.approx(chances[1], abs=0.05)
 
@@ -149,56 +146,3 @@ def test_a_rewards_scale_and_offset_change_only_the_size_of_the_advantages():
     )
     assert other.reward - scaled.baselines == pytest.approx(7 * (plain.reward - feedback.baselines))
     assert scaled.chances == pytest.approx(feedback.chances)
-
-
-@pytest.mark.parametrize(
-    ("logprobs", "reward", "reason"),
-    [
-        ([-1.0], lambda x: x, "low free entropy"),
-        ([-1.0], lambda x: 2 * x - 1, "low free entropy"),
-        ([-1.0] * 21, lambda x: x, "high free entropy"),
-        ([-1.0], lambda x: x + (1 - x) * np.arange(len(x)) / 100, "graded"),
-    ],
-)
-def test_auto_samples_until_solved_only_for_short_replies_that_pass_or_fail(
-    logprobs, reward, reason
-):
-    outcomes, feedback = second_step(Auto(batch_size=8, group_size=8), logprobs, reward)
-    assert reason in feedback.metrics["allocator_reason"]
-    is_plain = np.bincount(outcomes.group_id).tolist() == [8] * 8 and feedback.baselines is None
-    assert is_plain == (reason != "low free entropy")
-
-
-@pytest.mark.parametrize(("always", "reason"), [(0, "succeeded"), (1, "failed")])
-def test_auto_asks_plain_grpos_questions_while_there_is_no_clear_success(always, reason):
-    allocator, questions = Auto(batch_size=4, group_size=2), TrainingSet(10, seed=1)
-    played = list(steps(allocator, questions, lambda *_: always, 4, logprobs=[-0.1]))
-    for step, x in enumerate(played, start=1):
-        assert x.tally.questions.tolist() == questions.shuffled(step, 4).tolist()
-    assert played[-1].feedback.metrics["allocator_reason"] == f"no rollout has {reason} yet"
-
-
-@pytest.mark.parametrize(("nats", "rule"), [(5.0, UntilSolved), (60.0, Uniform)])
-def test_one_short_success_turns_auto_only_if_the_other_replies_are_short(nats, rule):
-    allocator, questions, tally = Auto(batch_size=4, group_size=8), TrainingSet(99), Tally(99, 1)
-    state = allocator.plan(allocator.init(questions), questions, tally)
-    won = 1.0 * (np.arange(32) == 0)
-    logprobs = np.where(won, -4.0, -nats)[:, None]
-    outcomes = Outcomes(np.arange(32) // 8, won, won, np.ones(32), logprobs)
-    state, _ = allocator.update(state, questions, tally, outcomes)
-    assert type(allocator.in_charge(state)) is rule
-
-
-def test_auto_follows_the_free_entropy_both_ways_and_asks_each_question_once():
-    allocator, questions = Auto(batch_size=64, group_size=16), TrainingSet(10**5)
-    state, outcome, rules, asked = None, by_chance(np.full(10**5, 0.5)), [], []
-    for nats in (30, 8, 8, 2, 8, 8, 30, 30):
-        tally, _, state, _ = play(allocator, questions, outcome, state, logprobs=[-nats])
-        rules.append(isinstance(allocator.in_charge(state), UntilSolved))
-        asked += tally.questions[tally.sizes > 0].tolist()
-    assert [(rule, len(list(run))) for rule, run in itertools.groupby(rules)] == [
-        (False, 3),
-        (True, 3),  # between the two thresholds, it keeps its rule
-        (False, 2),
-    ]
-    assert list(dict.fromkeys(asked)) == questions.in_order(0, len(set(asked))).tolist()

@@ -65,7 +65,7 @@ def stepped(folder, llama_folder):
         collected = trainer.collector.collect(state)
     (examples,), shapes = collected.experience
     batch = Minibatch.pad(examples, shapes)
-    seen["metrics"], seen["gradient"], _ = trainer.update.gradient(
+    seen["metrics"], seen["gradient"], *_ = trainer.update.gradient(
         state.learner.params, None, batch
     )
     return trainer, collected.rollouts, seen

@@ -64,7 +64,7 @@ def test_the_loss_and_gradient_equal_those_of_sft_trainer(llama_folder, tmp_path
     tuning = FineTuning(model, shown, config.warm_start, config.run, config.optimizer, None, REUSE)
     (examples,), shapes = tuning.collect(RunState(0, None, None)).experience
     batch = Minibatch.pad(examples, shapes)
-    _, gradient, logprobs = tuning.update.gradient(model.load_params(), None, batch, first=True)
+    _, gradient, logprobs, _ = tuning.update.gradient(model.load_params(), None, batch, first=True)
     assert len(shown.training) == len(CHATS)
     assert -logprobs[batch.rows.mask].mean() == pytest.approx(expected.item(), rel=1e-5)
     wanted = [(name, weight.grad) for name, weight in reference.named_parameters()]

@@ -29,8 +29,6 @@ def saved(llama_folder, tmp_path_factory):
 )
 def test_a_resumed_run_is_the_unbroken_one(llama_folder, tmp_path, strategy, settings):
     config = SAVING | {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
-    if strategy == "auto":
-        config["max_completion_length"] = 1  # so that it turns to until solved
     unbroken, resumed = (
         make(llama_folder, tmp_path, strategy, config=config, strategy_kwargs=settings)
         for _ in range(2)
@@ -86,7 +84,7 @@ def test_auto_resumes_on_other_rows_as_grpo_trainer_would(llama_folder, tmp_path
     trainer = make(llama_folder, tmp_path, "auto", config=config, rows=runs.ROWS[:8])
     trainer.train(resume_from_checkpoint=True)
     assert "another train_dataset" in caplog.text
-    assert runs.logged(trainer, "adaroll/until_solved")[3] == 0
+    assert runs.logged(trainer, "adaroll/largest_group")[3] == 4
 
 
 def test_grpo_trainers_checkpoint_resumes_and_a_damaged_state_does_not(

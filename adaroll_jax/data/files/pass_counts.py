@@ -23,10 +23,11 @@ def read_pass_counts(file: str, encoding: str | None = None) -> tuple[np.ndarray
     """The successes and the attempts of each question that has been attempted."""
     counts: list[tuple[int, int]] = []
     untried, ungraded = [], []
-    unsolved: dict[str, int] = {}  # the last step's failed questions, and their places in `counts`
+    still_open: dict[str, int] = {}  # the last step's questions, and their places in `counts`
     for origin, row in file_rows(existing_file(file), SUCCESSES, ATTEMPTS, encoding=encoding):
-        pairs = _row_counts(row, origin)
-        if "group_sizes" in row and ("in_play" in row or row.get("accuracy", 0) is None):
+        pairs, is_auto = _row_counts(row, origin), "likeness" in row
+        has_no_success = row.get("accuracy", 0) is None and not is_auto
+        if "group_sizes" in row and ("in_play" in row or has_no_success):
             raise InputError(
                 f"{origin} is from a run that chose its questions or could not tell success, so "
                 "its outcomes are no fair sample of pass rates. `adaroll difficulty` gives one."
@@ -34,19 +35,20 @@ def read_pass_counts(file: str, encoding: str | None = None) -> tuple[np.ndarray
         if "group_sizes" in row and "failures" not in row and str(row.get("ungraded", 0)) != "0":
             ungraded.append(origin)  # its group sizes count rollouts that did not fail
             continue
-        # Under "until_solved", a question that a step leaves unsolved may go on in the next.
-        ids = row.get("question_ids") if "give_up_after" in row else None
+        # A question may go on in the next step: any under "auto", and under "until_solved" one
+        # that is unsolved.
+        ids = row.get("question_ids") if is_auto or "give_up_after" in row else None
         names = list(map(str, ids)) if isinstance(ids, list) else []
-        earlier, unsolved = unsolved, {}
+        earlier, still_open = still_open, {}
         for name, (successes, attempts) in zip(names + [""] * len(pairs), pairs, strict=False):
             if not attempts:
                 untried.append(origin)
                 continue
             if (at := earlier.pop(name, len(counts))) == len(counts):
                 counts.append((0, 0))
-            counts[at] = (successes, counts[at][1] + attempts)
-            if name and not successes:
-                unsolved[name] = at
+            counts[at] = (counts[at][0] + successes, counts[at][1] + attempts)
+            if name and (is_auto or not successes):
+                still_open[name] = at
     warn_of(untried, "Left out %d questions with no attempt")
     warn_of(ungraded, "Left out %d steps with ungraded rollouts")
     if not counts:

@@ -93,6 +93,20 @@ class AdaRoll(Uniform):
         return updated, Feedback(metrics=metrics)
 
 
+class SolvedPolicy(Uniform):
+    """The same, under a policy that the caller has solved."""
+
+    def __init__(self, policy: Policy, waves: int) -> None:
+        super().__init__(
+            batch_size=policy.batch_size, group_size=policy.budget // policy.batch_size
+        )
+        shared_prior(policy.prior)  # each step has other questions
+        self.policy, self.max_in_flight = policy, math.ceil(self.budget / waves)
+
+    def choose(self, state: State, questions: TrainingSet, tally: Tally, count: int) -> np.ndarray:
+        return self.policy.choose(tally.successes, tally.failures, tally.pending, count)
+
+
 class FollowingPrior:
     """Refits AdaRoll's prior to the last `window` groups every `every` steps, and solves again."""
 

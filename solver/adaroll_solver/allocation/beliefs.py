@@ -6,13 +6,14 @@ the prior as the policy moves. m, k and the fade are fitted as the run goes, by 
 predict each new outcome: an extended Kalman filter over (logit m, log k, log fade).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import special
 
-from adaroll_solver.allocation.protocol import Outcomes
+from adaroll_solver.allocation.protocol import Outcomes, State
+from adaroll_solver.priors import Beta
 
 # Each new rollout multiplies its question's counts by this. A question that is sometimes solved
 # changes fastest and is asked most, so its belief rests on about 1/(1 − DISCOUNT) recent rollouts.
@@ -20,6 +21,8 @@ DISCOUNT = 0.9
 # For (logit m, log k, log fade): the spread of the first guess, and of their drift in a step.
 FIRST_SPREAD, DRIFT = np.array([2.0, 0.7, 1.0]), np.array([0.1, 0.05, 0.05])
 MEAN_RANGE, STRENGTH_RANGE, FASTEST_FADE = (1e-3, 1 - 1e-3), (0.2, 20.0), 0.2
+LONGEST_HALF_LIFE = 16  # of a question's counts, in rollouts for each question of the set
+EVERY_QUESTION = slice(None)
 
 
 class Counts(NamedTuple):
@@ -32,7 +35,7 @@ class Counts(NamedTuple):
 
 @dataclass(frozen=True)
 class Beliefs:
-    """The curriculum's estimate of every question's pass rate and mean reward.
+    """An estimate of every question's pass rate and mean reward.
 
     The fields are arrays, so that a checkpoint can hold them. Q is the number of questions.
     """
@@ -57,6 +60,18 @@ class Beliefs:
             np.zeros(1),
         )
 
+    @classmethod
+    def for_run(cls, num_questions: int, budget: int) -> Self:
+        return cls.initial(num_questions, np.log(2) / (LONGEST_HALF_LIFE * num_questions / budget))
+
+    @classmethod
+    def of(cls, state: State) -> Self:
+        return cls(*(state[field.name] for field in fields(cls)))
+
+    @property
+    def prior(self) -> Beta:
+        return Beta(self.mean * self.strength, (1 - self.mean) * self.strength)
+
     @property
     def mean(self) -> float:
         return float(special.expit(self.fit[0]))
@@ -69,15 +84,17 @@ class Beliefs:
     def fade(self) -> float:
         return float(np.exp(self.fit[2]))
 
-    def posterior(self, step: int) -> tuple[np.ndarray, np.ndarray]:
-        """The mean [Q] and the strength α + β [Q] of each question's Beta at `step`."""
+    def posterior(
+        self, step: int, questions: np.ndarray | slice = EVERY_QUESTION
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the strength α + β of each question's Beta at `step`."""
         # In place: with a million questions, new arrays cost more than the arithmetic.
-        mean = np.subtract(self.visited, step, dtype=float)
+        mean = np.subtract(self.visited[questions], step, dtype=float)
         mean *= self.fade
         kept = np.exp(mean, out=mean)
-        strength = kept * self.counts[0]
+        strength = kept * self.counts[0, questions]
         strength += self.strength
-        mean *= self.counts[1]
+        mean *= self.counts[1, questions]
         mean += self.mean * self.strength
         mean /= strength
         return mean, strength
@@ -89,7 +106,7 @@ class Beliefs:
         sampling: a sibling that was drawn because of an outcome would give that outcome away.
         """
         group, graded = outcomes.group_id, ~np.isnan(outcomes.success)
-        earlier, (new, own) = self._faded(questions, step), _new_counts(questions, outcomes)
+        earlier, (new, own) = self.faded(questions, step), _new_counts(questions, outcomes)
         siblings = np.array(new)[:, group] - own
         known = Counts(*(np.array(earlier)[:, group] + siblings))
 
@@ -106,7 +123,7 @@ class Beliefs:
 
     def chances(self, step: int, questions: np.ndarray, outcomes: Outcomes) -> np.ndarray:
         """[N]: a rollout's chance of success, given all but its own outcome."""
-        earlier, (new, own) = self._faded(questions, step), _new_counts(questions, outcomes)
+        earlier, (new, own) = self.faded(questions, step), _new_counts(questions, outcomes)
         known = Counts(*((np.array(earlier) + new)[:, outcomes.group_id] - own))
         return (self.mean * self.strength + known.successes) / (self.strength + known.attempts)
 
@@ -125,7 +142,7 @@ class Beliefs:
         graded = ~np.isnan(outcomes.success)
         if not graded.any():
             return self
-        earlier, (new, own) = self._faded(questions, step), _new_counts(questions, outcomes)
+        earlier, (new, own) = self.faded(questions, step), _new_counts(questions, outcomes)
         counts, visited = self.counts.copy(), self.visited.copy()
         heard = new.attempts > 0
         counts[:, questions[heard]] = (np.array(earlier) * DISCOUNT**new.attempts + new)[:, heard]
@@ -146,7 +163,7 @@ class Beliefs:
         gap = np.array([won.mean() - 1], float) if len(won) else self.reward_gap
         return type(self)(counts, visited, fit, covariance, self.slowest_fade, gap)
 
-    def _faded(self, questions: np.ndarray, step: int) -> Counts:
+    def faded(self, questions: np.ndarray, step: int) -> Counts:
         kept = np.exp(self.fade * (self.visited[questions] - step))
         return Counts(*(self.counts[:, questions] * kept))
 

@@ -1,7 +1,5 @@
 """The curriculum: beliefs choose the questions, size their groups and give the baselines."""
 
-import dataclasses
-
 import numpy as np
 
 from adaroll_solver import Allocator, Feedback, Outcomes, Tally, TrainingSet
@@ -9,11 +7,10 @@ from adaroll_solver.allocation.beliefs import Beliefs
 from adaroll_solver.allocation.protocol import State
 from adaroll_solver.allocation.sizing import DEFAULT_NOISE_RATIO, LARGEST_VISIT, visit_sizes
 from adaroll_solver.arguments import numbers
+from adaroll_solver.priors import as_rows
 
 DEFAULT_FOCUS = 1.0
 LARGEST_FOCUS = 16
-EPOCH = 8  # rollouts for each question of the set
-LONGEST_HALF_LIFE = 2.0  # of a question's counts, in epochs
 LEAST_RATE = 0.1  # a share of the mean rate, which every question gets on top of its own
 SOLVED = 0.8  # the pass rate above which a question counts as solved; below 1 − this, as hopeless
 MOST_HALVINGS = 10  # how often a question's rate can halve after visits that gave no grade
@@ -44,16 +41,15 @@ class CurriculumAllocator(Allocator):
         self._noise_ratio = float(numbers("noise_ratio", noise_ratio, shape=()))
 
     def init(self, questions: TrainingSet) -> State:
-        half_life = LONGEST_HALF_LIFE * EPOCH * questions.size / self.budget  # in steps
         return {
-            **vars(Beliefs.initial(questions.size, np.log(2) / half_life)),
+            **vars(Beliefs.for_run(questions.size, self.budget)),
             "credit": questions.random(0).random_sample(questions.size),
             "rollout_tokens": np.array([questions.rollout_tokens], float),
             "ungraded": np.zeros(questions.size, np.int8),  # visits in a row that gave no grade
         }
 
     def plan(self, state: State, questions: TrainingSet, tally: Tally) -> State:
-        spread = _spread(*beliefs_of(state).posterior(tally.step))
+        spread = _spread(*Beliefs.of(state).posterior(tally.step))
         rate = spread / spread.max()
         rate **= self.focus
         doubtful = np.flatnonzero(state["ungraded"])
@@ -82,7 +78,7 @@ class CurriculumAllocator(Allocator):
     def update(
         self, state: State, questions: TrainingSet, tally: Tally, outcomes: Outcomes
     ) -> tuple[State, Feedback]:
-        beliefs = beliefs_of(state)
+        beliefs = Beliefs.of(state)
         baselines = beliefs.baselines(tally.step, tally.questions, outcomes)
         weights = None
         if self.focus <= 1:  # or else the model sharpens on what it half knows, and can collapse
@@ -97,10 +93,6 @@ class CurriculumAllocator(Allocator):
         ungraded[asked] = unheard * np.minimum(ungraded[asked] + 1, MOST_HALVINGS)
         changed = vars(beliefs) | {"rollout_tokens": length, "ungraded": ungraded}
         return state | changed, Feedback(baselines, weights, metrics)
-
-
-def beliefs_of(state: State) -> Beliefs:
-    return Beliefs(**{field.name: state[field.name] for field in dataclasses.fields(Beliefs)})
 
 
 def _spread(mean: np.ndarray, strength: np.ndarray) -> np.ndarray:
@@ -138,7 +130,6 @@ def _metrics(beliefs: Beliefs, step: int, advantages: np.ndarray) -> dict[str, o
     mean, seen = beliefs.posterior(step)[0], beliefs.visited > 0
     solved, hopeless = (np.count_nonzero(seen & x) for x in (mean > SOLVED, mean < 1 - SOLVED))
     asked, errors = np.count_nonzero(seen), advantages[~np.isnan(advantages)]
-    prior = [1.0, beliefs.mean * beliefs.strength, (1 - beliefs.mean) * beliefs.strength]
     return {
         "accuracy": float(mean.mean()) if asked else None,
         "solved": solved / len(seen),
@@ -147,6 +138,6 @@ def _metrics(beliefs: Beliefs, step: int, advantages: np.ndarray) -> dict[str, o
         "unseen": 1 - asked / len(seen),
         "baseline_error": float((errors**2).mean()) if len(errors) else None,
         "baseline_bias": -float(errors.mean()) if len(errors) else None,
-        "prior": [prior],
+        "prior": as_rows(beliefs.prior).tolist(),
         "half_life": float(np.log(2) / beliefs.fade),
     }

@@ -79,9 +79,15 @@ class AllocatorStep:
             text = json.dumps(dict(feedback.metrics), allow_nan=False, default=lambda x: x.tolist())
         except (TypeError, ValueError, AttributeError) as error:
             _refuse(update, f"metrics that JSON can hold: {error}")
-        state = {name: np.asarray(x) for name, x in state.items()}  # as a checkpoint restores it
+        self._state = state = _as_restored(state)
         arrays = {name: checked(name) for name in ("baselines", "weights", "chances")}
         return state, feedback._replace(metrics=json.loads(text), **arrays)  # type: ignore[arg-type]
+
+    def measure(self, outcomes: Outcomes, scores: np.ndarray) -> State:
+        """The next state again, for a trainer that has the rollouts' scores after `finish`."""
+        state = self._allocator.measure(self._state, self.tally, outcomes, scores)
+        self._check_state(self._allocator.measure, state)
+        return _as_restored(state)
 
     def _check_state(self, method: object, state: object) -> None:
         if layout_of(state) != self._layout:
@@ -90,6 +96,11 @@ class AllocatorStep:
                 f"a state with the names, shapes and types that init gave, {self._layout}, "
                 f"not {layout_of(state)}",
             )
+
+
+def _as_restored(state: State) -> State:
+    """As a checkpoint gives it back."""
+    return {name: np.asarray(x) for name, x in state.items()}
 
 
 def _can_be_saved(entry: tuple[object, object]) -> bool:

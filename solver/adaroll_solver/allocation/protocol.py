@@ -143,6 +143,7 @@ class Tally:
 # All that an allocator carries from step to step: arrays whose shapes never change. Checkpoints
 # hold it. Methods return a new state and leave the old one as it is, so a step can be given up.
 State = dict[str, np.ndarray]
+OPENED = "opened"
 
 
 class Outcomes(NamedTuple):
@@ -155,6 +156,8 @@ class Outcomes(NamedTuple):
         tokens: how many tokens the rollout generated.
         logprobs: [N, T], the log-probability of each token that was sampled, and 0 elsewhere. It is
             None if the trainer does not know them.
+        is_graded: whether `success` is only a guess: it comes from a reward that the user did not
+            name for it, and whose values are more than one for success and one for failure.
     """
 
     group_id: np.ndarray
@@ -162,6 +165,13 @@ class Outcomes(NamedTuple):
     reward: np.ndarray
     tokens: np.ndarray
     logprobs: np.ndarray | None = None
+    is_graded: bool = False
+
+
+def is_graded(values: np.ndarray, success: np.ndarray) -> bool:
+    """Whether a reward has given its failures, or its successes, more than one value."""
+    given = (values[(success == outcome) & ~np.isnan(values)] for outcome in (0, 1))
+    return any(len(x) and not np.allclose(x, x[0], atol=0) for x in given)
 
 
 class Feedback(NamedTuple):
@@ -212,11 +222,14 @@ class Allocator:
         gives_baselines: whether its feedback always has `baselines`. A group may then be a single
             rollout, and the objective's advantage and weighting have no effect.
         gives_chances: whether its feedback always has `chances`, which replace the objective's.
+        counts_opened: whether its state has, as "opened" [1], the number of questions that it has
+            opened, from `questions.asked`. An epoch then counts those, and not B for each step.
     """
 
     draws_evenly = False
     gives_baselines = False
     gives_chances = False
+    counts_opened = False
 
     def __init__(self, *, batch_size: int, group_size: int) -> None:
         self.batch_size, self.group_size = batch_size, group_size
@@ -257,3 +270,11 @@ class Allocator:
     ) -> tuple[State, Feedback]:
         """Returns the state for the next step, and this step's baselines, weights and metrics."""
         return state, Feedback()
+
+    def measure(self, state: State, tally: Tally, outcomes: Outcomes, scores: np.ndarray) -> State:
+        """Returns the state once the model has learnt from the step. Not every trainer calls it.
+
+        `scores` [N, D] has each rollout's ∇ log-probability, projected to a few dimensions, times
+        the size of its advantage. A row is 0 if the update did not compute that rollout.
+        """
+        return state

@@ -1,4 +1,4 @@
-"""What a run's recent rollouts say of its task: how hard it is, and how freely it is answered."""
+"""What a run's recent rollouts say of its task: their length, their rewards and their variety."""
 
 from dataclasses import dataclass, fields
 from typing import Self
@@ -7,15 +7,13 @@ import numpy as np
 from scipy import special
 
 from adaroll_solver.allocation.protocol import Outcomes, State
-from adaroll_solver.bamdp.stopping import MOST_ATTEMPTS
-from adaroll_solver.priors import Beta
 
 MEMORY = 512  # a rollout counts 1/e as much once this many more have been seen
 
-# The priors that are weighed against each other, as (logit of the mean, log of α + β).
-_PRIORS = np.mgrid[-7:7:113j, -2:3:21j].reshape(2, -1)
-_CHANCES = special.expit(_PRIORS[0]) / (1 + np.arange(MOST_ATTEMPTS)[:, None] / np.exp(_PRIORS[1]))
-_LOG_CHANCES = np.log([1 - _CHANCES, _CHANCES])  # [failure or success, failures before it, priors]
+
+def share_kept(outcomes: Outcomes) -> float:
+    """Of the earlier sums, after a step."""
+    return np.exp(-np.count_nonzero(~np.isnan(outcomes.success)) / MEMORY)
 
 
 def free_entropies(outcomes: Outcomes) -> np.ndarray:
@@ -40,24 +38,16 @@ class Recent:
     An axis of 2 is for failures and then successes.
     """
 
-    attempts: np.ndarray  # [2, MOST_ATTEMPTS], at unsolved questions, by the failures before them
     totals: np.ndarray  # [3, 2], of rollouts, of their tokens and of their rewards
     entropy: np.ndarray  # [2], the count and the sum of `free_entropies`
 
     @classmethod
     def empty(cls) -> Self:
-        return cls(np.zeros((2, MOST_ATTEMPTS)), np.zeros((3, 2)), np.zeros(2))
+        return cls(np.zeros((3, 2)), np.zeros(2))
 
     @classmethod
     def of(cls, state: State) -> Self:
         return cls(*(state[field.name] for field in fields(cls)))
-
-    @property
-    def prior(self) -> Beta:
-        """Over the questions' pass rates: the posterior mean among `_PRIORS`."""
-        likelihood = np.einsum("of,ofp->p", self.attempts, _LOG_CHANCES)
-        odds, log_strength = (_PRIORS * special.softmax(likelihood)).sum(axis=1)
-        return Beta(*np.exp(log_strength) * special.expit([odds, -odds]))
 
     @property
     def rollout_tokens(self) -> float | None:
@@ -74,17 +64,13 @@ class Recent:
         count, _, rewards = self.totals
         return rewards / np.where(count > 0, count, 1)
 
-    def after(self, outcomes: Outcomes, failures_before: np.ndarray) -> Self:
-        """`failures_before` [N] is −1 for a rollout of a question that was already solved."""
+    def after(self, outcomes: Outcomes) -> Self:
         graded = ~np.isnan(outcomes.success)
-        won, earlier = outcomes.success[graded].astype(int), failures_before[graded]
-        attempts, counted = np.zeros_like(self.attempts), (earlier >= 0) & (earlier < MOST_ATTEMPTS)
-        np.add.at(attempts, (won[counted], earlier[counted]), 1)
+        won = outcomes.success[graded].astype(int)
         terms = (graded, outcomes.tokens, outcomes.reward)
         totals = np.array([np.bincount(won, x[graded], 2) for x in terms])
-        entropies, kept = free_entropies(outcomes), np.exp(-len(won) / MEMORY)
+        entropies, kept = free_entropies(outcomes), share_kept(outcomes)
         return type(self)(
-            kept * self.attempts + attempts,
             kept * self.totals + totals,
             kept * self.entropy + [len(entropies), entropies.sum()],
         )

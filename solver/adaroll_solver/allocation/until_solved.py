@@ -10,21 +10,24 @@ which tends to ∇ log p. So the allocation itself gives a hard question its wei
 import math
 
 import numpy as np
+from scipy import special
 
 from adaroll_solver import Allocator, Feedback, Outcomes, Tally, TrainingSet
 from adaroll_solver.allocation.protocol import State
-from adaroll_solver.allocation.recent import Recent
+from adaroll_solver.allocation.recent import Recent, share_kept
 from adaroll_solver.allocation.sizing import GENERATED_TOKEN_COST
+from adaroll_solver.allocation.skipping import training_chances
 from adaroll_solver.arguments import whole_number
 from adaroll_solver.bamdp.stopping import MOST_ATTEMPTS, attempts_worth_making
-from adaroll_solver.priors import as_rows
+from adaroll_solver.priors import Beta, as_rows
 
 # The free entropy, in nats, at which the baseline is half the expected reward.
 HALF_TRUST = 4.0
-# A token's sampled probability can round to 1 while the update still finds a gradient there.
-LEAST_SCORE = 0.05
-# A rollout whose gradient is below this share of the step's typical one may be skipped.
-SMALL_GRADIENT = 0.5
+
+# The priors that are weighed against each other, as (logit of the mean, log of α + β).
+_PRIORS = np.mgrid[-7:7:113j, -2:3:21j].reshape(2, -1)
+_CHANCES = special.expit(_PRIORS[0]) / (1 + np.arange(MOST_ATTEMPTS)[:, None] / np.exp(_PRIORS[1]))
+_LOG_CHANCES = np.log([1 - _CHANCES, _CHANCES])  # [failure or success, failures before it, priors]
 
 
 class UntilSolved(Allocator):
@@ -41,6 +44,7 @@ class UntilSolved(Allocator):
 
     gives_baselines = True
     gives_chances = True
+    counts_opened = True
 
     def __init__(
         self, *, batch_size: int, group_size: int, waves: int = 4, give_up_after: int | None = None
@@ -54,7 +58,9 @@ class UntilSolved(Allocator):
     def init(self, questions: TrainingSet) -> State:
         return {
             **vars(Recent.empty()),
-            "opened": np.zeros(1, np.int64),  # how many questions of the shuffled order
+            # Recent failures and successes at unsolved questions, by the failures before them.
+            "attempts": np.zeros((2, MOST_ATTEMPTS)),
+            "opened": np.array([questions.asked], np.int64),  # how many of the shuffled order
             "limit": np.ones(1, np.int64),  # K, in this step
             # The questions that go on, and their failures so far, which are 0 past the last.
             "carried": np.zeros(self.budget, np.int64),
@@ -65,7 +71,7 @@ class UntilSolved(Allocator):
         """Opens all the N groups that could be reached, so prompts can be computed in batches."""
         recent = Recent.of(state)
         limit = self._limit or attempts_worth_making(
-            recent.prior,
+            fitted_prior(state),
             float(np.mean(questions.prompt_tokens)),
             GENERATED_TOKEN_COST * (recent.rollout_tokens or questions.rollout_tokens),
         )
@@ -82,8 +88,8 @@ class UntilSolved(Allocator):
     def update(
         self, state: State, questions: TrainingSet, tally: Tally, outcomes: Outcomes
     ) -> tuple[State, Feedback]:
-        recent, earlier = Recent.of(state), failures_before(outcomes, state["failures"])
-        prior = recent.prior
+        recent, earlier = Recent.of(state), _failures_before(outcomes, state["failures"])
+        prior = fitted_prior(state)
         baselines = _baselines(recent, prior.success_chance(np.zeros(1), earlier))
         first = outcomes.success[earlier == 0] == 1  # an ungraded rollout has not passed
         feedback = Feedback(
@@ -94,7 +100,7 @@ class UntilSolved(Allocator):
                 "baseline": float(baselines.mean()),
                 "prior": as_rows(prior).tolist(),
             },
-            chances=_training_chances(outcomes.reward - baselines, outcomes.logprobs),
+            chances=training_chances(outcomes.reward - baselines, outcomes.logprobs),
             usual_tokens=recent.rollout_tokens or questions.rollout_tokens,
         )
 
@@ -102,14 +108,29 @@ class UntilSolved(Allocator):
         going = np.flatnonzero(_goes_on(state, tally) & (failures > 0))
         spare = (0, self.budget - len(going))
         return state | {
-            **vars(recent.after(outcomes, earlier)),
+            **vars(recent.after(outcomes)),
+            "attempts": _attempts_after(state["attempts"], outcomes, earlier),
             "opened": state["opened"] + np.count_nonzero(tally.sizes[state["failures"] == 0]),
             "carried": np.pad(tally.questions[going], spare),
             "failures": np.pad(failures[going], spare),
         }, feedback
 
 
-def failures_before(outcomes: Outcomes, carried: np.ndarray) -> np.ndarray:
+def fitted_prior(state: State) -> Beta:
+    """Over the questions' pass rates: the posterior mean among `_PRIORS`."""
+    likelihood = np.einsum("of,ofp->p", state["attempts"], _LOG_CHANCES)
+    odds, log_strength = (_PRIORS * special.softmax(likelihood)).sum(axis=1)
+    return Beta(*np.exp(log_strength) * special.expit([odds, -odds]))
+
+
+def _attempts_after(attempts: np.ndarray, outcomes: Outcomes, earlier: np.ndarray) -> np.ndarray:
+    counted = ~np.isnan(outcomes.success) & (earlier >= 0) & (earlier < MOST_ATTEMPTS)
+    new = np.zeros_like(attempts)
+    np.add.at(new, (outcomes.success[counted].astype(int), earlier[counted]), 1)
+    return share_kept(outcomes) * attempts + new
+
+
+def _failures_before(outcomes: Outcomes, carried: np.ndarray) -> np.ndarray:
     """[N]: the failures of each rollout's question before it, or −1 if it had been solved."""
     group = outcomes.group_id
     ends = np.array([outcomes.success == 0, outcomes.success == 1])
@@ -133,19 +154,3 @@ def _baselines(recent: Recent, chance: np.ndarray) -> np.ndarray:
     """
     entropy, (failure, success) = recent.free_entropy or 0, recent.mean_rewards
     return failure + entropy / (entropy + HALF_TRUST) * chance * (success - failure)
-
-
-def _training_chances(advantages: np.ndarray, logprobs: np.ndarray | None) -> np.ndarray:
-    """[N]: in proportion to the size g of each rollout's gradient, up to 1.
-
-    A confident success teaches almost nothing, and costs the update as much as any other. With the
-    threshold c·Σg²/Σg, skipping adds at most c·Σg² to the variance, and usually far less.
-    """
-    gradients = np.abs(np.nan_to_num(advantages))
-    if logprobs is not None:
-        # At the logits, a token of probability π has a squared gradient of 1 to 2 times (1 − π)².
-        doubts = np.nan_to_num(np.expm1(logprobs, dtype=float) ** 2, nan=1)
-        gradients *= np.sqrt(doubts.sum(axis=1) + LEAST_SCORE**2)
-    if not gradients.any():
-        return np.ones(len(gradients))
-    return np.minimum(gradients * gradients.sum() / (SMALL_GRADIENT * (gradients**2).sum()), 1)
