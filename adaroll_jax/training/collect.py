@@ -46,11 +46,8 @@ class Collector:
         origin: Origin,
     ) -> None:
         self.allocator, self.sampler, self.task, self._credit = allocator, sampler, task, credit
-        self._weight_sync, self._run, self._min_group = (
-            weight_sync,
-            config.run,
-            config.allocation.min_group,
-        )
+        self._weight_sync, self._run = weight_sync, config.run
+        self._min_group = config.allocation.min_group
         self.epochs = Epochs(allocator, config, origin, len(task))
         self.questions = TrainingSet(
             len(task),

@@ -16,5 +16,6 @@ def test_tiny_learns(tmp_path, unsaved):
     assert min(by_level) < 0.1
     assert max(by_level) > 0.45
     assert {sum(row["group_sizes"]) for row in result.metrics} == {256}
-    assert [row["allocator"] for row in result.metrics] == ["uniform"] + ["until_solved"] * 199
+    assert {row["allocator"] for row in result.metrics} == {"auto"}
+    assert result.metrics[-1]["likeness"] > 0.9
     assert np.mean([row["free_entropy"] for row in result.metrics]) < 0.5  # one reply is right

@@ -120,7 +120,7 @@ def test_a_sigterm_to_one_process_saves_the_last_step_of_both(from_python, llama
     )
     assert resumed[:-2] == rows
     assert outcomes(resumed) == outcomes(alone)
-    assert [row["allocator"] for row in rows] == ["uniform"] + ["until_solved"] * (len(rows) - 1)
+    assert {row["allocator"] for row in rows} == {"auto"}
 
 
 @pytest.mark.slow

@@ -24,13 +24,11 @@ CONFIG = {
 def train_each_strategy(rank, model, folder):
     os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
     for strategy in ("curriculum", "adaroll", "auto"):
-        report, config, settings = {}, CONFIG, {}
-        if strategy == "auto":  # replies this short turn it to until solved in the second step
-            config, settings = CONFIG | {"max_completion_length": 2}, {"waves": 4}
+        report, config = {}, CONFIG
+        if strategy == "auto":  # so that its second step has groups of other sizes than the first
+            config = CONFIG | {"max_completion_length": 2}
         for name, start in (("unbroken", None), ("resumed", f"{folder}/{strategy}/checkpoint-1")):
-            trainer = make(
-                model, folder / strategy, strategy, config=config, strategy_kwargs=settings
-            )
+            trainer = make(model, folder / strategy, strategy, config=config, success="right")
             trainer.train(resume_from_checkpoint=start)
             report[name] = trainer.record.waves[:-1]
         report["gradient"] = trainer.record.gradients[-1].tolist()

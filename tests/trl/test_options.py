@@ -37,7 +37,8 @@ def test_epochs_and_evaluation_spend_what_trl_would(llama_folder, tmp_path, stra
 
 
 def test_the_docs_snippet_trains(llama_folder, tmp_path):
-    theirs = make(llama_folder, tmp_path, None, config={"max_completion_length": 1})
+    settings = {"max_completion_length": 1, "max_steps": 3}  # the first two have equal groups
+    theirs = make(llama_folder, tmp_path, None, config=settings)
     theirs.args.reward_weights = None
     script = {"model": str(llama_folder), "reward_funcs": [right]}
     script |= {"args": theirs.args, "train_dataset": theirs.train_dataset}
@@ -80,12 +81,13 @@ def test_a_vllm_server_answers_each_rollouts_own_prompt(
         assert trainer.processing_class.decode(tokens[:-1]) == prompt
 
 
-def test_a_seed_for_each_vllm_request_is_refused(llama_folder, tmp_path, vllm_server):
+def test_a_seed_for_each_vllm_request_is_refused(llama_folder, tmp_path, vllm_server, caplog):
     config = vllm_server | {"generation_kwargs": {"seed": 0}}
     with pytest.raises(ValueError, match="Remove 'seed'"):
         make(llama_folder, tmp_path, "adaroll", config=config)
     trainer = train(llama_folder, tmp_path, "auto", config=config)
-    assert logged(trainer, "adaroll/until_solved") == [0, 0]
+    assert "Remove 'seed'" in caplog.text
+    assert logged(trainer, "adaroll/largest_group") == [4, 4]
 
 
 @each_strategy

@@ -56,10 +56,10 @@ def test_two_processes_share_each_wave_and_have_the_plain_gradient(llama_folder,
         runs.assert_same_gradient(report["gradient"], expected)
 
 
-def test_two_processes_turn_to_until_solved_together(llama_folder, folder):
+def test_two_processes_share_the_default_rules_beliefs(llama_folder, folder):
     reports = [json.loads((folder / f"auto-{rank}.json").read_text()) for rank in (0, 1)]
     first, second = (report["unbroken"] for report in reports)
-    assert [list(map(len, step)) for step in first] == [[9], [3, 3, 3]]
+    assert [list(map(len, step)) for step in first] == [[9], [9]]
     assert len(reports[0]["entropies"]) == 2
     assert reports[0]["entropies"] == reports[1]["entropies"]
     plain = [runs.Rollout(*x) for x in first[0][0] + second[0][0]]
