@@ -52,7 +52,7 @@ def compare(llama, llama_folder, tmp_path):
         batch = batch if isinstance(batch, Minibatch) else batch.minibatch(objective)
         if objective.kl:
             batch = with_reference(batch, network, reference_params, micro_batch)
-        metrics, gradient, _ = gradient_of(network, objective, micro_batch)(params, None, batch)
+        metrics, gradient, *_ = gradient_of(network, objective, micro_batch)(params, None, batch)
         assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
         wanted = naive.as_params(gradients, network, tmp_path)
         chex.assert_trees_all_close(gradient, wanted, atol=1e-5, rtol=1e-4)
@@ -142,7 +142,7 @@ def test_a_batch_with_nothing_valid_gives_zero_and_zero(llama):
     model, params = llama
     batch = naive.random_batch([7, 1, 2, 6])._replace(valid=np.zeros(16, bool))
     batch = with_reference(batch.minibatch(), model.network, params, 3)
-    metrics, gradient, _ = gradient_of(model.network, Objective(kl=0.3), 3)(params, None, batch)
+    metrics, gradient, *_ = gradient_of(model.network, Objective(kl=0.3), 3)(params, None, batch)
     assert metrics["loss"] == 0
     assert not any(x.any() for x in jax.tree.leaves(gradient))
 

@@ -38,7 +38,7 @@ def test_steps_equal_those_of_torchs_adamw(llama, llama_folder, tmp_path):
 
     for seed, rate in enumerate([1e-3, 2e-3, 3e-3, 3e-3]):
         batch = naive.random_batch([7, 1, 2, 6], seed)
-        learner, metrics, _ = update.learn(learner, batch.experience())
+        learner, metrics, *_ = update.learn(learner, batch.experience())
         adamw.zero_grad()
         naive.loss(policy, reference, batch, objective).backward()
         norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), 0.5)
@@ -56,7 +56,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing(llama):
     before = jax.tree.map(np.array, learner)
     batch = naive.random_batch([7, 1, 2, 6])
     batch.rewards[0] = np.inf
-    learner, metrics, _ = update.learn(learner, batch.experience())
+    learner, metrics, *_ = update.learn(learner, batch.experience())
     assert not np.isfinite(metrics["grad_norm"])
     chex.assert_trees_all_equal(learner, before)
 
@@ -110,7 +110,7 @@ def test_minibatches_and_epochs_equal_a_torch_loop(llama, llama_folder, tmp_path
     settings = Optimizer(learning_rate=3e-3, beta1=0.8, beta2=0.9, epsilon=1e-4, **sizes)
     update = update_of(model, Objective(), settings)
     batch, policy = naive.random_batch([4, 3, 4, 5]), load_reference(llama_folder)
-    learner, metrics, _ = update.learn(update.descent.init(params), batch.experience(minibatches=2))
+    learner, metrics, *_ = update.learn(update.descent.init(params), batch.experience(minibatches=2))
 
     adam = torch.optim.Adam(policy.parameters(), 3e-3, betas=(0.8, 0.9), eps=1e-4)
     for turn in (0, 1, 0, 1):

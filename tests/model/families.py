@@ -67,7 +67,7 @@ class Stepped:
             scored = Scorer(model.network, distribution, 2)(params, self.batch)
             self.batch = self.batch.having(reference_logprobs=scored)
         self.step = Gradient(model.network, distribution, Objective(kl=kl), 2)
-        self.metrics, self.gradient, _ = self.step(params, None, self.batch)
+        self.metrics, self.gradient, *_ = self.step(params, None, self.batch)
 
     def arrays(self):
         rollouts = self.rollouts

@@ -137,7 +137,7 @@ def test_a_base_in_bfloat16_gives_the_sampler_and_the_update_like_figures(name, 
     )
     rollouts = sample(make_programs(model, distribution), params, [[4, 5, 6]], 4)
     adapters, base = lora.split(params)
-    metrics, gradient, _ = Gradient(model.network, distribution, Objective(), 2)(
+    metrics, gradient, *_ = Gradient(model.network, distribution, Objective(), 2)(
         adapters, base, rollouts.minibatch(np.ones(4))
     )
     assert model.network.has_narrow_base

@@ -203,8 +203,8 @@ def test_fine_tuning_with_no_finite_gradient_is_never_taken_for_done(
     llama_folder, tmp_path, scripted, monkeypatch, period
 ):
     def not_finite(self, params, *others):
-        metrics, _, logprobs = gradient(self, params, *others)
-        return metrics, optax.tree.full_like(params, float("nan")), logprobs
+        not_a_number = optax.tree.full_like(params, float("nan"))
+        return gradient(self, params, *others)._replace(gradient=not_a_number)
 
     gradient = ScriptedGradient.__call__
     changes = "Run.max_failed_steps = 3", f"Run.checkpoint_every = {period}"
