@@ -66,7 +66,7 @@ class Progress:
                 yield item
                 count, total = position()
                 status = printable(self.statuses.get(name, ""))
-                self._bars.update(bar, completed=count, status=status)
+                self._bars.update(bar, completed=count, total=total, status=status)
                 if not self._has_bars and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
                     self.say(f"{name} {count}/{total} {status}".rstrip())
                     last_line = time.monotonic()

@@ -238,6 +238,10 @@ class RunFolder:
         is_kept = version == DEFAULTS_VERSION or self.has_checkpoint()
         return version if is_kept or self.metrics.rows() else DEFAULTS_VERSION
 
+    def began_under_earlier_auto(self) -> bool:
+        """That switched between two rules, and no longer exists."""
+        return self.defaults_version() == 2 and self.config().allocation.strategy == "auto"
+
     def held_out_rows(self) -> list[Any]:
         """The rows that a run held out of those that it was passed in Python."""
         try:

@@ -50,8 +50,14 @@ class Arm(NamedTuple):
 
     def run(self, seed: int, workdir: Path, changes: Mapping[str, Any] | None = None) -> RunLog:
         """Trains one seed, or resumes it."""
-        Progress().say(f"{self.name}, seed {seed}")
         folder = workdir / self.name / SEED_FOLDER.format(seed)
+        others = map(RunFolder, folder.parent.glob(SEED_FOLDER.format("*")))
+        if not folder.exists() and any(map(RunFolder.began_under_earlier_auto, others)):
+            raise InputError(
+                f'The runs in {folder.parent} followed an earlier "auto", so a new seed would not '
+                "be like them. Give this arm another name, or use another folder."
+            )
+        Progress().say(f"{self.name}, seed {seed}")
         train(self.config.replace({"Run.seed": seed, **(changes or {})}), folder, **self.objects)
         log = RunLog.read(folder)
         if log.gap:

@@ -133,6 +133,8 @@ class RunLog:
     def ends_as(self, run: Run) -> bool:
         """Whether it stopped, and was evaluated, at the step where `run` ends."""
         spent, steps = self.spent("rollouts"), run.steps
+        if run.epochs and run.epochs == self.settings["Run.epochs"]:
+            steps = self.settings["Run.steps"]  # what they came to
         if run.epochs and (epochs := self.series("epoch"))[1].size:
             steps = epochs[0][epochs[1] >= run.epochs - 1e-9].min(initial=self.last_step + 1)
         limit = np.searchsorted(spent, run.rollouts) if run.rollouts else steps

@@ -41,7 +41,7 @@ class Bookkeeper:
         self.signals, self._is_saving = signals, False
 
     def position(self) -> tuple[int, int]:
-        """How much is done, and how much there is in all."""
+        """The steps that are done, and the last one as far as it is known."""
         return self.state.step, self.last_step
 
     def is_last(self) -> bool:

@@ -51,7 +51,7 @@ class Parent(Start):
         self.folder, self.step = folder, saved_step(folder, run.start_step)
         super().__init__(folder)
         self.inherited = self.lineage.trained() if self.lineage else set()
-        self.shares_optimizer, self._config = True, folder.config()
+        self.has_current_defaults, self._config = True, folder.config()
         begun = self._origin
         is_first = begun.run and not begun.fine_tunes and self.step == begun.step
         if is_first and self.step < saved_step(folder, None):  # as its own config.gin has it
@@ -118,13 +118,20 @@ class Parent(Start):
         config = origin.resolved(config, has_adapters=False, questions=len(rows))
         self._check_length(config, origin, asked / len(rows))
         is_same = _schedule(config.optimizer) == _schedule(self._config.optimizer)
-        goes_on = is_same and not fine_tunes and not reaches_zero(config.optimizer, step + 1)
-        return origin if goes_on else origin._replace(schedule_step=step)
+        reached = step
+        if allocator.counts_opened and config.run.epochs:
+            reached = math.floor(origin.plain_step(asked, config.allocation.batch_size))
+        if is_same and not fine_tunes and not reaches_zero(config.optimizer, reached + 1):
+            return origin
+        if allocator.counts_opened:  # so that the new schedule is paced from here
+            origin = origin._replace(rows_step=step, rows_asked=asked)
+        return origin._replace(schedule_step=step)
 
     def _check_length(self, config: Config, origin: Origin, passes: float) -> None:
         """A branch needs no step if it fine-tunes, or records the rows that its parent did not."""
         run, least = config.run, self.step + bool(self.lineage and not origin.fine_tunes)
-        if (run.epochs > passes or least == self.step) if run.epochs else run.steps >= least:
+        is_long_enough = run.epochs > passes if run.epochs else run.steps >= least
+        if is_long_enough or (run.epochs and least == self.step):
             return
         if not run.epochs:
             raise InputError(
@@ -188,7 +195,9 @@ class Parent(Start):
             allocator = {}
         allocator = self._carried_over(allocator, trainer, now)
         if trainer.collector.allocator.counts_opened:
-            allocator[OPENED] = np.array([self._asked], np.int64)
+            # An earlier release logged no epochs, but its checkpoint has its place in the order.
+            place = 0 if trainer.config.run.epochs else allocator[OPENED][0]
+            allocator[OPENED] = np.array([max(self._asked, place)], np.int64)
         learner = state.learner._replace(**kept)
         return state._replace(learner=learner, allocator=allocator, lagged_params=lagged)
 

@@ -21,10 +21,10 @@ from adaroll_jax.sampling.sampler import Plan, Sampler
 from adaroll_jax.tasks.task import Task
 from adaroll_jax.training.epochs import Epochs
 from adaroll_jax.training.metrics import check_allocators_names, rollout_metrics
-from adaroll_jax.training.origin import Origin
 from adaroll_jax.training.steps import Collected
 from adaroll_jax.training.weight_sync import WeightSync
 from adaroll_solver import Allocator, Outcomes, TrainingSet
+from adaroll_solver.allocation.adaroll import SolvedPolicy
 from adaroll_solver.allocation.driver import AllocatorStep, initial_state
 from adaroll_solver.allocation.protocol import OPENED, State
 
@@ -43,12 +43,13 @@ class Collector:
         *,
         weight_sync: WeightSync,
         config: Config,
-        origin: Origin,
+        epochs: Epochs,
     ) -> None:
         self.allocator, self.sampler, self.task, self._credit = allocator, sampler, task, credit
         self._weight_sync, self._run = weight_sync, config.run
-        self._min_group = config.allocation.min_group
-        self.epochs = Epochs(allocator, config, origin, len(task))
+        limits = allocator.policy if isinstance(allocator, SolvedPolicy) else config.allocation
+        self._min_group, self._has_warned = limits.min_group, False
+        self.epochs, origin = epochs, epochs.origin
         self.questions = TrainingSet(
             len(task),
             config.run.seed,
@@ -73,7 +74,8 @@ class Collector:
             in_flight=strategy.max_in_flight,
         )
         params = self._weight_sync.weights(state.learner, state.lagged_params)
-        sampled = sampler.sample(params, self.task, plan, TrainerState(step - 1, self._run.steps))
+        progress = TrainerState(state.step, self.epochs.last_step(state))
+        sampled = sampler.sample(params, self.task, plan, progress)
 
         rollouts = sampled.rollouts
         outcomes = Outcomes(
@@ -88,7 +90,8 @@ class Collector:
             allocator, feedback = allocation.finish(copy.deepcopy(outcomes))
         if feedback.baselines is None:  # its rewards may have shown that it is plain GRPO
             strategy = self.allocator.in_charge(allocator)
-        if step == 1 and feedback.baselines is None and tally.sizes.max() == 1:
+        if feedback.baselines is None and tally.sizes.max() == 1 and not self._has_warned:
+            self._has_warned = True
             logger.warning(
                 "Every group is one rollout, and the allocator gives no baselines. An advantage "
                 "that compares a group's rollouts is then 0, so nothing may be learnt."
@@ -104,7 +107,7 @@ class Collector:
         metrics = {"step": step, "allocator": name_of(strategy)}
         metrics |= rollout_metrics(sampled, outcomes, tally, self.task.questions, fair)
         metrics |= {f"{k}_seconds": x + timed.seconds[k] for k, x in sampled.seconds.items()}
-        if self.allocator.counts_opened:
+        if self.epochs.counts_opened:
             metrics["epoch"] = int(allocator[OPENED][0]) / len(self.task)
         check_allocators_names(metrics, feedback.metrics)
         metrics |= feedback.metrics

@@ -7,7 +7,6 @@ from adaroll_jax.config.config import Config
 from adaroll_jax.config.settings import steps_for
 from adaroll_jax.runs.checkpoints import RunState
 from adaroll_jax.training.origin import Origin
-from adaroll_solver import Allocator
 from adaroll_solver.allocation.protocol import OPENED
 
 
@@ -17,24 +16,30 @@ class Epochs(NamedTuple):
     `Run.steps` and `Optimizer.decay_steps` then hold what plain GRPO would take, at B a step.
     """
 
-    allocator: Allocator
+    counts_opened: bool  # or else the run goes by its steps
     config: Config
     origin: Origin
     questions: int
 
-    def position(self, state: RunState) -> tuple[int, int] | None:
-        """The questions opened, and those to open. None if the run's length is in steps."""
-        if not (self.allocator.counts_opened and (epochs := self.config.run.epochs)):
-            return None
-        return int(state.allocator[OPENED][0]), steps_for(epochs * self.questions, 1)
+    def last_step(self, state: RunState) -> int:
+        """Until the last question is opened, it is an estimate from the pace so far."""
+        run, origin = self.config.run, self.origin
+        if not (self.counts_opened and run.epochs):
+            return run.steps
+        opened = int(state.allocator[OPENED][0])
+        left = max(steps_for(run.epochs * self.questions, 1) - opened, 0)
+        steps, pace = state.step - origin.rows_step, float(self.config.allocation.batch_size)
+        if steps and opened > origin.rows_asked:
+            pace = (opened - origin.rows_asked) / steps
+        return state.step + math.ceil(left / pace)
 
     def schedule_count(self, state: RunState) -> int | None:
         """The next update's place in the schedule. None if the optimiser's own count holds."""
         settings, origin = self.config.optimizer, self.origin
-        updates, position = settings.updates * settings.minibatches, self.position(state)
-        is_warming_up = (state.step - origin.schedule_step) * updates < settings.warmup_steps
-        if position is None or settings.schedule == "constant" or is_warming_up:
+        if not (self.counts_opened and self.config.run.epochs) or settings.schedule == "constant":
             return None
-        steps = (position[0] - origin.rows_asked) / self.config.allocation.batch_size
-        count = math.floor((origin.rows_step + steps - origin.schedule_step) * updates)
-        return max(count, settings.warmup_steps)
+        updates = settings.updates * settings.minibatches
+        if (state.step - origin.schedule_step) * updates < settings.warmup_steps:
+            return None
+        step = origin.plain_step(int(state.allocator[OPENED][0]), self.config.allocation.batch_size)
+        return max(math.floor((step - origin.schedule_step) * updates), settings.warmup_steps)

@@ -42,6 +42,10 @@ class Origin(NamedTuple):
         """How many of the present rows have been asked after that step."""
         return self.rows_asked + (step - self.rows_step) * batch_size
 
+    def plain_step(self, asked: int, batch_size: int) -> float:
+        """The step after which plain GRPO would have asked so many."""
+        return self.rows_step + (asked - self.rows_asked) / batch_size
+
     def resolved(self, config: Config, *, has_adapters: bool, questions: int) -> Config:
         """As `Config.resolved`, with the steps that `Run.epochs` comes to."""
         if epochs := config.run.epochs:
@@ -65,7 +69,8 @@ class Start:
         self._begun, record = folder, folder and folder.record()
         self._origin = Origin.of(record) if record else Origin()
         self.rows_version = record.rows_version if record else ROWS_VERSION
-        self.shares_optimizer = not record or record.defaults_version > 2  # with fine-tuning
+        # If so, fine-tuning shares the optimiser, and an epoch counts the questions opened.
+        self.has_current_defaults = not record or record.defaults_version > 2
         self.lineage = Lineage.read(folder.lineage) if folder else None
         # The rows that earlier runs trained on, and the demonstrations that were learnt last.
         self.inherited = set(self.lineage.inherited if self.lineage else ())

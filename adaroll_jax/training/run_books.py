@@ -35,7 +35,7 @@ class RunBooks(Bookkeeper):
     ) -> None:
         run = trainer.config.run
         super().__init__(checkpoints, trainer.state_shapes(), run, trainer.signals, progress)
-        self._trainer, self._journal, self.last_step = trainer, journal, run.steps
+        self._trainer, self._journal = trainer, journal
         self.callbacks: Sequence[Callable[[Step], Any]] = ()
         step = self.state.step
         metrics, evaluations = journal.rows(step)
@@ -67,7 +67,7 @@ class RunBooks(Bookkeeper):
         return 0 < self._run.rollouts <= (self.state.rollouts or 0)
 
     def position(self) -> tuple[int, int]:
-        return self._trainer.collector.epochs.position(self.state) or super().position()
+        return self.state.step, self._trainer.collector.epochs.last_step(self.state)
 
     def is_last(self) -> bool:
         return self._is_stopping or self.has_spent_rollouts() or super().is_last()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -191,12 +192,13 @@ def _check_rates(config: Config, folder: RunFolder) -> None:
     before = folder.config()
     is_extended = (steps, config.run.rollouts) != (before.run.steps, before.run.rollouts)
     has_steps_left = steps > max(saved_steps(folder.checkpoints), default=0)
+    has_steps_left |= (config.run.epochs or 0) > (before.run.epochs or math.inf)
     if is_extended and has_steps_left and reaches_zero(before.optimizer, steps):
-        warmup = before.optimizer.warmup_steps
+        warmup, end = before.optimizer.warmup_steps, None if config.run.epochs else steps
         raise InputError(
             f"The learning rate of {folder.path} is 0 after step {before.optimizer.decay_steps}, "
             f"so further steps would learn nothing. To go on with a new schedule, "
-            f"{folder.how_to_branch(config)}. Give it Optimizer.decay_steps = {steps}"
+            f"{folder.how_to_branch(config)}. Give it Optimizer.decay_steps = {end}"
             f"{' and Optimizer.warmup_steps = 0' if warmup else ''}."
         )
 
@@ -230,6 +232,8 @@ def _run(
         else:
             if is_resumed:
                 progress.say(f"Resuming after step {step}")
+                if folder.began_under_earlier_auto():
+                    progress.say('It began under an earlier "auto", and goes on under today\'s')
             elif journal.rows(1)[0]:
                 progress.say("There is no checkpoint to resume from: starting again")
             if parent and config.run.steps == parent.step:

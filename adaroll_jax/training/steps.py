@@ -86,10 +86,15 @@ class LaggedSteps(Steps):
     """
 
     def __init__(
-        self, source: RolloutSource, update: Update, model: BaseModel, sync: WeightSync, steps: int
+        self,
+        source: RolloutSource,
+        update: Update,
+        model: BaseModel,
+        sync: WeightSync,
+        last_step: Callable[[RunState], int],
     ) -> None:
         super().__init__(source, update, model)
-        self._sync, self._last_step = sync, steps
+        self._sync, self._last_step = sync, last_step
         self._next: Future[Collected] | None = None
 
     def collect(self, state: RunState) -> Collected:
@@ -106,7 +111,7 @@ class LaggedSteps(Steps):
         ahead = RunState(state.step + 1, state.learner, collected.allocator, lagged_params=lagged)
         with ThreadPoolExecutor(1, "adaroll-learn") as thread:
             learning = thread.submit(super().learn, state._replace(lagged_params=None), collected)
-            if self._sync.can_overlap and ahead.step < self._last_step:
+            if self._sync.can_overlap and ahead.step < self._last_step(ahead):
                 with compiling:
                     self._sample(ahead)
             state, metrics = learning.result()

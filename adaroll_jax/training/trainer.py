@@ -35,6 +35,7 @@ from adaroll_jax.sampling.sampler import Sampler, made_engine
 from adaroll_jax.tasks.splits import split_questions
 from adaroll_jax.tasks.task import Task
 from adaroll_jax.training.collect import Collector
+from adaroll_jax.training.epochs import Epochs
 from adaroll_jax.training.fine_tuning import FineTuning, answers_of
 from adaroll_jax.training.origin import Start
 from adaroll_jax.training.steps import LaggedSteps, Steps
@@ -98,8 +99,10 @@ class Trainer:
         self._warn_of_settings(allocator)
 
     def steps(self) -> Steps:
-        parts, run = (self.collector, self.update, self.model), self.config.run
-        return LaggedSteps(*parts, self.weight_sync, run.steps) if run.lag else Steps(*parts)
+        parts = (self.collector, self.update, self.model)
+        if not self.config.run.lag:
+            return Steps(*parts)
+        return LaggedSteps(*parts, self.weight_sync, self.collector.epochs.last_step)
 
     def rows_fingerprint(self) -> str:
         tasks = [self.training, *self.held_out.sets.values()]
@@ -124,7 +127,7 @@ class Trainer:
         # optimiser, and a comparison's arms share a seed's.
         is_pretraining = not (self.demonstrations or self.model.folder)
         optimizer = (config.optimizer, self.objects.optimizer)
-        if is_pretraining or not self.start.shares_optimizer:
+        if is_pretraining or not self.start.has_current_defaults:
             optimizer = (Optimizer(micro_batch=config.optimizer.micro_batch), None)
         tuning = FineTuning(
             self.model, shown, config.warm_start, config.run, *optimizer, self._reuse
@@ -196,6 +199,7 @@ class Trainer:
             minibatches=config.optimizer.minibatches,
             max_new_tokens=sampling.max_new_tokens,
         )
+        counts_opened = allocator.counts_opened and self.start.has_current_defaults
         self.collector = Collector(
             allocator,
             sampler(),
@@ -203,7 +207,7 @@ class Trainer:
             credit,
             weight_sync=self.weight_sync,
             config=config,
-            origin=self.origin,
+            epochs=Epochs(counts_opened, config, self.origin, len(self.training)),
         )
 
         schedule = self.origin.schedule(config.optimizer)

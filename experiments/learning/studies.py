@@ -138,7 +138,8 @@ STUDIES = {
     "tiny": Study("tiny", TINY, ["uniform-4", "until-solved", "auto"], range(10, 20), RATES, 2),
     "rambling": Study("tiny", RAMBLING, THREE, range(10, 20), RATES, 2),
     "half-dead": Study("tiny", HALF_DEAD, THREE, range(10, 20), RATES, 2),
-    "flipped": Study("tiny", FLIPPED, THREE, range(10, 15), RATES, 2),
+    # Tuning cannot choose: every arm ends above 0.99 at each rate from 3.5e-4 to 2.8e-3.
+    "flipped": Study("tiny", FLIPPED, THREE, range(10, 15), dict.fromkeys(THREE, 1.4e-3)),
     "formatted": Study("tiny", FORMATTED, THREE, range(10, 15), RATES),
     "impossible": Study("tiny", IMPOSSIBLE, THREE, range(10, 15), RATES),
     "five-rows": Study("tiny", FIVE_ROWS, THREE, range(10, 15), RATES),

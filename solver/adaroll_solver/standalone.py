@@ -44,7 +44,7 @@ class CurriculumBatch:
     """One step's rollouts, in the order in which `roll_out` was asked for them.
 
     Attributes:
-        questions: each rollout's question. The rollouts of one question are side by side.
+        questions: each rollout's question. The rollouts of one group are side by side.
         rewards: each rollout's reward, as `roll_out` returned it.
         advantages: each rollout's advantage, which is 0 where the reward is NaN. The loss to
             minimise is −mean(advantage · log-probability).
@@ -133,9 +133,11 @@ class _AroundASampler:
             tokens = numbers("tokens", sampled.tokens, shape=shape)
         if sampled.logprob is not None:
             logprobs = numbers(
-                "logprob", sampled.logprob, shape=shape, at_least=-LARGEST, at_most=0
+                "logprob", sampled.logprob, shape=shape, at_least=-LARGEST, at_most=0, or_nan=True
             )
-            logprobs = logprobs[:, None]
+            if np.isnan(logprobs[~np.isnan(success)]).any():
+                raise InputError("logprob may be NaN only for a rollout that could not be graded")
+            logprobs = np.nan_to_num(logprobs)[:, None]
         return Outcomes(group_id, success, reward, tokens, logprobs)
 
     def _settings(self) -> dict[str, Any]:

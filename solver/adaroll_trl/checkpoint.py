@@ -63,6 +63,8 @@ def restore(strategy: Strategy, saved: Saved) -> None:
         raise InputError(
             f"{saved.path} is from strategy={saved.strategy!r}, not {strategy.name!r}. {REMEDY}"
         )
+    if strategy.fingerprint and not saved.fingerprint:  # it had only followed GRPOTrainer
+        return
     saved = saved._replace(state=with_current_layout(saved.state, strategy.state))
     if mismatch := _mismatch(strategy, saved):
         if strategy.name != "auto":

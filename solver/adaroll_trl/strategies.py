@@ -148,7 +148,7 @@ class AutoStrategy(Strategy):
     @property
     def why_plain(self) -> str:
         """Why the rest of the run is `GRPOTrainer`'s; empty if it is not."""
-        return self._obstacle or GRADED * bool(self.state["is_graded"][0])
+        return self._obstacle or (GRADED if self.state["is_graded"][0] else "")
 
     def rule_out(self, cause: str) -> None:
         self._obstacle = self._obstacle or cause

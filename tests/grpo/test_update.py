@@ -110,7 +110,9 @@ def test_minibatches_and_epochs_equal_a_torch_loop(llama, llama_folder, tmp_path
     settings = Optimizer(learning_rate=3e-3, beta1=0.8, beta2=0.9, epsilon=1e-4, **sizes)
     update = update_of(model, Objective(), settings)
     batch, policy = naive.random_batch([4, 3, 4, 5]), load_reference(llama_folder)
-    learner, metrics, *_ = update.learn(update.descent.init(params), batch.experience(minibatches=2))
+    learner, metrics, *_ = update.learn(
+        update.descent.init(params), batch.experience(minibatches=2)
+    )
 
     adam = torch.optim.Adam(policy.parameters(), 3e-3, betas=(0.8, 0.9), eps=1e-4)
     for turn in (0, 1, 0, 1):

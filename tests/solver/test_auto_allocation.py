@@ -58,3 +58,18 @@ def test_a_bad_part_is_named_and_changes_nothing(parts, cause):
     with pytest.raises(ValueError, match=cause):
         allocation.step(sampler(0, **parts))
     assert (allocation.steps, set(allocation.pass_rates)) == (0, {0.5})
+
+
+@pytest.mark.parametrize("success", [0, 1])
+@pytest.mark.parametrize("spread", [1e-16, 1e-4])
+def test_rewards_that_hardly_differ_give_no_large_advantage(success, spread):
+    allocation, rng = AutoAllocation(64, 128), np.random.default_rng(0)
+    for level in (0.1, 0.6, 0.6):
+        sampled = Sampled(np.full(128, success), success + level + spread * rng.random(128))
+        advantages = allocation.step(lambda _, x=sampled: x).advantages
+        assert np.abs(advantages).max() <= (4 if spread > 1e-8 else 0)
+
+
+def test_a_single_rollout_a_step_is_refused():
+    with pytest.raises(ValueError, match="2 rollouts a step"):
+        AutoAllocation(5, 1)

@@ -126,7 +126,10 @@ def test_elsewhere_it_is_plain_grpo_and_says_so_once(
 
 
 @pytest.fixture
-def by_epochs(llama_folder, tmp_path, scripted):
+def by_epochs(llama_folder, tmp_path, scripted, monkeypatch):
+    # As with long replies, for which questions stay open.
+    monkeypatch.setattr("adaroll_solver.allocation.recent.Recent.free_entropy", 50.0)
+
     def run(name, epochs, *changes, **objects):
         changes = (AUTO, "Run.eval_every = 999", ONE_SAVE, f"Run.epochs = {epochs}", *changes)
         changes += ("Sampling.max_new_tokens = 40", "Data.chat = False")
@@ -172,6 +175,49 @@ def test_the_learning_rate_decays_by_the_questions_that_were_opened(by_epochs, u
     assert [row["learning_rate"] / 3e-4 for row in log] == pytest.approx(left, abs=1 / 45)
 
 
+@pytest.mark.parametrize("sizes", [(4, 8), (16, 1)], ids=["faster", "slower"])
+def test_a_branch_paces_its_schedule_whether_it_opens_more_or_fewer_than_plain_grpo(
+    by_epochs, tmp_path, sizes
+):
+    changes = [
+        f"Allocation.{x} = {n}" for x, n in zip(("batch_size", "group_size"), sizes, strict=True)
+    ]
+    changes += [
+        "Optimizer.schedule = 'linear'",
+        "Run.checkpoint_every = 4",
+        "Run.keep_checkpoints = 9",
+    ]
+    parent = by_epochs("parent", 1, *changes)
+    with pytest.raises(InputError, match=r"Give it Optimizer\.decay_steps = None"):
+        by_epochs("parent", 2, *changes, f"Optimizer.decay_steps = {-(-90 // sizes[0])}")
+    log = by_epochs("longer", 2, *changes, start_from=tmp_path / "parent").metrics
+    left = 2 - np.array([1] + [row["epoch"] for row in log[:-1]])
+    assert [row["learning_rate"] / 3e-4 for row in log] == pytest.approx(left, abs=sizes[0] / 60)
+    step = (len(parent.metrics) - 1) // 4 * 4
+    again = by_epochs(
+        "again", 1, *changes, f"Run.start_step = {step}", start_from=tmp_path / "parent"
+    )
+    assert steps_of(again) == steps_of(parent)[step:]
+
+
+def test_a_run_of_an_earlier_release_counts_its_epochs_in_steps(by_epochs, tmp_path, capsys):
+    stopped = by_epochs("run", 0.25).metrics
+    with_defaults_version(tmp_path / "run", 2)
+    log = by_epochs("run", 1).metrics
+    assert (len(log), "epoch" in log[len(stopped)]) == (23, False)
+    assert 'began under an earlier "auto"' in "".join(capsys.readouterr())
+
+
+def test_a_comparison_takes_epochs_and_never_mixes_two_rules(llama_folder, tmp_path, scripted):
+    strategies = {"plain": "Allocation.strategy = 'uniform'", "auto": AUTO}
+    arms = {k: quick_config(llama_folder, x, "Run.epochs = 1") for k, x in strategies.items()}
+    rows = {"data": ROWS[:12], "eval_data": ROWS[-2:]}
+    assert compare(arms, tmp_path, seeds=1, **rows)["arms"]["plain"]["rollouts"] == 3 * 32
+    with_defaults_version(tmp_path / "auto/seed-0", 2)
+    with pytest.raises(InputError, match='followed an earlier "auto"'):
+        compare({"auto": arms["auto"]}, tmp_path, seeds=[1], **rows)
+
+
 @pytest.mark.parametrize("objects", [{}, {"rewards": TWO}])
 def test_a_run_from_when_it_switched_between_rules_resumes(
     llama_folder, tmp_path, scripted, monkeypatch, objects
@@ -181,7 +227,8 @@ def test_a_run_from_when_it_switched_between_rules_resumes(
         return train(quick_config(llama_folder, *changes), tmp_path, **objects).metrics
 
     def as_then(self, state, *more, save=checkpoints.Checkpoints.save):
-        then = {"opened": np.array([8]), "short": np.ones(1, bool), "totals": np.ones((3, 2))}
+        then = {"opened": np.array([8]), "totals": np.ones((3, 2))}
+        then |= dict.fromkeys(["seen", "graded", "short"], np.ones(1, bool))
         save(self, state._replace(allocator=then), *more)
 
     with monkeypatch.context() as patch:
@@ -239,9 +286,11 @@ def test_the_default_refuses_a_setting_of_adarolls_and_names_the_remedy(
     assert train(config, tmp_path).metrics[-1]["allocator"] == "adaroll"
 
 
-def as_stored_under_the_first_defaults(folder):
-    record = json.loads((folder / "run.json").read_text())
-    del record["defaults_version"]
+def with_defaults_version(folder, version):
+    """The first release wrote none."""
+    record = json.loads((folder / "run.json").read_text()) | {"defaults_version": version}
+    if version == 1:
+        del record["defaults_version"]
     (folder / "run.json").write_text(json.dumps(record))
 
 
@@ -268,7 +317,7 @@ def test_a_run_that_was_stored_under_the_first_defaults_keeps_them(
     run("old", 2, *then, "Allocation.focus = 3.0")
     with pytest.raises(InputError, match="holds a run with Allocation"):
         run("old", 4, now)  # today those would have been chosen
-    as_stored_under_the_first_defaults(tmp_path / "old")
+    with_defaults_version(tmp_path / "old", 1)
     with pytest.raises(InputError, match=r"Allocation\.strategy"):
         run("old", 4, "Allocation.strategy = 'spo'")
     caplog.clear()
@@ -282,6 +331,6 @@ def test_a_seed_that_is_added_to_an_old_comparison_follows_its_arm(
     llama_folder, tmp_path, scripted
 ):
     compare({"arm": quick_config(llama_folder, ONE_SAVE)}, tmp_path, seeds=1)
-    as_stored_under_the_first_defaults(tmp_path / "arm/seed-0")
+    with_defaults_version(tmp_path / "arm/seed-0", 1)
     compare({"arm": quick_config(llama_folder, ONE_SAVE, AUTO)}, tmp_path, seeds=2)
     assert RunFolder(tmp_path / "arm/seed-1").config().allocation.strategy == "adaroll"

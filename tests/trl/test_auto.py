@@ -50,7 +50,8 @@ def test_a_checkpoint_from_when_it_switched_between_rules_resumes(llama_folder, 
     config = {"save_strategy": "steps", "save_steps": 2}
     train(llama_folder, tmp_path, "auto", config=config, rows=ROWS)
     saved = checkpoint.read(tmp_path / "checkpoint-2")
-    then = {"opened": np.array([40]), "short": np.ones(1, bool), "totals": np.ones((3, 2))}
+    then = {"opened": np.array([40]), "totals": np.ones((3, 2))}
+    then |= dict.fromkeys(["seen", "graded", "short"], np.ones(1, bool))
     header = {"strategy": "auto", "fingerprint": saved.fingerprint, "steps": 2}
     checkpoint.FORMAT._replace(version=2).write(saved.path, header | {"arrays": list(then)}, then)
 

@@ -8,12 +8,13 @@ import numpy as np
 from adaroll_solver import Allocator, Feedback, Outcomes, Tally, TrainingSet
 from adaroll_solver.allocation import likeness
 from adaroll_solver.allocation.beliefs import Beliefs
-from adaroll_solver.allocation.protocol import State
+from adaroll_solver.allocation.protocol import OPENED, State
 from adaroll_solver.allocation.recent import Recent
 from adaroll_solver.allocation.sizing import GENERATED_TOKEN_COST
 from adaroll_solver.allocation.skipping import training_chances
 from adaroll_solver.allocation.uniform import Uniform
 from adaroll_solver.bamdp.visits import Costs, group_sizes
+from adaroll_solver.errors import InputError
 from adaroll_solver.priors import as_rows
 
 # Where right replies are all alike, a question still needs a few rollouts to find one. So a prompt
@@ -34,13 +35,15 @@ class Auto(Allocator):
 
     def __init__(self, *, batch_size: int, group_size: int) -> None:
         super().__init__(batch_size=batch_size, group_size=group_size)
+        if self.budget < 2:
+            raise InputError('"auto" needs 2 rollouts a step or more, to have any to compare')
         self._plain_grpo = Uniform(batch_size=batch_size, group_size=group_size, reason=GRADED)
 
     def init(self, questions: TrainingSet) -> State:
         return {
             **vars(Beliefs.for_run(questions.size, self.budget)),
             **vars(Recent.empty()),
-            "opened": np.array([questions.asked], np.int64),  # how many of the shuffled order
+            OPENED: np.array([questions.asked], np.int64),  # how many of the shuffled order
             # The latest step's groups, and their visits' rollouts so far, or 0 for no visit.
             "open": np.zeros(self.budget, np.int64),
             "spent": np.zeros(self.budget, np.int64),
@@ -53,7 +56,7 @@ class Auto(Allocator):
 
     def plan(self, state: State, questions: TrainingSet, tally: Tally) -> State:
         """Open questions go first, and new ones fill the rest of the budget."""
-        is_open, opened = (state["spent"] > 0) & ~state["is_graded"], int(state["opened"][0])
+        is_open, opened = (state["spent"] > 0) & ~state["is_graded"], int(state[OPENED][0])
         new = questions.in_order(opened, self.budget)
         asked = np.append(state["open"][is_open], new)
         spent = np.pad(state["spent"][is_open], (0, len(new)))
@@ -68,7 +71,7 @@ class Auto(Allocator):
         tally.open(asked[taken], sizes[taken])
         spare = (0, self.budget - len(taken))
         return state | {
-            "opened": state["opened"] + np.count_nonzero(spent[taken] == 0),
+            OPENED: state[OPENED] + np.count_nonzero(spent[taken] == 0),
             "open": np.pad(asked[taken], spare),
             "spent": np.pad((spent + sizes)[taken], spare),
         }
@@ -133,9 +136,9 @@ def with_current_layout(stored: State, fresh: State) -> State:
 
     That had no beliefs, so it keeps only its place in the order of the questions.
     """
-    if "short" not in stored:
+    if not stored.keys() >= {"seen", "graded", "short", OPENED}:
         return stored
-    return {name: stored[name] if name == "opened" else x for name, x in fresh.items()}
+    return {name: stored[name] if name == OPENED else x for name, x in fresh.items()}
 
 
 def _is_first(state: State) -> bool:
@@ -152,14 +155,13 @@ def _within_epoch(sizes: np.ndarray, is_new: np.ndarray, left: int) -> np.ndarra
 
     Its last two steps share them, so that neither is spent on a handful.
     """
-    wanted = np.count_nonzero(sizes[is_new])
+    wanted = np.count_nonzero(sizes[is_new])  # new questions
     if left >= 2 * wanted:
         return sizes
     most = left if left <= wanted else (left + 1) // 2
     kept = np.where(is_new.cumsum() <= most, sizes, 0)
-    return kept + np.bincount(
-        np.resize(np.flatnonzero(kept), sizes.sum() - kept.sum()), minlength=len(sizes)
-    )
+    dealt = np.resize(np.flatnonzero(kept), sizes.sum() - kept.sum())  # the spare rollouts, in turn
+    return kept + np.bincount(dealt, minlength=len(sizes))
 
 
 def _rollout_tokens(state: State, questions: TrainingSet) -> float:
@@ -193,7 +195,8 @@ def _credit(
     """
     beliefs, recent = Beliefs.of(state), Recent.of(state)
     rewards = outcomes.reward[~np.isnan(outcomes.reward)]
-    if not len(rewards) or not np.ptp(rewards):  # as in GRPO, that teaches nothing
+    # As in GRPO, equal rewards teach nothing. In float32, sums that differ by rounding are equal.
+    if not len(rewards) or not np.ptp(rewards.astype(np.float32)):
         return outcomes.reward, np.ones(len(outcomes.reward))
     failure, success = recent.mean_rewards
     if not recent.totals[0].all():  # one of the two has not been seen
@@ -202,5 +205,7 @@ def _credit(
     graded = np.bincount(outcomes.group_id, ~np.isnan(outcomes.success))
     strength = (beliefs.posterior(step, asked)[1] + graded)[outcomes.group_id]
     # On GRPO's scale, where a group that is half right has advantages of ±1, whatever the reward's.
-    scale = max(abs(success - failure) / 2, rewards.std())
+    # The last term is for rewards that lie close together, and far from their baselines.
+    misses = np.sqrt(np.nanmean((outcomes.reward - baselines) ** 2))
+    scale = max(abs(success - failure) / 2, rewards.std(), misses / 2)
     return baselines, (1 - noise / np.maximum(strength, 1 + beliefs.strength)) / scale

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import special
 
 from adaroll_solver import Allocator, Feedback, Outcomes, Tally, TrainingSet
-from adaroll_solver.allocation.protocol import State
+from adaroll_solver.allocation.protocol import OPENED, State
 from adaroll_solver.allocation.recent import Recent, share_kept
 from adaroll_solver.allocation.sizing import GENERATED_TOKEN_COST
 from adaroll_solver.allocation.skipping import training_chances
@@ -60,7 +60,7 @@ class UntilSolved(Allocator):
             **vars(Recent.empty()),
             # Recent failures and successes at unsolved questions, by the failures before them.
             "attempts": np.zeros((2, MOST_ATTEMPTS)),
-            "opened": np.array([questions.asked], np.int64),  # how many of the shuffled order
+            OPENED: np.array([questions.asked], np.int64),  # how many of the shuffled order
             "limit": np.ones(1, np.int64),  # K, in this step
             # The questions that go on, and their failures so far, which are 0 past the last.
             "carried": np.zeros(self.budget, np.int64),
@@ -76,7 +76,7 @@ class UntilSolved(Allocator):
             GENERATED_TOKEN_COST * (recent.rollout_tokens or questions.rollout_tokens),
         )
         going = (state["failures"] > 0) & (state["failures"] < limit)  # the limit may have fallen
-        new = questions.in_order(int(state["opened"][0]), self.budget - int(going.sum()))
+        new = questions.in_order(int(state[OPENED][0]), self.budget - int(going.sum()))
         tally.open(np.append(state["carried"][going], new))
         failures = np.pad(state["failures"][going], (0, len(new)))  # by group
         return state | {"limit": np.array([limit], np.int64), "failures": failures}
@@ -110,7 +110,7 @@ class UntilSolved(Allocator):
         return state | {
             **vars(recent.after(outcomes)),
             "attempts": _attempts_after(state["attempts"], outcomes, earlier),
-            "opened": state["opened"] + np.count_nonzero(tally.sizes[state["failures"] == 0]),
+            OPENED: state[OPENED] + np.count_nonzero(tally.sizes[state["failures"] == 0]),
             "carried": np.pad(tally.questions[going], spare),
             "failures": np.pad(failures[going], spare),
         }, feedback
