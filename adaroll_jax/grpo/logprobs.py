@@ -74,7 +74,7 @@ def score_micro_batch(
     before = Context(prefixes, jnp.asarray(bundle.prompts.context_length)[prompt], prompt)
     if probes is not None:
         is_own = (offset[..., :1] <= position) & (position < lengths.cumsum(axis=1)[..., None])
-        probes = jnp.einsum("rct,rcd->rtd", is_own.astype(probes.dtype), probes)
+        probes = jnp.where(is_own[..., None], probes[:, :, None], 0).sum(axis=1)
     hidden, _, accumulator, routes = network.bind(params)(
         inputs, before, offsets, accumulator, probe=probes
     )

@@ -135,13 +135,15 @@ FIVE_ROWS = TINY | {
 HALF_DEAD = RAMBLING | DECIDED | {"Data.source": f"python:{ROWS}:half_dead"}
 IMPOSSIBLE = SHORT | DECIDED | {"Data.source": f"python:{ROWS}:half_impossible"}
 STUDIES = {
-    "tiny": Study("tiny", TINY, ["uniform-4", "until-solved", "auto"], range(10, 20), RATES, 2),
-    "rambling": Study("tiny", RAMBLING, THREE, range(10, 20), RATES, 2),
-    "half-dead": Study("tiny", HALF_DEAD, THREE, range(10, 20), RATES, 2),
+    "tiny": Study(
+        "tiny", TINY, ["uniform-4", "until-solved", "auto"], range(10, 20), (*RATES[1:], 2.8e-3), 2
+    ),
+    "rambling": Study("tiny", RAMBLING, THREE, range(10, 20), RATES, 5),
+    "half-dead": Study("tiny", HALF_DEAD, THREE, range(10, 20), RATES, 5),
     # Tuning cannot choose: every arm ends above 0.99 at each rate from 3.5e-4 to 2.8e-3.
     "flipped": Study("tiny", FLIPPED, THREE, range(10, 15), dict.fromkeys(THREE, 1.4e-3)),
     "formatted": Study("tiny", FORMATTED, THREE, range(10, 15), RATES),
-    "impossible": Study("tiny", IMPOSSIBLE, THREE, range(10, 15), RATES),
+    "impossible": Study("tiny", IMPOSSIBLE, THREE, range(10, 15), RATES, 2),
     "five-rows": Study("tiny", FIVE_ROWS, THREE, range(10, 15), RATES),
     "lag": Study(
         "tiny",
