@@ -48,6 +48,7 @@ ARMS: dict[str, Bindings] = {
     # DAPO's loss and its penalty on length. Its dynamic sampling would replace the allocator.
     "paper-dapo": {"Objective.name": "dapo", "Objective.overlong_tokens": 256},
     "lag": {"Run.lag": 1},
+    "faster": {},  # only its rate differs
     "wide": {"Allocation.group_size": 4},
     "following": {"Allocation.refit_every": 10, "Allocation.history_discount": 0.5},
     "by_rollout": {"Objective.weighting": "rollout"},
@@ -113,6 +114,10 @@ RAMBLING = TINY | {
     "Sampling.max_new_tokens": 14,
     "Run.steps": 100,
 }
+# On 5 tuning seeds at the RATES, groups of 8 ended at a pass@1 of 0.506, 0.507 and 0.470, groups of
+# 4 at 0.513, 0.531 and 0.510, and "auto" at 0.545, 0.549 and 0.560. It is run at GRPO's best rate,
+# and at its own.
+RAMBLING_RATES = dict.fromkeys(THREE, 7e-4) | {"auto+faster": 1.4e-3}
 SHORT = TINY | {"Run.steps": 100}
 DECIDED = {"Data.reward": {"right": f"{ROWS}:unless_decided"}}
 FLIPPED = SHORT | {
@@ -138,11 +143,11 @@ STUDIES = {
     "tiny": Study(
         "tiny", TINY, ["uniform-4", "until-solved", "auto"], range(10, 20), (*RATES[1:], 2.8e-3), 2
     ),
-    "rambling": Study("tiny", RAMBLING, THREE, range(10, 20), RATES, 5),
-    "half-dead": Study("tiny", HALF_DEAD, THREE, range(10, 20), RATES, 5),
+    "rambling": Study("tiny", RAMBLING, list(RAMBLING_RATES), range(10, 20), RAMBLING_RATES),
+    "half-dead": Study("tiny", HALF_DEAD, THREE, range(10, 20), RATES, 2),
     # Tuning cannot choose: every arm ends above 0.99 at each rate from 3.5e-4 to 2.8e-3.
     "flipped": Study("tiny", FLIPPED, THREE, range(10, 15), dict.fromkeys(THREE, 1.4e-3)),
-    "formatted": Study("tiny", FORMATTED, THREE, range(10, 15), RATES),
+    "formatted": Study("tiny", FORMATTED, THREE, range(10, 15), RAMBLING_RATES),
     "impossible": Study("tiny", IMPOSSIBLE, THREE, range(10, 15), RATES, 2),
     "five-rows": Study("tiny", FIVE_ROWS, THREE, range(10, 15), RATES),
     "lag": Study(
