@@ -18,9 +18,10 @@ from adaroll_jax.grpo.experience import Minibatch, Shapes
 from adaroll_jax.model.base_model import open_model
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.sampling.engine import Job
+from adaroll_jax.sampling.paged.engine import PagedEngine
+from adaroll_jax.sampling.paged.programs import Programs
+from adaroll_jax.sampling.paged.sizes import Sizes
 from adaroll_jax.sampling.prompts import PromptShape
-from adaroll_jax.sampling.slots.engine import SlotEngine
-from adaroll_jax.sampling.slots.programs import Programs
 
 WORDS = ["<s>", "</s>", "<turn>", "<unk>", "hi", "user", "assistant", *"0123456789+-*="]
 TEMPLATE = (
@@ -108,6 +109,14 @@ def make_programs(model, distribution, stop_ids=None, **changes):
     return Programs(model.network, distribution, stop_ids, Sampling(**settings))
 
 
+def engine_of(programs, prompt_shape, most_tokens=0, pages=None):
+    """With `pages`, the memory holds only so many."""
+    settings = programs.settings
+    kind = type("Cramped", (Sizes,), {"most_pages": pages}) if pages else Sizes
+    tokens = most_tokens or settings.max_new_tokens
+    return PagedEngine(programs, kind(programs.network, prompt_shape, tokens, slots=settings.slots))
+
+
 def job_of(programs, tokens, seed, **changes):
     most = programs.settings.max_new_tokens
     return Job(tokens, most, seed, programs.distribution, programs.stop_ids)._replace(**changes)
@@ -141,8 +150,8 @@ class Replies(NamedTuple):
 def sample(programs, params, prompts, sizes, *, seed=(0, 0, 0), pads=0, limits=None, **options):
     """Groups of that size or sizes. `limits` is [group, number], and `options` are of the jobs."""
     shape, most = PromptShape.of(prompts), programs.settings.max_new_tokens
-    engine = SlotEngine(programs, shape := shape._replace(longest=shape.longest + pads))
-    engine.reserve(engine.capacity, options.pop("cached_prompts", len(prompts)))
+    shape = shape._replace(longest=shape.longest + pads)
+    engine = engine_of(programs, shape, pages=options.pop("pages", None))
     jobs = []
     for group, size in enumerate(np.broadcast_to(sizes, len(prompts))):
         for number in range(size):

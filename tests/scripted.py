@@ -30,8 +30,8 @@ class ScriptedEngine(Engine):
         self.capacity, self.events = capacity, [] if events is None else events
 
     @classmethod
-    def in_place_of_slots(cls, programs, *_):
-        return cls(programs.settings.slots)
+    def in_place_of_pages(cls, programs, sizes):
+        return cls(sizes.slots)
 
     def load(self, params):
         self.running, self.slot_steps = [], 0
@@ -73,7 +73,7 @@ class ScriptedGradient:
 
 
 def scripted_engine():
-    return mock.patch("adaroll_jax.sampling.sampler.SlotEngine", ScriptedEngine.in_place_of_slots)
+    return mock.patch("adaroll_jax.sampling.sampler.PagedEngine", ScriptedEngine.in_place_of_pages)
 
 
 @contextlib.contextmanager

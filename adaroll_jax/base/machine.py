@@ -21,6 +21,8 @@ def prepare_jax() -> None:
 
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))
+    # The optimiser's moments may wait there. It is a limit, of 64 by default, and reserves nothing.
+    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "1024")
     is_chosen = "JAX_COMPILATION_CACHE_DIR" in os.environ  # an empty value asks for no cache
     is_chosen |= jax.config.values["jax_compilation_cache_dir"] is not None
     if is_chosen or jax.distributed.is_initialized():  # several hosts need a folder that they share

@@ -10,7 +10,7 @@ from adaroll_jax.cli import options
 SIZES = {
     "questions": ("of 8 rollouts each", 4, 32),
     "new_tokens": ("the longest rollout", 64, 1024),
-    "slots": ("as Sampling.slots", 32, 64),
+    "slots": ("as Sampling.slots", 32, None),
     "micro_batch": ("as Optimizer.micro_batch", 4, None),
     "rounds": ("steps to time, after one that compiles", 3, 3),
 }

@@ -21,12 +21,14 @@ from adaroll_jax.model import known_shapes
 from adaroll_jax.model.mesh import device_memory, make_mesh
 from adaroll_jax.model.network import Network
 from adaroll_jax.model.settings import Mesh, Model
+from adaroll_jax.model.sharding import bytes_a_chip
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.engine import Job
+from adaroll_jax.sampling.paged.engine import PagedEngine
+from adaroll_jax.sampling.paged.programs import Programs
+from adaroll_jax.sampling.paged.sizes import Sizes
 from adaroll_jax.sampling.prompts import PromptShape
 from adaroll_jax.sampling.settings import Sampling
-from adaroll_jax.sampling.slots.engine import SlotEngine
-from adaroll_jax.sampling.slots.programs import Programs
 
 GROUP_SIZE = 8
 # Each with the GiB from which it is the default. Training holds 16 bytes a weight, and needs room
@@ -36,6 +38,7 @@ MODELS = {
     "smollm2-135m": (known_shapes.SMOLLM2_135M, 0),
     "qwen3-0.6b": (known_shapes.QWEN_3_0_6B, 28),
     "qwen2.5-1.5b": (known_shapes.QWEN_2_5_1_5B, 48),
+    "qwen3-1.7b": (known_shapes.QWEN_3_1_7B, 60),
     "llama3.2-3b": (known_shapes.LLAMA_3_2_3B, 70),
 }
 
@@ -47,7 +50,7 @@ def benchmark(
     *,
     questions: int,
     new_tokens: int,
-    slots: int,
+    slots: int | None,
     micro_batch: int | None,
     rounds: int,
 ) -> dict[str, Any]:
@@ -102,16 +105,18 @@ def random_steps(
     """Each step has new prompts and lengths of answer, as in a run, so a later one may compile."""
     shape, rng, prompt_shape = network.shape, np.random.default_rng(0), PromptShape(512)
     distribution = TokenDistribution(shape.vocab_size)
-    engine = SlotEngine(Programs(network, distribution, (-1,), sampling), prompt_shape)
-    engine.reserve(sampling.slots, questions)
     shapes = Shapes(prompt_shape, questions, questions * GROUP_SIZE, sampling.max_new_tokens)
     update = Update(network, distribution, Objective(), Optimizer(micro_batch=micro_batch))
+    held = bytes_a_chip(update.descent.resident)
+    sizes = Sizes(network, prompt_shape, sampling.max_new_tokens, held)
+    programs = Programs(network, distribution, (-1,), sampling)
+    engine = PagedEngine(programs, sizes.with_slots(sampling.slots, shapes.sequences))
     learner = update.descent.init(network.random_params(0))
     layers, logits = shape.weights_multiplied
     replicas = network.decoding_mesh.shape["data"]
     while True:
-        sizes = rng.choice(uneven_lengths(90, 512), questions)
-        ids = [rng.integers(shape.vocab_size, size=int(size)).tolist() for size in sizes]
+        asked = rng.choice(uneven_lengths(90, 512), questions)
+        ids = [rng.integers(shape.vocab_size, size=int(size)).tolist() for size in asked]
         length, timed = rng.choice(lengths, shapes.sequences), Stopwatch()
         jobs = [
             Job(ids[n // GROUP_SIZE], limit, (0, 0, 0, 0, n, 0), distribution)
@@ -124,18 +129,18 @@ def random_steps(
             learner = update.learn(learner, experience).learner
 
         tokens = int(length.sum())
-        cached = (sizes.repeat(GROUP_SIZE) * length + length**2 / 2).sum()
+        cached = (asked.repeat(GROUP_SIZE) * length + length**2 / 2).sum()
         cached *= 2 * shape.layers * shape.kv_heads * shape.head_size
-        # The least that decoding can read: each replica's weights once for a full pool, and
+        # The least that decoding can read: each replica's weights once for full slots, and
         # each rollout's own cache.
-        read = (layers + logits) * replicas * tokens / sampling.slots + cached
+        read = (layers + logits) * replicas * tokens / engine.capacity + cached
         yield {
             **timed.seconds,
             "compile": compiling.seconds,
             "tokens": tokens,
             "occupancy": tokens / engine.slot_steps,
             "decode_bytes": read * network.dtype.itemsize,
-            "update_operations": 6 * (int(sizes.sum()) * layers + tokens * (layers + logits)),
+            "update_operations": 6 * (int(asked.sum()) * layers + tokens * (layers + logits)),
         }
 
 

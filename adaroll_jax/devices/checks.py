@@ -1,24 +1,40 @@
 """Trials of this machine's devices. Each gives (whether it holds, what it found)."""
 
+import dataclasses
 import importlib.metadata
 import platform
 import tempfile
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from adaroll_jax.config.gin_loader import load_config
-from adaroll_jax.model import attention
-from adaroll_jax.model.attention import Context, KeyValues
-from adaroll_jax.model.kernels import Kernels, choose_kernels
+from adaroll_jax.model.attention import (
+    Context,
+    KeyValues,
+    Span,
+    attend_rows,
+    between,
+    plain_attention,
+)
+from adaroll_jax.model.decoder import attend_pages
+from adaroll_jax.model.kernels import on_each_device
+from adaroll_jax.model.known_shapes import TINY_ARCHITECTURE
 from adaroll_jax.model.mesh import make_mesh
-from adaroll_jax.model.settings import Mesh
+from adaroll_jax.model.network import Network
+from adaroll_jax.model.paged_attention import over_a_window
+from adaroll_jax.model.settings import Mesh, Model
 from adaroll_jax.model.weights import checksum
 from adaroll_jax.runs.stored_model import find_run, open_stored
+from adaroll_jax.sampling.paged.sizes import ACCELERATOR_PAGE
 from adaroll_jax.training.start import train
 
 Verdict = tuple[bool, str]
+Pair = tuple[jax.Array, jax.Array]  # a kernel's result, and plain attention's
+WIDTH, WINDOW = 640, 200  # tokens
 TOLERANCE = 0.03  # of an array's largest value. bfloat16 keeps 8 bits.
 LEAST_GAIN = 0.05  # in held-out pass@1
 TINY = ["Model.dtype = 'bfloat16'", f"Data.reward = '{__name__}:is_answer'"]
@@ -40,46 +56,75 @@ def devices() -> Verdict:
 
 
 def kernels() -> Verdict:
-    """Each kernel that a run would get by default, against plain attention in float32."""
+    """Each kernel that a run would get, compiled as a run does, against plain attention."""
     mesh, errors = make_mesh(Mesh()), dict[str, float]()
     for head_size in (64, 128, 256):
-        chosen = choose_kernels("auto", jnp.dtype("bfloat16"), head_size, mesh, mesh)
-        if chosen != Kernels():
-            found = kernel_errors(chosen, head_size, 2 * mesh.size)
-            errors |= {f"{name} at {head_size}": error for name, error in found.items()}
-    if not errors:
-        return True, "these devices have no kernel of their own, so there is nothing to compare"
-    failed = [f"{name} by {x:.1%}" for name, x in errors.items() if not x < TOLERANCE]
-    if failed:
+        shape = dataclasses.replace(TINY_ARCHITECTURE, head_size=head_size)
+        found = kernel_errors(Network(shape, Model(dtype="bfloat16"), mesh))
+        errors |= {f"{name} at {head_size}": error for name, error in found.items()}
+    if failed := [f"{name} by {x:.1%}" for name, x in errors.items() if not x < TOLERANCE]:
         return False, f"these differ from plain attention: {', '.join(failed)}"
     return True, f"{len(errors)} results are within {max(errors.values()):.1%} of plain attention"
 
 
-def kernel_errors(chosen: Kernels, head_size: int, rows: int) -> dict[str, float]:
-    """On packed rows after prompts of uneven lengths, and on a cache that is partly filled."""
-    rng, length = np.random.default_rng(0), 256
-    shapes = [(rows, heads, length, head_size) for heads in (4, 2, 2, 2, 2, 4)]
+def kernel_errors(network: Network) -> dict[str, float]:
+    """Plain attention is in float32. Each kernel is tried without a window, and with one."""
+    errors = {}
+    for window, label in ((None, ""), (WINDOW, " in a window")):
+        for compared in (_on_long_rows, _on_pages):
+            for name, (found, exact) in compared(network, window).items():
+                errors[name + label] = float(jnp.abs(found - exact).max() / jnp.abs(exact).max())
+    return errors
+
+
+def _on_long_rows(network: Network, window: int | None) -> dict[str, Pair]:
+    """Rows of uneven lengths, after prompts of uneven lengths."""
+    rng, rows, size = np.random.default_rng(0), 2 * network.mesh.size, network.shape.head_size
+    shapes = [(rows, heads, WIDTH, size) for heads in (4, 2, 2, 2, 2, 4)]
     *arrays, cotangent = (jnp.asarray(rng.normal(size=x), jnp.bfloat16) for x in shapes)
-    lengths = rng.integers(1, length, rows, np.int32)
-    offsets = np.arange(length, dtype=np.int32) % lengths[:, None]
+    lengths, prompt_lengths = rng.integers(1, WIDTH, (2, rows), np.int32)
+    is_real = np.arange(WIDTH)[:, None] < lengths[:, None, None, None]
 
-    def results(kernels: Kernels, arrays: list[jax.Array]) -> dict[str, jax.Array]:
-        def of_rows(queries: jax.Array, *stored: jax.Array) -> jax.Array:
-            prompt = Context(KeyValues(*stored[2:]), jnp.asarray(lengths), jnp.arange(rows))
-            own = KeyValues(*stored[:2])
-            return attention.attend_rows(
-                queries, own, offsets=jnp.asarray(offsets), prompt=prompt, kernel=kernels.rows
-            )[0]
+    def results(layout: dict[str, Any], arrays: list[jax.Array]) -> list[jax.Array]:
+        def attend(queries: jax.Array, *stored: jax.Array) -> jax.Array:
+            prompt = Context(KeyValues(*stored[2:]), jnp.asarray(prompt_lengths), jnp.arange(rows))
+            kernel = partial(on_each_device, network.kernels.causal, network.mesh)
+            own, reach = KeyValues(*stored[:2]), window and jnp.asarray(window)
+            attended, _ = attend_rows(
+                queries, own, prompt=prompt, kernel=kernel, window=reach, **layout
+            )
+            return jnp.where(is_real, attended, 0)
 
-        attended, backward = jax.vjp(of_rows, *arrays)
-        names = ["queries", "keys", "values", "prompts' keys", "prompts' values"]
-        gradients = zip(names, backward(cotangent.astype(attended.dtype)), strict=True)
-        decoded = kernels.cache(arrays[0][:, :, :1], KeyValues(*arrays[1:3]), jnp.asarray(lengths))
-        return {"rows": attended, "decoding": decoded} | {f"{k}' gradient": x for k, x in gradients}
+        attended, backward = jax.vjp(attend, *arrays)
+        return [attended, *backward(cotangent.astype(attended.dtype))]
 
-    found = jax.jit(lambda x: results(chosen, x))(arrays)
-    exact = jax.jit(lambda x: results(Kernels(), x))([x.astype(jnp.float32) for x in arrays])
-    return {k: float(jnp.abs(found[k] - x).max() / jnp.abs(x).max()) for k, x in exact.items()}
+    run = jax.jit(results, compiler_options=network.compiler_options)
+    found = run({"lengths": lengths}, arrays)
+    exact = run({"offsets": np.arange(WIDTH)[None]}, [x.astype(jnp.float32) for x in arrays])
+    inputs = ["queries", "keys", "values", "prompts' keys", "prompts' values"]
+    names = ["long rows", *(f"{name}' gradient" for name in inputs)]
+    return dict(zip(names, zip(found, exact, strict=True), strict=True))
+
+
+def _on_pages(network: Network, window: int | None) -> dict[str, Pair]:
+    """Rows of uneven lengths, whose pages lie in no order in a pool that is partly empty."""
+    rng, mesh, size = np.random.default_rng(0), network.decoding_mesh, network.shape.head_size
+    replicas, rows, pages = mesh.size, 4, WIDTH // ACCELERATOR_PAGE
+    shapes = [(replicas * rows, heads, 1, size) for heads in (4, 2, 2)]
+    shapes += [(replicas, 2, 2 * rows * pages, ACCELERATOR_PAGE, size)] * 2
+    queries, *stored = (jnp.asarray(rng.normal(size=x), jnp.bfloat16) for x in shapes)
+    table = np.tile(rng.permutation(2 * rows * pages)[::2].reshape(rows, pages), (replicas, 1))
+    at = rng.integers(WIDTH, size=len(table), dtype=np.int32)
+
+    kernel = partial(over_a_window, window=window) if window else network.kernels.paged
+    run = jax.jit(partial(attend_pages, kernel, mesh), compiler_options=network.compiler_options)
+    found, pool = run(KeyValues(*stored[2:]), table, at, queries, KeyValues(*stored[:2]))
+    replica = np.arange(len(table))[:, None] // rows
+    whole = (np.asarray(x, np.float32)[replica, :, table].swapaxes(1, 2) for x in pool)
+    own = KeyValues(*(jnp.reshape(x, (len(table), 2, WIDTH, size)) for x in whole))
+    ends = jnp.asarray(at[:, None] + 1)
+    span = Span(own, between(ends - (window or WIDTH), ends, WIDTH))
+    return {"decoding": (found, plain_attention(queries.astype(jnp.float32), [span]))}
 
 
 def learning() -> Verdict:

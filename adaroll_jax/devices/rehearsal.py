@@ -1,6 +1,5 @@
 """A stand-in for `jax.jit` that compiles each program, runs none, and counts the memory."""
 
-import math
 import re
 import weakref
 from collections.abc import Callable
@@ -9,44 +8,36 @@ from typing import Any
 import jax
 import numpy as np
 
-from adaroll_jax.model.sharding import sharding
+from adaroll_jax.model.sharding import bytes_a_chip, sharding
 
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
 class Planned:
-    """An array that would be on the devices. To the host it reads as the worst case would."""
+    """An array that would be on the devices. To the host it reads as ones."""
 
-    def __init__(self, described: jax.ShapeDtypeStruct, longest: int) -> None:
-        self.described, self.shape, self._longest = described, described.shape, longest
+    def __init__(self, described: jax.ShapeDtypeStruct) -> None:
+        self.described, self.shape = described, described.shape
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
-        """Every mask is set, every advantage is 1, and every length is at the limit."""
-        dtype = np.dtype(self.described.dtype)
-        return np.full(self.shape, self._longest if dtype.kind == "i" else 1, dtype)
+        return np.ones(self.shape, self.described.dtype)
 
     def __float__(self) -> float:
         return 1.0
 
 
-def bytes_a_chip(tree: Any) -> int:
-    return sum(
-        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree)
-    )
-
-
 class Rehearsal:
     """Memory is followed as it is on a device: an array is freed once it is donated or dropped."""
 
-    def __init__(self, mesh: jax.sharding.Mesh, longest: int) -> None:
+    def __init__(self, mesh: jax.sharding.Mesh) -> None:
         self.phase = ""
         self.peaks: dict[str, int] = {}  # bytes a chip, by phase
-        self._everywhere, self._longest = sharding(mesh, (), ()), longest
+        self._everywhere = sharding(mesh, (), ())
         self._alive = weakref.WeakSet[Planned]()
 
     def hold(self, shapes: Any) -> Any:
         """Planned arrays of these shapes and shardings."""
-        arrays = jax.tree.map(lambda x: Planned(self._described(x), self._longest), shapes)
+        arrays = jax.tree.map(lambda x: Planned(self._described(x)), shapes)
         self._alive.update(jax.tree.leaves(arrays))
         return arrays
 

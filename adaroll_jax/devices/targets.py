@@ -18,6 +18,8 @@ class Slice(NamedTuple):
     grid: str
     cores_a_chip: int  # a slice's name counts cores
     memory: int  # bytes a chip, less what the runtime keeps
+    bandwidth: float  # bytes a second, as published
+    matmul: float  # operations a second in bfloat16, as published
 
     @property
     def chips(self) -> int:
@@ -30,24 +32,26 @@ class Slice(NamedTuple):
 
 SLICES = {
     x.name: x
-    for generation, grids, cores, gib in (
-        ("v4", _CUBIC, 2, 30.75),
-        ("v5e", _FLAT, 1, 15.75),
-        ("v5p", _CUBIC, 2, 95.74),
-        ("v6e", _FLAT, 1, 31.24),
+    for generation, grids, cores, gib, *rates in (
+        ("v4", _CUBIC, 2, 30.75, 1200e9, 275e12),
+        ("v5e", _FLAT, 1, 15.75, 819e9, 197e12),
+        ("v5p", _CUBIC, 2, 95.74, 2765e9, 459e12),
+        ("v6e", _FLAT, 1, 31.24, 1640e9, 918e12),
     )
-    for x in (Slice(generation, grid, cores, int(gib * GIB)) for grid in grids)
+    for x in (Slice(generation, grid, cores, int(gib * GIB), *rates) for grid in grids)
 }
 
 
 class GpuNode(NamedTuple):
-    """One machine's GPUs, as far as the compiler needs to know them."""
+    """One machine's GPUs, as far as the compiler and the estimate need to know them."""
 
     model: str
     capability: tuple[int, int]
     multiprocessors: int
     shared_kib: int  # of a multiprocessor
     gib: float
+    bandwidth: float  # these two are as for a `Slice`
+    matmul: float
     chips: int = 1
 
     @property
@@ -83,12 +87,12 @@ class GpuNode(NamedTuple):
 GPU_NODES = {
     x.name: x
     for gpu in (
-        GpuNode("h100", (9, 0), 132, 228, 79.6),
-        GpuNode("h200", (9, 0), 132, 228, 140.4),
-        GpuNode("a100-80gb", (8, 0), 108, 164, 80),
-        GpuNode("a100-40gb", (8, 0), 108, 164, 40),
-        GpuNode("l4", (8, 9), 58, 100, 22.5),
-        GpuNode("rtx4090", (8, 9), 128, 100, 24),
+        GpuNode("h100", (9, 0), 132, 228, 79.6, 3350e9, 989e12),
+        GpuNode("h200", (9, 0), 132, 228, 140.4, 4800e9, 989e12),
+        GpuNode("a100-80gb", (8, 0), 108, 164, 80, 2039e9, 312e12),
+        GpuNode("a100-40gb", (8, 0), 108, 164, 40, 1555e9, 312e12),
+        GpuNode("l4", (8, 9), 58, 100, 22.5, 300e9, 121e12),
+        GpuNode("rtx4090", (8, 9), 128, 100, 24, 1008e9, 165e12),
     )
     for x in (gpu._replace(chips=count) for count in (1, 2, 4, 8))
 }

@@ -1,6 +1,7 @@
 """The weights with their optimiser's state, and the step that a gradient makes them take."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,12 @@ from adaroll_jax.grpo.optimizer import clipped, learning_rates
 from adaroll_jax.grpo.settings import Optimizer
 from adaroll_jax.model import lora
 from adaroll_jax.model.network import Network, Params
-from adaroll_jax.model.sharding import weight_shardings
+from adaroll_jax.model.sharding import bytes_a_chip, laid_out_as, weight_shardings
+
+UPDATE_SHARE = 0.25  # of a device's memory, for the update's activations and logits
+WORTH_MOVING = 0.2  # the share of that memory from which the moments repay their two transfers
+
+Move = Callable[[optax.OptState], optax.OptState]
 
 
 class Learner(NamedTuple):
@@ -32,7 +38,8 @@ class Descent:
     """`init(params)` gives a `Learner`, and `apply(learner, gradient)` the next one and a norm.
 
     Both consume their first argument, whose buffers are reused. `transformation` replaces the
-    settings' optimiser.
+    settings' optimiser. Between updates, its moments wait on the host if the gradient needs their
+    memory, or if the engine's `cache_bytes` do and they are large.
     """
 
     def __init__(
@@ -41,6 +48,7 @@ class Descent:
         settings: Optimizer,
         transformation: optax.GradientTransformation | None,
         keeps_reference: bool,
+        cache_bytes: int = 0,
         jit: Callable[..., Any] = jax.jit,
     ) -> None:
         self._transformation = clipped(settings, transformation)
@@ -48,14 +56,34 @@ class Descent:
         self._keeps_reference = keeps_reference
         shapes = jax.eval_shape(self._init, network.param_shapes)
         layout = weight_shardings(network.mesh, shapes)
-        self.shapes: Any = jax.tree.map(lambda x, s: x.update(sharding=s), shapes, layout)
-        self.init = jit(self._init, out_shardings=layout, donate_argnums=0)
-        self.apply = jit(
+        self.shapes: Any = jax.tree.map(laid_out_as, shapes, layout)
+        self._step = jit(
             self._apply,
             out_shardings=(layout._replace(frozen=None), None),
             donate_argnums=0,
             compiler_options=network.compiler_options,
         )
+        self.resident = self.shapes  # what stays on the devices between updates
+        self.moments_on_host = _lack_room(self.shapes, network.memory, cache_bytes)
+        if self.moments_on_host:  # counters and hyperparameters stay where they are
+            moments = self.shapes.optimizer
+            waiting = jax.tree.map(
+                lambda x: _on_host(x.sharding) if x.ndim else x.sharding, moments
+            )
+            self.fetch: Move = partial(_moved, layout.optimizer)
+            self.put_away: Move = partial(_moved, waiting)
+            counters = jax.tree.map(lambda x: None if x.ndim else x, moments)
+            self.resident = self.shapes._replace(optimizer=counters)
+            layout = layout._replace(optimizer=waiting)
+            self.shapes = jax.tree.map(laid_out_as, shapes, layout)
+        self.init = jit(self._init, out_shardings=layout, donate_argnums=0)
+
+    def apply(self, learner: Learner, gradient: Params) -> tuple[Learner, jax.Array]:
+        if not self.moments_on_host:
+            return self._step(learner, gradient)
+        learner = learner._replace(optimizer=self.fetch(learner.optimizer))
+        learner, norm = self._step(learner, gradient)
+        return learner._replace(optimizer=self.put_away(learner.optimizer)), norm
 
     def rate(self, learner: Learner) -> dict[str, float]:
         """That of the next update, as a metric. A user's optimiser has none."""
@@ -79,3 +107,25 @@ class Descent:
             (learner.params, learner.optimizer),
         )
         return learner._replace(params=params, optimizer=moments), norm
+
+
+def _lack_room(learner: Learner, memory: int | None, cache_bytes: int) -> bool:
+    if not memory:
+        return False
+    held, moments = bytes_a_chip(learner), bytes_a_chip(learner.optimizer)
+    if held + bytes_a_chip(learner.params) > (1 - UPDATE_SHARE) * memory:
+        return moments > 0
+    return held + cache_bytes > memory and moments >= WORTH_MOVING * memory
+
+
+def _on_host(layout: jax.NamedSharding) -> jax.NamedSharding:
+    return layout.with_memory_kind("pinned_host")
+
+
+def _moved(layout: Any, state: optax.OptState) -> optax.OptState:
+    """The old arrays are freed at once, though the caller may still name them."""
+    moved = jax.block_until_ready(jax.device_put(state, layout))
+    for array in jax.tree.leaves(state):
+        if array.ndim:
+            array.delete()
+    return moved

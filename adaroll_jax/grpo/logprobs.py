@@ -75,8 +75,9 @@ def score_micro_batch(
     if probes is not None:
         is_own = (offset[..., :1] <= position) & (position < lengths.cumsum(axis=1)[..., None])
         probes = jnp.where(is_own[..., None], probes[:, :, None], 0).sum(axis=1)
+    layout = {"lengths": lengths[:, 0]} if members.shape[1] == 1 else {"offsets": offsets}
     hidden, _, accumulator, routes = network.bind(params)(
-        inputs, before, offsets, accumulator, probe=probes
+        inputs, before, accumulator=accumulator, probe=probes, **layout
     )
     scores = _scores(network, distribution, params, hidden, targets, with_entropy)
     logprobs, entropy, routes = jax.tree.map(unpacked, (*scores, routes))

@@ -33,7 +33,7 @@ class Update:
     """`learn` consumes a `Learner` and gives the next. `descent.init` makes the first.
 
     `transformation` replaces the settings' optimiser. With `is_stale`, the experience is taken to
-    come from earlier weights.
+    come from earlier weights. `cache_bytes` is what sampling could use between the updates.
     """
 
     def __init__(
@@ -45,6 +45,7 @@ class Update:
         *,
         transformation: optax.GradientTransformation | None = None,
         is_stale: bool = False,
+        cache_bytes: int = 0,
         reuse: Reuse | None = None,
         jit: Callable[..., Any] = jax.jit,
     ) -> None:
@@ -52,7 +53,7 @@ class Update:
         self._has_own_ratio = is_stale or objective.rule().exact_ratio
         reuse = reuse or Reuse()
         self.descent = reuse.made(
-            Descent, network, optimizer, transformation, bool(objective.kl), jit
+            Descent, network, optimizer, transformation, bool(objective.kl), cache_bytes, jit
         )
         if is_reference(objective.name):  # a user's function may have changed since an earlier run
             reuse = Reuse()

@@ -17,7 +17,7 @@ from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.network import Params
 from adaroll_jax.rewards.protocol import TrainerState
 from adaroll_jax.rewards.scoring import Scores
-from adaroll_jax.sampling.sampler import Plan, Sampled, Sampler
+from adaroll_jax.sampling.sampler import Plan, Sampled, Sampler, sizes_for
 from adaroll_jax.sampling.settings import Sampling
 from adaroll_jax.tasks.task import Task
 from adaroll_solver import Tally
@@ -44,9 +44,10 @@ class Evaluation:
         for start in progress.track("Evaluation", range(0, len(task), size)):
             tally = Tally(len(task))
             tally.open(np.arange(start, min(start + size, len(task))), self.samples)
-            plan = Plan(tally, _as_planned, (self.seed, Stream.EVALUATION, start), size)
+            plan = Plan(tally, _as_planned, (self.seed, Stream.EVALUATION, start))
             if until_success:
-                plan = plan._replace(choose=_until_success, adaptive_budget=size * self.samples)
+                budget = size * self.samples
+                plan = Plan(tally, _until_success, plan.seed, size, adaptive_budget=budget)
             yield self.sampler.sample(params, task, plan, state)
 
 
@@ -67,11 +68,11 @@ class StandaloneEvaluation(Evaluation):
     ) -> None:
         if not (isinstance(samples, int | np.integer) and 1 <= samples <= MOST_SAMPLES):
             raise InputError(f"samples must be from 1 to {MOST_SAMPLES}, not {samples!r}")
-        # A batch ends with its slots emptying, so it should hold several pools' worth.
-        slots = min(settings.slots, len(task) * int(samples))
-        batch_size = max(batch_size, min(4 * slots // int(samples), slots))
-        settings = dataclasses.replace(settings, slots=slots)
-        sampler = Sampler(model, settings, [task], reuse or Reuse(), temperature=temperature)
+        # A batch ends with its slots emptying, so it should fill them several times.
+        sizes = sizes_for(model.network, settings, [task])
+        sizes = sizes.with_slots(settings.slots, len(task) * int(samples))
+        batch_size = max(batch_size, min(4 * sizes.slots // int(samples), sizes.slots))
+        sampler = Sampler(model, settings, sizes, reuse or Reuse(), temperature=temperature)
         super().__init__(sampler, task, int(samples), min(batch_size, len(task)), run.seed)
         self._model, self._state = model, TrainerState(run.steps, max(run.steps, 1))
         self.faults: dict[str, float] = {}  # known once all the batches are in

@@ -1,15 +1,20 @@
-"""Causal attention: over whole rows that may follow a prompt, or for one token over a cache.
+"""Causal attention over whole rows, which may follow a prompt.
 
 Shapes: R rows, T new tokens, S stored tokens, H heads, K key-value heads, D head size, L layers.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from adaroll_jax.model.products import product
+
+LONGEST_MASKED = 256  # tokens. A longer row holds one sequence, and needs no mask.
+NO_WINDOW = 2**30
+HIDDEN = -1e30  # the score of a key that is out of sight
 
 
 class KeyValues(NamedTuple):
@@ -21,17 +26,6 @@ class KeyValues(NamedTuple):
     @property
     def width(self) -> int:
         return self.keys.shape[-2]
-
-    def widened(self, width: int) -> Self:
-        more = [(0, 0)] * (self.keys.ndim - 2) + [(0, width - self.width), (0, 0)]
-        return jax.tree.map(lambda x: jnp.pad(x, more), self)
-
-    def written(self, new: Self, rows: jax.Array, at: jax.Array, count: jax.Array) -> Self:
-        """One layer's, with the first `count` [R] positions of `new` in `rows`, from `at`."""
-        offset = jnp.arange(new.width)
-        positions = jnp.where(offset < count[:, None], at[:, None] + offset, self.width)
-        index = (rows[:, None], slice(None), positions)
-        return jax.tree.map(lambda x, y: x.at[index].set(y.swapaxes(1, 2), mode="drop"), self, new)
 
 
 class Context(NamedTuple):
@@ -49,62 +43,68 @@ class Span(NamedTuple):
     visible: jax.Array  # [R, T, S], or what broadcasts to it
 
 
-Kernel = Callable[[jax.Array, Sequence[Span]], jax.Array]  # queries [R, H, T, D] → the same shape
-# (queries [R, H, 1, D], the cache, each row's live length [R]) → the queries' shape
-CacheKernel = Callable[[jax.Array, KeyValues, jax.Array], jax.Array]
+class Reach(NamedTuple):
+    """The queries of each row whose results are wanted, and how far back they see."""
+
+    starts: jax.Array  # [R]
+    ends: jax.Array  # [R]
+    windows: jax.Array | None  # [R], tokens with the query's own; None if no layer has a window
+
+
+# (queries [R, H, S, D], their keys and values, …) → the queries' shape. Each row is one sequence.
+CausalKernel = Callable[[jax.Array, KeyValues, Reach], jax.Array]
 
 
 def attend_rows(
     queries: jax.Array,
     own: KeyValues,
     *,
-    offsets: jax.Array,
     prompt: Context | None,
-    kernel: Kernel,
+    kernel: CausalKernel,
+    offsets: jax.Array | None = None,
+    lengths: jax.Array | None = None,
     window: jax.Array | None = None,
 ) -> tuple[jax.Array, KeyValues]:
-    """A row holds sequences end to end, and `offsets` [R, T] is a token's index in its own.
+    """A row is one sequence, of `lengths` [R] tokens and then padding. Or else it holds several
+    end to end, and `offsets` [R, T] is a token's index in its own.
 
     A query sees only the last `window` tokens, its own among them.
     """
-    back = jnp.arange(offsets.shape[1])[:, None] - jnp.arange(offsets.shape[1])
-    reach = offsets if window is None else jnp.minimum(offsets, window - 1)
-    spans = [Span(own, (back >= 0) & (back <= reach[:, :, None]))]
-    if prompt is not None:
-        stored = KeyValues(*(x[prompt.rows] for x in prompt.stored))
+    rows, _, width, _ = queries.shape
+    if prompt:
+        prompt = prompt._replace(stored=KeyValues(*(x[prompt.rows] for x in prompt.stored)))
+    if offsets is None and width > LONGEST_MASKED:
+        starts = prompt.lengths if prompt else jnp.zeros(rows, jnp.int32)
+        ends = starts + (width if lengths is None else lengths)
+        reach = Reach(starts, ends, None if window is None else jnp.full(rows, window))
+        attend = partial(_after_prompt, kernel, prompt.stored) if prompt else kernel
+        return attend(queries, own, reach), own
+
+    offsets = jnp.arange(width)[None] if offsets is None else offsets
+    back = jnp.arange(width)[:, None] - jnp.arange(width)
+    furthest = offsets if window is None else jnp.minimum(offsets, window - 1)
+    spans = [Span(own, (back >= 0) & (back <= furthest[:, :, None]))]
+    if prompt:
         ends = prompt.lengths[:, None]
-        starts = None if window is None else ends + offsets + 1 - window
-        spans.append(Span(stored, _between(starts, ends, stored)))
-    return kernel(queries, spans), own
+        firsts = None if window is None else ends + offsets + 1 - window
+        spans.append(Span(prompt.stored, between(firsts, ends, prompt.stored.width)))
+    return plain_attention(queries, spans), own
 
 
-def attend_cache(
-    queries: jax.Array,
-    own: KeyValues,
-    *,
-    cache: KeyValues,
-    at: jax.Array,
-    kernel: CacheKernel,
-    window: int | None = None,
-) -> tuple[jax.Array, KeyValues]:
-    """Writes each row's one token to `cache` at `at` [R], and attends up to there."""
+def _after_prompt(
+    kernel: CausalKernel, prompt: KeyValues, queries: jax.Array, own: KeyValues, reach: Reach
+) -> jax.Array:
+    """Each row's tokens are moved to just after its prompt's, where attention is purely causal."""
+    width, starts = own.width, reach.starts
 
-    def written(stored: jax.Array, new: jax.Array, at: jax.Array) -> jax.Array:
-        return stored.at[at].set(new[0], mode="drop", unique_indices=True)
+    def joined(first: jax.Array, second: jax.Array) -> jax.Array:
+        first = jnp.pad(first, [(0, 0), (0, 0), (0, width), (0, 0)])
+        return jax.vmap(partial(jax.lax.dynamic_update_slice_in_dim, axis=1))(first, second, starts)
 
-    # Mapped over rows and heads, so that XLA can see that each device writes only its own.
-    write = jax.vmap(jax.vmap(written, (0, 0, None)))
-    cache = KeyValues(*(write(stored, new, at) for stored, new in zip(cache, own, strict=True)))
-    ends = jnp.where(at < cache.width, at + 1, 1)  # an idle slot's position is past the end
-    if window is None or window >= cache.width:
-        return kernel(queries, cache, ends), cache
-    visible = _between(ends[:, None] - window, ends[:, None], cache)
-    return plain_attention(queries, [Span(cache, visible)]), cache
-
-
-def plain_cache_attention(queries: jax.Array, cache: KeyValues, lengths: jax.Array) -> jax.Array:
-    """Reads the whole cache, and masks what is past each row's length."""
-    return plain_attention(queries, [Span(cache, _between(None, lengths[:, None], cache))])
+    no_queries = jnp.zeros_like(queries, shape=(*queries.shape[:2], *prompt.keys.shape[2:]))
+    attended = kernel(joined(no_queries, queries), jax.tree.map(joined, prompt, own), reach)
+    own_part = partial(jax.lax.dynamic_slice_in_dim, slice_size=width, axis=1)
+    return jax.vmap(own_part)(attended, starts)
 
 
 def plain_attention(queries: jax.Array, spans: Sequence[Span]) -> jax.Array:
@@ -115,7 +115,7 @@ def plain_attention(queries: jax.Array, spans: Sequence[Span]) -> jax.Array:
         jnp.where(
             visible[:, None, None],
             product("rkgtd,rksd->rkgts", grouped, stored.keys) * head_size**-0.5,
-            -1e30,
+            HIDDEN,
         )
         for stored, visible in spans
     ]
@@ -129,8 +129,8 @@ def plain_attention(queries: jax.Array, spans: Sequence[Span]) -> jax.Array:
     return jnp.asarray(mixed / total, queries.dtype).reshape(queries.shape)
 
 
-def _between(starts: jax.Array | None, ends: jax.Array, stored: KeyValues) -> jax.Array:
-    """A mask [R, T, S] of the stored positions from `starts` to before `ends`, both [R, T or 1]."""
-    position = jnp.arange(stored.width)
+def between(starts: jax.Array | None, ends: jax.Array, width: int) -> jax.Array:
+    """A mask [R, T, width] of the positions from `starts` to before `ends`, both [R, T or 1]."""
+    position = jnp.arange(width)
     before = position < ends[..., None]
     return before if starts is None else before & (position >= starts[..., None])

@@ -13,11 +13,13 @@ import jax.numpy as jnp
 
 from adaroll_jax.model import lora
 from adaroll_jax.model.architecture import Architecture
-from adaroll_jax.model.attention import KeyValues, attend_cache
+from adaroll_jax.model.attention import KeyValues
 from adaroll_jax.model.delta_net import Recurring
-from adaroll_jax.model.kv_cache import LayerCache
+from adaroll_jax.model.kernels import on_each_device
+from adaroll_jax.model.kv_cache import LayerCache, put_in_pages
 from adaroll_jax.model.layer import Attending, probed
 from adaroll_jax.model.network import Network, Params
+from adaroll_jax.model.paged_attention import PagedKernel, over_a_window
 from adaroll_jax.model.rope import Rotation
 from adaroll_jax.model.sharding import constrain, weight_shardings
 from adaroll_jax.model.transformer import Transformer
@@ -71,18 +73,38 @@ def _with_kernels_joined(layer: Params) -> Params:
     return layer
 
 
+def attend_pages(
+    kernel: PagedKernel,
+    mesh: jax.sharding.Mesh,
+    pool: KeyValues,
+    table: jax.Array,
+    at: jax.Array,
+    queries: jax.Array,
+    own: KeyValues,
+) -> tuple[jax.Array, KeyValues]:
+    """Writes each row's one token to its pages at `at` [R], and attends up to there."""
+
+    def of_replica(queries: jax.Array, pool: KeyValues, *rows: jax.Array) -> jax.Array:
+        return kernel(queries[:, :, 0], KeyValues(*(x[0] for x in pool)), *rows)[:, :, None]
+
+    pool = put_in_pages(pool, own, table, at[:, None])
+    return on_each_device(of_replica, mesh, queries, pool, table, at + 1), pool
+
+
 def next_logits(
     network: Network,
     weights: DecodingWeights,
     tokens: jax.Array,
     cache: list[LayerCache],
+    table: jax.Array,
     at: jax.Array,
 ) -> tuple[jax.Array, list[LayerCache], jax.Array | None]:
     """Logits [R, vocab] after `tokens` [R], the cache with them in it, and their routes [R].
 
-    A row whose position `at` is past the cache's end is idle, and its cache stays as it is.
+    `table` [R, M] lists each row's pages. A row whose position `at` is −1 is idle, and its cache
+    stays as it is.
     """
-    shape, mesh, width = network.shape, network.decoding_mesh, cache[0][0].shape[-2]
+    shape, mesh = network.shape, network.decoding_mesh
 
     def bound(own: Params) -> Transformer:  # the modules that are left abstract are never read
         return network.bind(weights.ends | {"layers": network.param_shapes["layers"] | own})
@@ -94,18 +116,21 @@ def next_logits(
         x: jax.Array,
         rotate: Rotation,
         stored: LayerCache,
+        table: jax.Array,
         at: jax.Array,
     ) -> tuple[jax.Array, LayerCache, jax.Array | None]:
         past: Attending | Recurring
         if isinstance(stored, KeyValues):
-            attend = partial(attend_cache, cache=stored, kernel=network.kernels.cache)
-            past = Attending(rotate, partial(attend, at=at, window=window))
+            kernel = network.kernels.paged
+            if window and window < table.shape[1] * stored.width:
+                kernel = partial(over_a_window, window=window)
+            past = Attending(rotate, partial(attend_pages, kernel, mesh, stored, table, at))
         else:
-            past = Recurring(stored, (at < width).astype(jnp.int32))
+            past = Recurring(stored, (at >= 0).astype(jnp.int32))
         x, stored, route = bound(own).layers(x, past, mesh, transposed=network.on_cpu)
         return constrain(mesh, x, ["rows"]), stored, route
 
-    tokens, at = constrain(mesh, (tokens[:, None], at), ["rows"])
+    tokens, table, at = constrain(mesh, (tokens[:, None], table, at), ["rows"])
     model, cache = bound({}), list(cache)
     x = model.embedded(tokens)
     routes = model.no_routes(tokens)
@@ -113,7 +138,8 @@ def next_logits(
     order = shape.layers_of_kind(False) + shape.layers_of_kind(True)  # of the cache
     for number, own in enumerate(weights.layers):
         place, rotate = order.index(number), rotations[shape.rope_of(number)]
-        x, cache[place], route = layer(shape.window_of(number), own, x, rotate, cache[place], at)
+        window = shape.window_of(number)
+        x, cache[place], route = layer(window, own, x, rotate, cache[place], table, at)
         routes = probed(routes, route, at[:, None] % shape.layers == number)
     logits = model.logits(model.final_norm(x)[:, 0], few_rows=network.on_cpu)
     return constrain(mesh, logits, ["rows"]), cache, jax.tree.map(jnp.ravel, routes)

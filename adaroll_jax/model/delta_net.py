@@ -1,6 +1,6 @@
 """Gated DeltaNet, the recurrent part that Qwen3.5 has in place of attention in most layers."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,10 @@ from adaroll_jax.model.modules import Maker, together
 
 
 class States(NamedTuple):
-    """All that a recurrent layer keeps of a sequence. Its methods are those of `KeyValues`."""
+    """All that a recurrent layer keeps of a sequence."""
 
     matrices: jax.Array  # [L, R, H, K, V], in float32; inside a layer, without L
     recent: jax.Array  # [L, R, 1, taps − 1, channels], the convolution's last inputs
-
-    def widened(self, width: int) -> Self:
-        return self
-
-    def written(self, new: Self, rows: jax.Array, at: jax.Array, count: jax.Array) -> Self:
-        rows = jnp.where(count > 0, rows, len(self.matrices))
-        return jax.tree.map(lambda x, own: x.at[rows].set(own, mode="drop"), self, new)
 
 
 class Recurring(NamedTuple):

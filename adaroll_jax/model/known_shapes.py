@@ -1,5 +1,7 @@
 """The shapes of the built-in model, and of the presets' models."""
 
+import dataclasses
+
 from adaroll_jax.model.architecture import Architecture, DeltaShape
 from adaroll_jax.model.families import read_architecture
 from adaroll_jax.model.rope import Llama3Stretch, Rope
@@ -65,6 +67,8 @@ QWEN_3_0_6B = Architecture(
     rope=Rope(1e6),
     qk_norm=True,
 )
+QWEN_3_1_7B = dataclasses.replace(QWEN_3_0_6B, hidden_size=2048, mlp_size=6144)
+QWEN_3_4B = dataclasses.replace(QWEN_3_0_6B, hidden_size=2560, mlp_size=9728, layers=36, heads=32)
 QWEN_3_5_2B = Architecture(
     vocab_size=248_320,
     hidden_size=2048,
@@ -100,6 +104,8 @@ KNOWN_SHAPES = {
     "meta-llama/Llama-3.2-3B": LLAMA_3_2_3B,
     "Qwen/Qwen2.5-1.5B-Instruct": QWEN_2_5_1_5B,
     "Qwen/Qwen3-0.6B": QWEN_3_0_6B,
+    "Qwen/Qwen3-1.7B": QWEN_3_1_7B,
+    "Qwen/Qwen3-4B": QWEN_3_4B,
     "Qwen/Qwen3.5-2B": QWEN_3_5_2B,
     "HuggingFaceTB/SmolLM2-135M-Instruct": SMOLLM2_135M,
 }

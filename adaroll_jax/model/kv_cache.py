@@ -1,6 +1,7 @@
 """What the layers keep of the tokens so far: keys and values, or a recurrent state."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, Self
 
 import jax
@@ -12,6 +13,7 @@ from adaroll_jax.model.attention import KeyValues
 from adaroll_jax.model.delta_net import States
 
 LayerCache = KeyValues | States  # by one layer
+NOWHERE = 2**30  # plus a number of its own, since a deterministic GPU needs distinct indices
 
 
 class KVCache(NamedTuple):
@@ -37,15 +39,12 @@ class KVCache(NamedTuple):
         return cls(*(jax.tree.map(lambda *xs: jnp.stack(xs), *own) for own in kinds if own))
 
     def by_layer(self) -> list[LayerCache]:
-        """The attention layers come first, so the first entry has the width."""
+        """The attention layers come first."""
         return [type(part)(*own) for part in self if part for own in zip(*part, strict=True)]
 
     @property
     def width(self) -> int:
         return self.attention.width
-
-    def widened(self, width: int) -> Self:
-        return self._replace(attention=self.attention.widened(width))
 
     def after(self, start: Self) -> Self:
         """With the one row of `start`, which these rows were computed after, before each."""
@@ -54,3 +53,26 @@ class KVCache(NamedTuple):
             return jnp.concatenate([jnp.repeat(first, own.shape[1], axis=1), own], axis=-2)
 
         return self._replace(attention=jax.tree.map(joined, start.attention, self.attention))
+
+
+def put_in_pages(
+    pool: KeyValues, new: KeyValues, table: jax.Array, positions: jax.Array
+) -> KeyValues:
+    """Writes `new` [R, K, T, D] at `positions` [R, T] of the rows' pages, or nowhere for −1.
+
+    `pool` is [Z, K, N, P, D], and the rows come in the order of its Z replicas.
+    """
+    replicas, heads, _, size, head_size = pool.keys.shape
+    pages = jnp.take_along_axis(table, positions // size, axis=1, mode="clip")
+    nowhere = NOWHERE + jnp.arange(positions.size).reshape(positions.shape)
+    pages, offsets = jnp.where(positions < 0, nowhere, pages), positions % size
+
+    # Mapped over replicas and heads, so that XLA can see that each device writes only its own.
+    @jax.vmap
+    @partial(jax.vmap, in_axes=(0, 1, None, None))
+    def write(stored: jax.Array, own: jax.Array, pages: jax.Array, offsets: jax.Array) -> jax.Array:
+        return stored.at[pages, offsets].set(own, mode="drop", unique_indices=True)
+
+    places = [x.reshape(replicas, -1, positions.shape[1]) for x in (pages, offsets)]
+    shape = (replicas, -1, heads, new.width, head_size)
+    return jax.tree.map(lambda x, own: write(x, own.reshape(shape), *places), pool, new)

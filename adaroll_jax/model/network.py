@@ -1,18 +1,20 @@
 """The transformer, split once into its structure and its weights for plain `jax.jit`."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.model.architecture import Architecture
-from adaroll_jax.model.kernels import choose_kernels
+from adaroll_jax.model.kernels import choose_kernels, on_each_device
 from adaroll_jax.model.lora import LARGE_NAMES, Lora, Unstacked, split
 from adaroll_jax.model.lora import Params as Params
 from adaroll_jax.model.mesh import decoding_mesh, device_memory, fewest_that_hold
 from adaroll_jax.model.modules import Maker
 from adaroll_jax.model.settings import LORA_TARGETS, Model
-from adaroll_jax.model.sharding import weight_shardings
+from adaroll_jax.model.sharding import bytes_a_chip, laid_out_as, weight_shardings
 from adaroll_jax.model.transformer import Transformer
 
 _CPU_OPTIONS: dict[str, bool | int | str] = {
@@ -48,9 +50,9 @@ class Network:
         weight_bytes = sum(shape.weights_multiplied) * self.dtype.itemsize
         sharing = settings.decode_tensor or fewest_that_hold(weight_bytes, mesh.size, self.memory)
         self.decoding_mesh = decoding_mesh(mesh, sharing)
-        self.kernels = choose_kernels(
-            settings.attention, self.dtype, shape.head_size, mesh, self.decoding_mesh
-        )
+        self.decoding_bytes = weight_bytes // sharing  # of decoding's weights, on a device
+        device = mesh.devices.flat[0]
+        self.kernels = choose_kernels(settings.attention, self.dtype, shape.head_size, device)
         # Frozen weights take no small updates, so bfloat16 ones are held as they are stored.
         self.has_narrow_base = bool(self.lora) and stored_in_bfloat16 and self.dtype == jnp.bfloat16
         self._graph, state = nnx.split(nnx.eval_shape(lambda: self._build(jax.random.key(0))))
@@ -59,6 +61,16 @@ class Network:
         for name in settings.lora_targets:
             if LORA_TARGETS[name] not in self.param_shapes["layers"]:
                 raise InputError(f"it has no {name} that takes an adapter")
+
+    @property
+    def weight_bytes(self) -> int:
+        """On a device."""
+        return bytes_a_chip(jax.tree.map(laid_out_as, self.param_shapes, self.param_shardings))
+
+    @property
+    def decodes_from_base(self) -> bool:
+        """Whether decoding reads the frozen weights where they lie, and needs no copy of them."""
+        return self.has_narrow_base and self.mesh.size == 1 and not self.on_cpu
 
     def bind(self, params: Params) -> Transformer:
         return nnx.merge(self._graph, params)
@@ -86,7 +98,8 @@ class Network:
 
     def _build(self, key: jax.Array) -> Transformer:
         make = Maker(self.shape, self.lora, self.dtype, nnx.Rngs(key))
-        return Transformer(make, self.remat, self.kernels.rows, self.mesh)
+        kernel = partial(on_each_device, self.kernels.causal, self.mesh)
+        return Transformer(make, self.remat, kernel, self.mesh)
 
 
 def _gpu_options(settings: Model) -> dict[str, bool | int | str]:

@@ -78,3 +78,12 @@ def weight_shardings(mesh: Mesh, tree: Any, transposed: bool = False) -> Any:
         return sharding(mesh, leaf.shape, (None,) * (leaf.ndim - len(axes)) + axes)
 
     return jax.tree.map_with_path(of, tree)
+
+
+def laid_out_as(shape: jax.ShapeDtypeStruct, layout: NamedSharding) -> jax.ShapeDtypeStruct:
+    return shape.update(sharding=layout)
+
+
+def bytes_a_chip(tree: Any) -> int:
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)

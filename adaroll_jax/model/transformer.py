@@ -19,7 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from adaroll_jax.model.attention import Context, Kernel, attend_rows
+from adaroll_jax.model.attention import NO_WINDOW, CausalKernel, Context, attend_rows
+from adaroll_jax.model.blocked_attention import KEPT
 from adaroll_jax.model.delta_net import Recurring
 from adaroll_jax.model.kv_cache import KVCache, LayerCache
 from adaroll_jax.model.layer import Attending, Layer, probed
@@ -27,8 +28,6 @@ from adaroll_jax.model.lora import LARGE_NAMES, Params, is_unstacked, join, laye
 from adaroll_jax.model.modules import Maker
 from adaroll_jax.model.products import product, times_transposed
 from adaroll_jax.model.rope import Rope, Rotation
-
-NO_WINDOW = 2**30
 
 
 class Pass(NamedTuple):
@@ -43,7 +42,9 @@ class Pass(NamedTuple):
 class Transformer(nnx.Module):
     """The language model, from tokens to logits. Its arithmetic is in `make.dtype`."""
 
-    def __init__(self, make: Maker, remat: bool, kernel: Kernel, mesh: jax.sharding.Mesh) -> None:
+    def __init__(
+        self, make: Maker, remat: bool, kernel: CausalKernel, mesh: jax.sharding.Mesh
+    ) -> None:
         shape, _, self.dtype, rngs = make
         self.shape, self.remat, self.kernel, self.mesh = shape, remat, kernel, mesh
         self.embed = nnx.Embed(shape.vocab_size, shape.hidden_size, rngs=rngs)
@@ -97,7 +98,8 @@ class Transformer(nnx.Module):
                 return Recurring(stored, lengths, offsets)
             attention = partial(
                 attend_rows,
-                offsets=indices,
+                offsets=offsets,
+                lengths=lengths,
                 prompt=prompt and prompt._replace(stored=stored),
                 kernel=self.kernel,
                 window=windows[number] if shape.window else None,
@@ -128,7 +130,10 @@ class Transformer(nnx.Module):
         """Each run of like layers is a scan, and so are the repeats of their pattern."""
         kinds = list(map(self.shape.is_recurrent, range(count := self.shape.layers)))
         # Even without `remat`, only the weights' products are kept: the rest is cheap to redo.
-        keep = None if self.remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        policies = jax.checkpoint_policies
+        keep = policies.save_only_these_names(KEPT)
+        if not self.remat:
+            keep = policies.save_from_both_policies(keep, policies.dots_with_no_batch_dims_saveable)
 
         def pattern(kinds: list[bool], carry: Any, sliced: Any) -> tuple[Any, list[Any]]:
             kept: list[list[LayerCache]] = [[] for _ in sliced]

@@ -184,7 +184,8 @@ def _sums(weights: Params) -> jax.Array:
     """For each array, a sum of its bits and indices mixed. Integers add up alike in any order."""
 
     def of(x: jax.Array) -> jax.Array:
-        # An optimiser's state may hold a key, or narrower numbers.
+        # An optimiser's state may be on the host, and hold a key or narrower numbers.
+        x = jax.device_put(x, jax.memory.Space.Device)
         x = jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
         x = x if x.dtype.itemsize == 4 else x.astype(jnp.float32)
         mixed = jax.lax.bitcast_convert_type(x, jnp.uint32)

@@ -86,7 +86,7 @@ class Checkpoints:
             hosts.on_leader(self._tidy)
         self._alias = contextlib.ExitStack()
         self._plain = self._alias.enter_context(plainly_named(folder))
-        # A GPU's pool of pinned memory holds 64 GiB, which the state of 5.7B weights would pass.
+        # A GPU's pool of pinned memory may hold only 64 GiB, or the state of 5.7B weights.
         arrays = ocp.PyTreeCheckpointHandler(enable_pinned_host_transfer=False)
         handlers = ocp.handlers.create_default_handler_registry(
             state=arrays, format=ocp.JsonCheckpointHandler()

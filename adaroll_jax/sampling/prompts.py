@@ -92,11 +92,6 @@ class PromptShape(NamedTuple):
         shared = self.shared * all(x[:-1][:count] == self.shared for x in prompts)
         return type(self)(self.longest if longest <= self.longest else round_up(longest), shared)
 
-    def prefix_width(self, tokens: int) -> int:
-        """`Prompts.width` for prompts of at most so many tokens."""
-        apart = 1 + len(self.shared)
-        return bucket(tokens - apart, max(self.longest - apart, 1))
-
     def padded(self, prompts: Sequence[Sequence[int]], height: int) -> Prompts:
         prefixes = [ids[len(self.shared) : -1] for ids in prompts]
         prefix = padded(prefixes, height, max(self.longest - 1 - len(self.shared), 1), np.int32)

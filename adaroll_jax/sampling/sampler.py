@@ -1,5 +1,6 @@
 """From questions to scored rollouts, for a training step or an evaluation."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,16 +14,17 @@ from adaroll_jax.base.signals import Signals
 from adaroll_jax.base.timing import Stopwatch
 from adaroll_jax.data.rollout import Rollout
 from adaroll_jax.model.base_model import BaseModel
-from adaroll_jax.model.network import Params
+from adaroll_jax.model.network import Network, Params
 from adaroll_jax.rewards.protocol import TrainerState
 from adaroll_jax.rewards.scoring import Scores
 from adaroll_jax.sampling.driver import Driver
 from adaroll_jax.sampling.engine import Engine
 from adaroll_jax.sampling.grading import Grading
+from adaroll_jax.sampling.paged.engine import PagedEngine
+from adaroll_jax.sampling.paged.programs import Programs
+from adaroll_jax.sampling.paged.sizes import Sizes
 from adaroll_jax.sampling.prompts import PromptShape
-from adaroll_jax.sampling.settings import Sampling
-from adaroll_jax.sampling.slots.engine import SlotEngine
-from adaroll_jax.sampling.slots.programs import Programs
+from adaroll_jax.sampling.settings import USUAL_SLOTS, Sampling
 from adaroll_jax.sampling.stop_strings import StopStrings
 from adaroll_jax.tasks.task import Task
 from adaroll_solver import Tally
@@ -36,7 +38,7 @@ class Plan(NamedTuple):
     tally: Tally  # says which question each group asks; more groups may open at any time
     choose: Callable[[Tally, int], np.ndarray]  # given how many may start, the group of each
     seed: tuple[int, int, int]  # the run's, the stream and the step
-    cached_prompts: int  # how many the engine should hold at once
+    cached_prompts: int = 1  # to keep once they are used. One serves if a group starts together.
     adaptive_budget: int = 0  # `choose` is told of outcomes until so many rollouts have started
     in_flight: float = math.inf  # the most rollouts at once, if that is below the engine's capacity
 
@@ -51,7 +53,7 @@ class Sampled(NamedTuple):
 
 
 class Sampler:
-    """Samples for any of `tasks`, with programs whose shapes fit them all.
+    """Samples for any task that `sizes` were made for.
 
     `temperature` replaces the settings', and may be 0 for greedy decoding. A batch is given up
     between refills, once `signals` has had one.
@@ -61,7 +63,7 @@ class Sampler:
         self,
         model: BaseModel,
         settings: Sampling,
-        tasks: Sequence[Task],
+        sizes: Sizes,
         reuse: Reuse,
         *,
         temperature: float | None = None,
@@ -69,15 +71,13 @@ class Sampler:
         signals: Signals | None = None,
     ) -> None:
         self.settings, self._signals = settings, signals or Signals()
-        self.prompts = PromptShape.of([ids for task in tasks for ids in task.prompts])
-        positions, longest = model.network.shape.max_positions, self.prompts.longest
-        self.most_tokens = settings.most_tokens(positions, longest, bool(tasks[0].harness))
+        self.prompts, self.most_tokens = sizes.prompt, sizes.most_tokens
         self.distribution = settings.distribution(model.tokenizer.vocab_size, temperature)
         stops = StopStrings(settings.stop, model.tokenizer)
         if engine is None:
             network, distribution = model.network, self.distribution
             programs = reuse.made(Programs, network, distribution, stops.stop_ids, settings)
-            engine = SlotEngine(programs, self.prompts, self.most_tokens)
+            engine = PagedEngine(programs, sizes)
         self.engine = engine
         self._driver = partial(Driver, engine, settings, self.distribution, stops, self.most_tokens)
 
@@ -127,7 +127,16 @@ class Sampler:
                 return
 
 
-def made_engine(given: EngineChoice, model: BaseModel, settings: Sampling) -> Engine:
+def sizes_for(network: Network, settings: Sampling, tasks: Sequence[Task]) -> Sizes:
+    """Those that fit every one of the tasks, for one slot."""
+    prompts = PromptShape.of([ids for task in tasks for ids in task.prompts])
+    positions, has_turns = network.shape.max_positions, bool(tasks[0].harness)
+    return Sizes(network, prompts, settings.most_tokens(positions, prompts.longest, has_turns))
+
+
+def made_engine(given: EngineChoice, model: BaseModel, settings: Sampling, most: int) -> Engine:
+    """For a run that has at most so many rollouts in flight."""
+    settings = dataclasses.replace(settings, slots=min(settings.slots or USUAL_SLOTS, most))
     engine = given(model, settings) if callable(given) and not isinstance(given, Engine) else given
     if not isinstance(engine, Engine):
         raise InputError(

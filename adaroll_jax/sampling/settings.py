@@ -1,16 +1,15 @@
 """How completions are drawn."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.settings import AS_TUPLE, Settings, satisfying
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_solver import Allocator
 
+USUAL_SLOTS = 64  # where the memory does not decide
 StopString = Annotated[str, satisfying(lambda x: 0 < len(x) <= 256, "1 to 256 characters long")]
 
 
@@ -23,9 +22,10 @@ class Sampling(Settings):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: NonNegativeInt = 0  # only so many of the likeliest tokens are drawn from; 0: all
     stop: Annotated[tuple[StopString, ...], AS_TUPLE] = ()  # a completion ends with any of these
-    slots: PositiveInt = 64  # the most rollouts that are decoded together
+    # The most rollouts that are decoded together. None: as many as an accelerator's memory holds.
+    slots: PositiveInt | None = None
     decode_steps: PositiveInt = 16  # the most tokens decoded before finished slots are refilled
-    # The times that the pool may halve as it drains. Each size is compiled.
+    # The times that the slots may halve as they drain. Each size is compiled.
     halvings: Annotated[int, Field(ge=0, le=16)] = 3
     # The rest apply only with tools or an environment.
     max_turns: PositiveInt = 8  # the most replies in an episode
@@ -50,11 +50,3 @@ class Sampling(Settings):
         wanted = f"at least Sampling.max_new_tokens = {self.max_new_tokens}"
         self.require("max_episode_tokens", self.max_episode_tokens >= self.max_new_tokens, wanted)
         return min(self.max_episode_tokens, positions - longest_prompt)
-
-    def under(self, allocator: Allocator) -> Self:
-        """With no more slots than the allocator lets run at once."""
-        return dataclasses.replace(self, slots=min(self.slots, allocator.max_in_flight))
-
-    def cached_prompts(self, allocator: Allocator) -> int:
-        """The prompts that a training step holds: a fixed batch's, or one for each slot."""
-        return min(max(allocator.batch_size, self.under(allocator).slots), allocator.most_groups)

@@ -69,7 +69,7 @@ class Collector:
             tally,
             allocation.choose,
             seed=(self._run.seed, Stream.TRAINING, step),
-            cached_prompts=sampler.settings.cached_prompts(strategy),
+            cached_prompts=cached_prompts(strategy, sampler.engine.capacity),
             adaptive_budget=strategy.most_rollouts if strategy.is_adaptive else 0,
             in_flight=strategy.max_in_flight,
         )
@@ -122,3 +122,10 @@ class Collector:
 
     def metrics_of(self, learnt: Learnt) -> Row:
         return learnt.metrics
+
+
+def cached_prompts(allocator: Allocator, slots: int) -> int:
+    """An adaptive allocator comes back to a prompt: a fixed batch's, or one for each slot."""
+    if not allocator.is_adaptive:
+        return 1
+    return min(max(allocator.batch_size, slots), allocator.most_groups)

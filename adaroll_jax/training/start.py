@@ -94,7 +94,7 @@ def train(
             token's. It may also name `lengths`, `rewards_by_name`, `mask`, `tokens` and `logprobs`.
         optimizer: an Optax optimiser, or a function such as `optax.lion` that makes one from
             the config's learning rate. The gradient is clipped first.
-        engine: what samples, in place of the built-in pool of slots: an `Engine`, or a function
+        engine: what samples, in place of the built-in engine: an `Engine`, or a function
             of the model and `config.sampling` that makes one.
         callbacks: functions that are called with each `Step`.
         reuse: lets several calls share their compiled programs.

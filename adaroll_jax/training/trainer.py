@@ -15,6 +15,7 @@ from adaroll_jax.base.signals import Signals
 from adaroll_jax.config.components import NO_OBJECTS, Objects, follows_schedule, optimizer_of
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.idle_settings import idle_settings
+from adaroll_jax.config.memory import beside_learner, wanted_for_cache
 from adaroll_jax.config.rewards import make_harness, make_rewards
 from adaroll_jax.config.strategy import choose_allocator
 from adaroll_jax.data.demonstrations import Demonstrations
@@ -31,7 +32,8 @@ from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.runs.checkpoints import RunState
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.lineage import Lineage
-from adaroll_jax.sampling.sampler import Sampler, made_engine
+from adaroll_jax.sampling.sampler import Sampler, made_engine, sizes_for
+from adaroll_jax.sampling.settings import USUAL_SLOTS
 from adaroll_jax.tasks.splits import split_questions
 from adaroll_jax.tasks.task import Task
 from adaroll_jax.training.collect import Collector
@@ -172,21 +174,39 @@ class Trainer:
     def _join(self, allocator: Allocator, held_out: dict[str, Task]) -> None:
         """Makes what samples, what evaluates and what learns."""
         config, objects, reuse = self.config, self.objects, self._reuse
-        model, sampling = self.model, config.sampling.under(allocator)
+        model, sampling = self.model, config.sampling
         if config.mesh.sampling:
             model = self.start.open_model(config, sampling_mesh(config.mesh), reuse)
         self.weight_sync = WeightSync(self.model.network, model.network)
-        engine = None if objects.engine is None else made_engine(objects.engine, model, sampling)
-        tasks = [self.training, *held_out.values()]
+        sizes = sizes_for(model.network, sampling, [self.training, *held_out.values()])
+        schedule = self.origin.schedule(config.optimizer)
+        self.optimizer = optimizer_of(schedule, objects.optimizer)
+        self.follows_schedule = follows_schedule(schedule, objects.optimizer)
+        self.update = Update(
+            self.model.network,
+            sampling.distribution(model.tokenizer.vocab_size),
+            config.objective,
+            schedule,
+            transformation=self.optimizer,
+            is_stale=config.run.lag > 0,
+            cache_bytes=wanted_for_cache(config, sizes, allocator),
+            reuse=reuse,
+        )
+
+        sizes = beside_learner(config, sizes, allocator, self.update.descent.resident)
+        most = allocator.max_in_flight
+        engine = (
+            None if objects.engine is None else made_engine(objects.engine, model, sampling, most)
+        )
         sampler = partial(
-            Sampler, model, sampling, tasks, reuse, engine=engine, signals=self.signals
+            Sampler, model, sampling, sizes, reuse, engine=engine, signals=self.signals
         )
         self.held_out = HeldOut(
             held_out,
             sampler(temperature=config.run.eval_temperature),
             config.run,
             batch_size=config.allocation.batch_size,
-            slots=config.sampling.slots,
+            slots=sampling.slots or USUAL_SLOTS,
         )
 
         # A user's function may have changed since an earlier run, so its program is not shared.
@@ -208,19 +228,6 @@ class Trainer:
             weight_sync=self.weight_sync,
             config=config,
             epochs=Epochs(counts_opened, config, self.origin, len(self.training)),
-        )
-
-        schedule = self.origin.schedule(config.optimizer)
-        self.optimizer = optimizer_of(schedule, objects.optimizer)
-        self.follows_schedule = follows_schedule(schedule, objects.optimizer)
-        self.update = Update(
-            self.model.network,
-            self.collector.sampler.distribution,
-            config.objective,
-            schedule,
-            transformation=self.optimizer,
-            is_stale=config.run.lag > 0,
-            reuse=reuse,
         )
 
     def _warn_of_settings(self, allocator: Allocator) -> None:

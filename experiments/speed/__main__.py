@@ -8,6 +8,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from adaroll_jax.base.errors import InputError
@@ -17,6 +18,7 @@ from experiments.speed.job import PHASES, Job
 from experiments.speed.race import Figures, WorkerFailedError, race
 from experiments.tables import print_table, spread
 
+LONG = {"new_tokens": 4096, "micro_batch": 1}  # on the model of long_model.py
 # How each entrant's Job differs from the standard one. The others are timed against the first.
 RACES: dict[str, dict[str, dict[str, Any]]] = {
     # On two cores TRL is as fast with 2 as with 4 and smaller, and slower with 8 or a static cache.
@@ -25,6 +27,12 @@ RACES: dict[str, dict[str, dict[str, Any]]] = {
     "allocation": {  # with 128 questions in all, so that the curriculum can ask each one once
         name: {"questions": 16, "steps": 8, "strategy": name, "slots": 64}
         for name in ("uniform", "adaroll", "curriculum")
+    },
+    # The others pad each micro-batch to the step's longest reply, so theirs is a single row.
+    "long": {
+        "ours": LONG | {"micro_batch": None},
+        "ours, at ten times the limit": LONG | {"micro_batch": None, "new_tokens": 40_960},
+        "TRL": LONG | {"worker": "trl"},
     },
     "scaling": {"32 rollouts": {}, "320 rollouts": {"questions": 40}},
 }
@@ -44,28 +52,36 @@ def results(label: str, taken: list[Figures], first: list[Figures]) -> Iterator[
         "memory, GB": f"{taken[-1]['peak'] / 1e9:.2f}",
     }
     if "compile" in taken[0]:  # only ours reports these
+        found["programs compiled"] = f"{taken[-1].get('programs', 'not counted')}"
         found["compiling in all, s"] = f"{sum(x['compile'] for x in taken):.1f}"
         found |= {f"{name}, s": spread(x[name] for x in steps) for name in PHASES}
         found |= {name: spread(x[name] for x in steps) for name in ("occupancy", "questions")}
     return ([label, figure, measured] for figure, measured in found.items())
 
 
-def run(name: str, given: argparse.Namespace) -> Iterator[list[str]]:
+def run(name: str, given: argparse.Namespace, folder: Path) -> Iterator[list[str]]:
     from adaroll_jax.model.folder import ModelFolder
 
     lines = filter(bytes.strip, existing_file(given.gsm8k).read_bytes().splitlines())
     # Rewards are arranged by answer, so no two questions may share one.
     asked = {x["answer"].split("####")[-1].strip(): x["question"] for x in map(json.loads, lines)}
+    if name == "long":
+        from experiments.speed import long_model
+
+        long_model.write(folder, asked.values())
     standard: dict[str, Any] = {
-        "model": str(ModelFolder.find(given.model).path.absolute()),
+        "model": str(folder if name == "long" else ModelFolder.find(given.model).path.absolute()),
         "pool": [{"question": text, "answer": answer} for answer, text in asked.items()],
         "steps": given.rounds + 1,
         "dtype": "bfloat16" if given.accelerator else "float32",
     }
-    jobs = [Job(**standard | changes) for changes in RACES[name].values()]
+    entrants = {k: x for k, x in RACES[name].items() if k != "TRL" or not given.without_trl}
+    if given.earlier and name in ("trl", "long"):
+        entrants["earlier"] = (LONG if name == "long" else {}) | {"checkout": given.earlier}
+    jobs = [Job(**standard | changes) for changes in entrants.values()]
     cap = None if given.accelerator else given.memory_cap * 1e9
     taken = race(jobs, given.rounds + 1, cap)
-    for label, steps in zip(RACES[name], taken, strict=True):
+    for label, steps in zip(entrants, taken, strict=True):
         yield from results(label, steps, taken[0])
 
 
@@ -77,6 +93,8 @@ def main() -> None:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--rounds", type=int, choices=range(1, 8), default=3, help="timed steps of each entrant")
     add("--memory-cap", type=float, default=17, metavar="GB", help="of each worker, on a CPU")
+    add("--earlier", metavar="FOLDER", help="a checkout of another commit, for trl and long")
+    add("--without-trl", action="store_true", help="leave TRL out, since it takes longest")
     add("--accelerator", action="store_true", help="use a GPU or a TPU, in bfloat16")
     arguments = parser.parse_args()
     names = arguments.races or list(RACES)
@@ -92,7 +110,7 @@ def main() -> None:
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = str(CACHED_FROM_SECONDS)
         try:
             for name in names:
-                print_table([name, "Figure", "Measured"], run(name, arguments))
+                print_table([name, "Figure", "Measured"], run(name, arguments, Path(cache, name)))
         except (InputError, WorkerFailedError) as error:
             parser.exit(2, f"{name}: {error}\n")
 

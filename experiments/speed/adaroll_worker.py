@@ -17,6 +17,7 @@ class CompileClock:
     """A new length can compile in any step, so that time is measured and set apart."""
 
     def __init__(self) -> None:
+        self.programs = 0
         self.spans: list[tuple[float, float]] = []
         self._idle_from: dict[float, float] = {}  # by the start of a span
         jax.monitoring.register_scalar_listener(self._drain)
@@ -30,6 +31,7 @@ class CompileClock:
 
     def _listen(self, event: str, start_time: float, end_time: float, **_: Any) -> None:
         if event.startswith("/jax/core/compile/"):
+            self.programs += event.endswith("backend_compile_duration")
             self.spans.append((self._idle_from[start_time], end_time))
 
 
@@ -57,6 +59,7 @@ def main() -> None:
         figures |= {name: metrics[name] for name in ("tokens", "occupancy", "mixed_groups")}
         compiling = seconds_covered(clock.spans, began, now)
         figures |= {"seconds": metrics["seconds"] - compiling, "compile": compiling}
+        figures["programs"] = clock.programs
         baton.hand_back(**figures, questions=len(metrics["group_sizes"]), version=jax.__version__)
         baton.take()  # after the last step, the race ends this process here
 

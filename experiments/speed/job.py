@@ -29,9 +29,10 @@ class Job:
     questions: int = 4
     group_size: int = 8
     new_tokens: int = 64
-    micro_batch: int = 4
+    micro_batch: int | None = 4
     strategy: str = "uniform"  # this and the next are for our trainer alone
     slots: int = 32
+    checkout: str | None = None  # whose worker and trainer run, if not this one's
 
     @property
     def rows(self) -> list[dict[str, str]]:

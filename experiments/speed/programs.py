@@ -1,12 +1,13 @@
-"""Counts the programs that a preset would compile for an H100, and what its attention would read.
+"""Counts the programs that a preset would compile for an H100, and the work that they would waste.
 
-python -m experiments.speed.programs qwen2.5-1.5b-math --steps 100
+python -m experiments.speed.programs qwen2.5-1.5b-math --mean-length 400 --steps 20
 
 The engine's and the update's planning are the real ones. Each program is only traced, and the
-host plays the slots. Prompts and replies have log-normal lengths, and replies grow over the run.
+host plays the slots. Prompts and replies have log-normal lengths.
 """
 
 import argparse
+import collections
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -16,29 +17,45 @@ import numpy as np
 
 from adaroll_jax import Config, Mesh, load_config
 from adaroll_jax.base.timing import Stopwatch
+from adaroll_jax.config.memory import beside_learner, wanted_for_cache
 from adaroll_jax.devices.benchmark import uneven_lengths
+from adaroll_jax.devices.estimate import lengths_with_mean
 from adaroll_jax.devices.made_up import experience_of, run_jobs
+from adaroll_jax.devices.targets import find_target
 from adaroll_jax.grpo.experience import Shapes
 from adaroll_jax.grpo.update import Update
+from adaroll_jax.model.attention import LONGEST_MASKED
 from adaroll_jax.model.base_model import shapes_of
 from adaroll_jax.model.kernels import TILE
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
+from adaroll_jax.model.paged_attention import over_the_pool
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.engine import Job
+from adaroll_jax.sampling.paged.engine import PagedEngine
+from adaroll_jax.sampling.paged.programs import Programs
+from adaroll_jax.sampling.paged.sizes import Sizes
 from adaroll_jax.sampling.prompts import PromptShape
-from adaroll_jax.sampling.slots.engine import SlotEngine
-from adaroll_jax.sampling.slots.programs import Programs
 
-SLOT_STATE = ("start", "length", "limit", "running")
+OF_THE_MODEL = ("prefill", "prefill_shared", "decode", "add_bundle", "add_shared")
+
+
+class _Described(jax.ShapeDtypeStruct):
+    """An array on the device. It reads as zeros."""
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        return np.zeros(self.shape, self.dtype)
+
+    def __float__(self) -> float:
+        return 0.0
 
 
 class Player:
-    """A `jit` that notes each new signature, and keeps the slots' lengths as a device would."""
+    """A `jit` that notes each new signature, and counts what the programs would compute."""
 
     def __init__(self, decode_steps: int) -> None:
         self.programs: list[tuple[int, str]] = []  # the step that first needed each, and its name
-        self.step, self.read, self.live, self._decode_steps = 0, 0, 0, decode_steps
+        self.step, self._decode_steps, self.counts = 0, decode_steps, collections.Counter[str]()
 
     def jit(self, function: Any, static_argnums: Any = (), **_: Any) -> Callable[..., Any]:
         name, outputs = getattr(function, "func", function).__name__, {}
@@ -46,88 +63,115 @@ class Player:
 
         def call(*arguments: Any) -> Any:
             leaves, structure = jax.tree.flatten(arguments)
-            is_static = [type(x) is int and static_argnums != () for x in leaves]
-            key = (
-                structure,
-                *(x if y else np.shape(x) for x, y in zip(leaves, is_static, strict=True)),
-            )
+            key = (structure, *(x if static_argnums else np.shape(x) for x in leaves))
             if key not in outputs:
-                outputs[key] = jax.tree.map(_as_the_host_reads, program.eval_shape(*arguments))
+                outputs[key] = program.eval_shape(*arguments)
                 self.programs.append((self.step, name))
-            play = getattr(self, f"_{name}", None)
-            result = jax.tree.map(lambda x: x, outputs[key])  # the engine edits its lists
-            return result._replace(**play(*arguments)) if play else result
+            result = jax.tree.map(lambda x: _Described(x.shape, x.dtype), outputs[key])
+            return getattr(self, f"_{name}", lambda x, *_: x)(result, *arguments)
 
         return call
 
-    def _resized_slots(self, pool: Any, kept: np.ndarray) -> dict[str, np.ndarray]:
-        slots = {name: getattr(pool, name)[kept] for name in SLOT_STATE}
-        return slots | {"running": slots["running"] & (kept >= 0)}
+    def _prefill(self, result: Any, params: Any, tokens: Any, at: Any, count: Any, _: Any) -> Any:
+        self.counts["prefilled"] += int(count.sum())
+        return result
 
-    def _admit(self, pool: Any, _: Any, new: Any) -> dict[str, np.ndarray]:
-        slots = {name: getattr(pool, name).copy() for name in SLOT_STATE}
-        given = (new.start[: new.used], 0, new.limit[: new.used], True)
-        for name, values in zip(SLOT_STATE, given, strict=True):
-            slots[name][new.slot[: new.used]] = values
-        return slots
-
-    def _decode(self, pool: Any, _: Any, most_idle: float) -> dict[str, np.ndarray]:
-        length, running, idled = pool.length, pool.running, 0
+    def _decode(self, result: Any, store: Any, _: Any, slots: Any, most_idle: float) -> Any:
+        counts, idled = 0 * slots.left, 0
         for _ in range(self._decode_steps):
-            if idled >= most_idle or not running.any():
+            if idled >= most_idle or not (running := counts < slots.left).any():
                 break
-            ends = np.where(running, pool.start + length + 1, 1)
-            self.live += int(ends[running].sum())
-            self.read += int((-(-ends // TILE) * TILE).sum())  # a kernel fetches whole tiles
-            idled += pool.running.sum() - running.sum()
-            length = length + running
-            running = running & (length < pool.limit)
-        return {"start": pool.start, "length": length, "limit": pool.limit, "running": running}
+            counts += running
+            self.counts["live"] += int((slots.at + counts)[running].sum())
+            self.counts["steps"] += 1
+            self.counts["read"] += int(np.prod(store[0].keys.shape[2:4]))
+            idled += np.count_nonzero((slots.left > 0) & (counts == slots.left))
+        self.counts["decoded"] += int(counts.sum())
+        return store, result[1]._replace(count=counts)
+
+    def _add_bundle(self, totals: Any, *arguments: Any) -> Any:
+        """Counts the scores of the replies' tokens. A fused kernel computes whole tiles of them."""
+        rows, bundle, _ = arguments[-3:]
+        members, width = bundle.members[: bundle.used], rows.mask.shape[1]
+        lengths = rows.mask.sum(axis=1)[members] * (members >= 0)
+        before = bundle.prompts.context_length[bundle.prompt[: bundle.used]]
+        self.counts["needed"] += int((lengths * (before[..., None] + (lengths + 1) / 2)).sum())
+        if width > LONGEST_MASKED:
+            tiles = -(-(before + lengths[..., 0]) // TILE)
+            self.counts["computed"] += int((tiles * (tiles + 1) // 2).sum()) * TILE**2
+        else:
+            stored = len(bundle.prompts.shared) + bundle.prompts.prefix.shape[1]
+            self.counts["computed"] += before.size * width * (stored + width)
+        return totals
 
 
-def _as_the_host_reads(x: Any) -> Any:
-    is_key = jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-    return x if is_key else np.broadcast_to(np.zeros((), x.dtype), x.shape)
-
-
-def rehearse(config: Config, steps: int) -> Player:
-    """Under plain GRPO, which is what the default follows with long replies."""
-    shape = dataclasses.replace(shapes_of(config.model.source), layers=1)
-    network = Network(shape, config.model, make_mesh(Mesh()), memory=72 * 2**30)
-    network.on_cpu, network.kernels = False, network.kernels._replace(reads_live_cache=True)
-    sampling, size, count = (
-        config.sampling,
-        config.allocation.group_size,
-        config.allocation.batch_size,
+def rehearse(config: Config, mean_length: float, steps: int) -> Player:
+    """Under plain GRPO, with every rollout trained on."""
+    config = config.replace({"Allocation.strategy": "uniform", "Model.dtype": "bfloat16"})
+    sampling, allocator = config.sampling, config.allocation.allocator()
+    shape, mesh, memory = (
+        shapes_of(config.model.source),
+        make_mesh(Mesh()),
+        find_target("h100").memory,
     )
+    # The whole model decides the sizes, and one of its layers is traced.
+    whole, network = (
+        Network(x, config.model, mesh, memory)
+        for x in (shape, dataclasses.replace(shape, layers=1))
+    )
+    for each in (whole, network):
+        each.on_cpu, each.kernels = False, each.kernels._replace(paged=over_the_pool)
     player, distribution = Player(sampling.decode_steps), TokenDistribution(shape.vocab_size)
-    update = Update(network, distribution, config.objective, config.optimizer, jit=player.jit)
-    learner, rng = update.descent.init(network.param_shapes), np.random.default_rng(0)
     lengths = uneven_lengths(70, config.data.max_prompt_tokens - 30)
     prompts = [[1] * 30 + [2 + n % 99] * x for n, x in enumerate(lengths)]
-    shapes = Shapes(PromptShape.of(prompts), count, count * size, sampling.max_new_tokens)
-    engine = SlotEngine(Programs(network, distribution, (-1,), sampling, player.jit), shapes.prompt)
-    engine.reserve(sampling.slots, max(count, sampling.slots))
+    shapes = Shapes(
+        PromptShape.of(prompts), allocator.batch_size, allocator.budget, sampling.max_new_tokens
+    )
+    sizes, parts = (
+        Sizes(whole, shapes.prompt, shapes.tokens),
+        (distribution, config.objective, config.optimizer),
+    )
+    held = Update(
+        whole, *parts, cache_bytes=wanted_for_cache(config, sizes, allocator)
+    ).descent.resident
+    programs = Programs(network, distribution, (-1,), sampling, player.jit)
+    engine = PagedEngine(programs, beside_learner(config, sizes, allocator, held))
+    update, rng = Update(network, *parts, jit=player.jit), np.random.default_rng(0)
+    learner = update.descent.init(network.param_shapes)
     for player.step in range(1, steps + 1):
-        median = (0.35 + 0.2 * player.step / steps) * sampling.max_new_tokens
-        limits = rng.choice(uneven_lengths(median, sampling.max_new_tokens), count * size)
-        asked = rng.integers(len(lengths), size=count).repeat(size)
+        limits = rng.choice(lengths_with_mean(mean_length, shapes.tokens, 10_000), shapes.sequences)
+        asked = rng.integers(len(lengths), size=shapes.prompts).repeat(allocator.group_size)
         jobs = [
             Job(prompts[asked[n]], limit, (0, 0, 0, 0, n, 0), distribution)
             for n, limit in enumerate(limits.tolist())
         ]
         sequences = run_jobs(engine, learner.weights, jobs, Stopwatch())
-        advantages = (rng.random(count) < 0.6).repeat(size) * (np.arange(len(jobs)) % 2 - 0.5)
-        update.learn(learner, experience_of(sequences, advantages, shapes))
+        update.learn(learner, experience_of(sequences, np.ones(len(jobs)), shapes))
+    weights = whole.decoding_bytes * sizes.page // sizes.page_bytes  # in cached positions
+    player.counts.update(dict.fromkeys(["read", "live"], player.counts["steps"] * weights))
     return player
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m experiments.speed.programs")
     parser.add_argument("config")
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--mean-length", type=int, required=True)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--gin_param", action="append", default=[])
     given = parser.parse_args()
-    found = rehearse(load_config(given.config), given.steps)
-    print(f"{len(found.programs)} programs, the last in step {found.programs[-1][0]}:")
-    print(", ".join(f"{name} ({step})" for step, name in found.programs))
-    print(f"Attention reads {found.read / found.live:.2f} times the live cache.")
+    found = rehearse(load_config(given.config, given.gin_param), given.mean_length, given.steps)
+    counts, names = found.counts, collections.Counter(name for _, name in found.programs)
+    large = sum(names[name] for name in OF_THE_MODEL)
+    print(
+        f"{names.total()} programs, the last in step {found.programs[-1][0]}; {large} run layers."
+    )
+    print(", ".join(f"{name} ({count})" for name, count in names.items()))
+    print(f"Decoding reads {counts['read'] / counts['live']:.2f} times the weights and live pages.")
+    print(
+        f"Prefill computes {counts['prefilled'] / counts['decoded']:.2f} tokens for each decoded."
+    )
+    print(f"The update wastes {1 - counts['needed'] / counts['computed']:.0%} of its attention.")
+
+
+if __name__ == "__main__":
+    main()

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import mmap
+import os
 import subprocess
 import sys
 import tempfile
@@ -30,14 +31,17 @@ def race(jobs: Sequence[Job], turns: int, memory_cap: float | None) -> list[list
         workers = []
         for number, job in enumerate(jobs):
             file, log = Path(folder, f"{number}.json"), Path(folder, f"{number}.log")
-            file.write_text(json.dumps(dataclasses.asdict(job)))
+            given = dataclasses.asdict(job)
+            root = Path(given.pop("checkout") or ROOT).absolute()
+            file.write_text(json.dumps(given))
             process = subprocess.Popen(
                 [sys.executable, "-m", f"experiments.speed.{job.worker}_worker", file],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stack.enter_context(log.open("w")),
                 text=True,
-                cwd=ROOT,
+                cwd=root,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (root, root / "solver")))},
             )
             stack.enter_context(process)
             stack.callback(process.kill)

@@ -13,6 +13,7 @@ from experiments.speed.job import LEARNING_RATE, Baton, Job, MixedRewards
 
 def main() -> None:
     job, baton = Job.given(), Baton()
+    assert job.micro_batch
     mixed, lengths = MixedRewards(job), list[int]()
 
     def reward(completion_ids: list[list[int]], answer: list[str], **_: Any) -> list[float]:

@@ -6,13 +6,18 @@ import sys
 import pytest
 
 from adaroll_jax.config.gin_loader import load_config
+from adaroll_jax.devices.estimate import estimate, lengths_with_mean
 from adaroll_jax.devices.largest_step import LargestStep
+from adaroll_jax.devices.plan import advice
 from adaroll_jax.devices.targets import find_target
+from adaroll_jax.grpo.experience import Shapes
 from adaroll_jax.model.base_model import shapes_of
 from adaroll_jax.model.known_shapes import TINY_CONFIG
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
-from adaroll_jax.sampling.slots.engine import SlotEngine
+from adaroll_jax.sampling.paged.engine import PagedEngine
+from adaroll_jax.sampling.paged.sizes import Sizes
+from adaroll_jax.sampling.prompts import PromptShape
 from tests.cli.commands import adaroll
 
 
@@ -41,6 +46,7 @@ def test_a_small_model_compiles_for_a_tpu_with_its_state_divided(tmp_path):
     [
         ("llama3.2-3b-gsm8k", 3_212_749_824, 0),
         ("qwen2.5-1.5b-math-curriculum", 1_543_714_304, 0),
+        ("qwen3-4b-math-long", 4_022_468_096, 0),
         ("qwen3-0.6b-gsm8k-lora", 596_049_920, 10_092_544),
     ],
 )
@@ -82,7 +88,7 @@ def test_a_step_with_more_questions_than_slots_is_planned_without_the_tpu_compil
 
     # Both hold 8 prompts at a time, though one may ask 16 questions and the other 64.
     small, large = peaks(2), peaks(8)
-    assert large["prefill"] == small["prefill"] < large["decode"]
+    assert (large["prefill"], large["decode"]) == (small["prefill"], small["decode"])
 
 
 def test_the_plan_compiles_what_a_step_runs_and_sees_a_new_allocation(llama, monkeypatch):
@@ -93,12 +99,38 @@ def test_the_plan_compiles_what_a_step_runs_and_sees_a_new_allocation(llama, mon
         list(itertools.islice(step.phases(), 3))
         return step.peaks["decode"]
 
-    before, load = decode_peak(), SlotEngine.load
+    before, load = decode_peak(), PagedEngine.load
 
     def with_a_spare_cache(self, params):
         load(self, params)
-        self.spare = self.programs.no_pages(100, 50)
+        self.spare = self.programs.empty(50, 1, 100)
 
-    monkeypatch.setattr(SlotEngine, "load", with_a_spare_cache)
-    keys_and_values = 2 * 2 * 100 * 2 * 50 * 8 * 4  # × layers, rows, heads, positions, size, bytes
+    monkeypatch.setattr(PagedEngine, "load", with_a_spare_cache)
+    keys_and_values = 2 * 2 * 100 * 2 * 50 * 8 * 4  # × layers, pages, heads, positions, size, bytes
     assert decode_peak() - before == keys_and_values
+
+
+def test_the_estimate_is_near_a_sum_done_by_hand_and_the_advice_fits_the_config():
+    config, h100 = (
+        load_config("qwen3-4b-math-long", ["Model.dtype = 'bfloat16'"]),
+        find_target("h100"),
+    )
+    network = Network(
+        shapes_of(config.model.source), config.model, make_mesh(config.mesh), h100.memory
+    )
+    sizes = Sizes(network, PromptShape(0), 1000, slots=64)
+    found = estimate(network, sizes, Shapes(sizes.prompt, 8, 64, 1000), h100, mean=1000, moved=0)
+    weights, cached = 4.022e9, 2 * 36 * 8 * 128 * 2 * 500  # the second is a token's, in bytes
+    assert found["decode_seconds"] == pytest.approx(
+        1000 * (2 * weights + 64 * cached) / 2.68e12, 0.01
+    )
+    assert 1.15 < found["update_seconds"] / (8 * weights * 64_000 / 494e12) < 1.25
+    assert lengths_with_mean(3000, 8192, 512).mean() == pytest.approx(3000, abs=1)
+
+    assert advice(config, "update", network, network) == [
+        "set Model.lora_rank",
+        "lower Sampling.max_new_tokens",
+    ]
+    config = config.replace({"Sampling.slots": 999, "Model.remat": False})
+    assert advice(config, "decode", network, network)[0] == "set Sampling.slots = None"
+    assert advice(config, "update", network, network)[0] == "keep Model.remat on"

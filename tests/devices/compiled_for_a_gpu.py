@@ -19,7 +19,8 @@ def write(folder, *settings):
 
     def only_the_large_ones(self, traced, given):
         if traced.fun_name == "decode" or (traced.fun_name == "add_bundle" and not settings):
-            (folder / traced.fun_name).write_text(traced.lower().compile().as_text())
+            if not (file := folder / traced.fun_name).exists():  # the longest rows come first
+                file.write_text(traced.lower().compile().as_text())
         return traced.out_info, 0
 
     Rehearsal._compile = only_the_large_ones

@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not HAS_COMPILER, reason="JAX's CUDA plug-in is not installed"),
 ]
-SLOTS, SMALLEST_KERNEL, CACHE = 256, 1536 * 256, [256, 2, 2048, 128]
+SLOTS, SMALLEST_KERNEL, PAGE = 256, 1536 * 256, [128, 128]
 VIEWS = ("parameter", "get-tuple-element", "bitcast", "tuple", "while")
 
 
@@ -31,25 +31,29 @@ def compiled(folder, *settings):
 
 
 def copies_in_the_loop(text):
-    """The large arrays that a token makes, apart from activations and its write to the cache."""
-    (name,) = re.findall(r" while\(.*body=(%[\w.]+)", text[text.index("\nENTRY") :])
-    body = text.split(f"\n{name} ")[1].split("\n}")[0]
-    assert body.count('custom_call_target="__cudnn$fmha') == 2 * (jax.__version_info__ < (0, 11))
+    """The pools and the weights that a token makes, apart from its writes to the pages."""
+    loops = re.findall(r" while\(.*body=(%[\w.]+)", text[text.index("\nENTRY") :])
+    body = max((text.split(f"\n{name} ")[1].split("\n}")[0] for name in loops), key=len)
     made = re.findall(r"%(\S+) = \(?\w+\[([\d,]+)\].*? ([\w-]+)\(%", body)
     made = [(name, list(map(int, x.split(",")))) for name, x, kind in made if kind not in VIEWS]
-    assert sum(shape == CACHE and "scatter" in name for name, shape in made) == 2 * 2
+    writes = [(name, shape) for name, shape in made if "scatter" in name and shape[-2:] == PAGE]
+    assert len(writes) == 2 * 2
+    pool, pages = math.prod(writes[0][1]), writes[0][1][-3]
     return [
         (name, shape)
         for name, shape in made
         if math.prod(shape) >= SMALLEST_KERNEL
-        and (shape[0] not in (SLOTS, 2 * SLOTS) or math.prod(shape) >= math.prod(CACHE))
-        and not (shape == CACHE and "scatter" in name)
+        and (math.prod(shape) >= pool / 4 or not {SLOTS, pages, 2 * pages} & set(shape))
+        and (name, shape) not in writes
     ]
 
 
 def test_decoding_copies_nothing_and_cublas_does_the_updates_products(tmp_path):
     programs = compiled(tmp_path)
     assert copies_in_the_loop(programs["decode"]) == []
+    assert ("__cudnn$fmhaSoftmaxBackward" in programs["add_bundle"]) == (
+        jax.__version_info__ < (0, 11)
+    )
     assert "__triton_gemm" not in programs["add_bundle"]
     assert not re.search(r" dot\(", programs["add_bundle"])
     assert programs["add_bundle"].count('custom_call_target="__cublas') > 3 * 7
@@ -65,4 +69,5 @@ def test_a_small_model_compiles_for_two_gpus():
     assert status == 0, errors
     plan = json.loads(output)
     assert (plan["fits"], plan["mesh"]["fsdp"], plan["decode_tensor"]) == (True, 2, 1)
+    assert plan["kernels"]["update"] == "cuDNN"
     assert plan["state_bytes"] < plan["update_bytes"] <= plan["peak_bytes"] < 2**30

@@ -1,23 +1,21 @@
 import json
 import subprocess
-from functools import partial
 
-from adaroll_jax import Mesh
+from adaroll_jax import Mesh, Model
 from adaroll_jax.cli import check
 from adaroll_jax.devices import checks
-from adaroll_jax.model import kernels
-from adaroll_jax.model.attention import plain_cache_attention
+from adaroll_jax.model.known_shapes import TINY_ARCHITECTURE
 from adaroll_jax.model.mesh import make_mesh
+from adaroll_jax.model.network import Network
+from adaroll_jax.model.paged_attention import over_the_pool
 from tests.cli.commands import adaroll
-from tests.model.stand_ins import through_xla
 
 
-def test_a_right_kernel_passes_and_one_that_reads_past_the_live_cache_fails():
-    fused = (kernels.cudnn_attention, kernels.cudnn_cache_attention)
-    right = kernels.Kernels(*(partial(through_xla(x), mesh=make_mesh(Mesh())) for x in fused))
-    assert 0 < max(checks.kernel_errors(right, 64, 2).values()) < checks.TOLERANCE
-    wrong = kernels.Kernels(cache=lambda *x: plain_cache_attention(*x[:2], x[2] + 9))
-    errors = checks.kernel_errors(wrong, 64, 2)
+def test_right_kernels_pass_and_one_that_reads_past_the_live_cache_fails():
+    network = Network(TINY_ARCHITECTURE, Model(dtype="bfloat16"), make_mesh(Mesh()))
+    network.kernels = network.kernels._replace(paged=lambda *x: over_the_pool(*x[:3], x[3] + 50))
+    errors = checks.kernel_errors(network)
+    assert (len(errors), min(errors.values()) > 0) == (14, True)
     assert [name for name, x in errors.items() if x > checks.TOLERANCE] == ["decoding"]
 
 

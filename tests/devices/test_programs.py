@@ -8,21 +8,25 @@ import pytest
 from adaroll_jax import Objective, Sampling, load_config
 from adaroll_jax.base import machine
 from adaroll_jax.grpo.gradient import Gradient
-from adaroll_jax.model.kernels import Kernels
 from adaroll_jax.model.lora import split
+from adaroll_jax.model.paged_attention import over_the_pool
 from adaroll_jax.model.weights import checksum, hugging_face_tensors
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.slots.programs import Programs
-from experiments.speed.programs import rehearse
+from adaroll_jax.sampling.paged.programs import Programs
+from experiments.speed.programs import OF_THE_MODEL, rehearse
 from tests.models import WORDS, load, load_reference, sample
 
 
 @pytest.mark.slow
-def test_an_accelerator_compiles_a_few_dozen_programs_and_all_at_the_start():
-    found = rehearse(load_config("qwen2.5-1.5b-math"), steps=12)
-    assert len(found.programs) <= 40
-    assert found.programs[-1][0] <= 5
-    assert found.live < found.read <= 1.3 * found.live
+def test_long_replies_waste_little_work_on_an_accelerator():
+    changes = ["Model.source = 'Qwen/Qwen3-1.7B'", "Sampling.max_new_tokens = 8192"]
+    found = rehearse(load_config("qwen3-4b-math-long", changes), mean_length=3000, steps=1)
+    counts = found.counts
+    assert counts["decoded"] == pytest.approx(512 * 3000, rel=0.1)
+    assert 0.75 * counts["computed"] < counts["needed"] < counts["computed"]
+    assert counts["live"] < counts["read"] < 1.3 * counts["live"]
+    assert counts["prefilled"] < 0.3 * counts["decoded"]
+    assert sum(name in OF_THE_MODEL for _, name in found.programs) < 50
 
 
 def programs_of(network):
@@ -32,7 +36,10 @@ def programs_of(network):
 
 def test_an_accelerators_shapes_give_the_same_rollouts(llama, llama_folder):
     model, params = load(llama_folder)
-    model.network.on_cpu, model.network.kernels = False, Kernels(reads_live_cache=True)
+    model.network.on_cpu, model.network.kernels = (
+        False,
+        model.network.kernels._replace(paged=over_the_pool),
+    )
     prompts = [[4 + n % 9] * n for n in (3, 70, 20, 140)]
     coarse, usual = (sample(programs_of(x.network), params, prompts, 4) for x in (model, llama[0]))
     np.testing.assert_array_equal(coarse.tokens, usual.tokens)

@@ -6,7 +6,7 @@ import pytest
 
 from adaroll_jax import Completion, Engine, InputError, load_config, train
 from adaroll_jax.model.tokenizer import Tokenizer
-from adaroll_jax.sampling.slots.engine import SlotEngine
+from adaroll_jax.sampling.paged.engine import PagedEngine
 from tests.data.templates import tokenizers_for
 from tests.episodes.test_rules import ROWS, SETTINGS, Game, add, call, says_5
 from tests.runs import untimed
@@ -122,7 +122,7 @@ def test_dr_grpo_divides_by_the_limit_on_new_tokens(run, learnt):
 def test_dr_grpo_learns_the_same_weights_from_the_same_replies_under_any_engine(run, monkeypatch):
     """The fake repeats the built-in engine's replies, one a step and the last first."""
     replies, loaded = {}, []
-    step, load = SlotEngine.step, SlotEngine.load
+    step, load = PagedEngine.step, PagedEngine.load
 
     def noted_step(self):
         completions = step(self)
@@ -137,8 +137,8 @@ def test_dr_grpo_learns_the_same_weights_from_the_same_replies_under_any_engine(
         def step(self):
             return [replies[self.running.pop().seed]]
 
-    monkeypatch.setattr(SlotEngine, "step", noted_step)
-    monkeypatch.setattr(SlotEngine, "load", noted_load)
+    monkeypatch.setattr(PagedEngine, "step", noted_step)
+    monkeypatch.setattr(PagedEngine, "load", noted_load)
     settings = ("Objective.name = 'dr_grpo'", "Sampling.max_new_tokens = 6", "Run.steps = 2")
     settings += ("Sampling.stop = " + repr(list("abcdefghijklmnopqrstuvwxyz")),)
     replay, logs = Replay(None), []

@@ -56,12 +56,12 @@ def stepped(folder, llama_folder):
     state, seen = trainer.initial_state(Progress()), {"prefilled": 0}
     programs = trainer.collector.sampler.engine.programs
 
-    def write_slots(*arguments, write=programs.write_slots):
-        seen["prefilled"] += arguments[-1].sum()
+    def write(*arguments, write=programs.write):
+        seen["prefilled"] += arguments[-1].count.sum()
         return write(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(programs, "write_slots", write_slots)
+        patch.setattr(programs, "write", write)
         collected = trainer.collector.collect(state)
     (examples,), shapes = collected.experience
     batch = Minibatch.pad(examples, shapes)

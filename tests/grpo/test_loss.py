@@ -8,12 +8,14 @@ import pytest
 import torch
 
 from adaroll_jax import Model, Objective, Reuse
-from adaroll_jax.grpo.experience import Minibatch
+from adaroll_jax.data.rollout import TokenSequence
+from adaroll_jax.grpo.experience import Example, Minibatch, Shapes
 from adaroll_jax.grpo.gradient import Gradient
 from adaroll_jax.grpo.packing import plan_bundles, row_widths
 from adaroll_jax.grpo.scorer import Scorer
 from adaroll_jax.model.network import Network
 from adaroll_jax.sampling.distribution import TokenDistribution
+from adaroll_jax.sampling.prompts import PromptShape
 from tests.grpo import formulas, naive
 from tests.grpo.naive import Batch
 from tests.models import WORDS, load_reference
@@ -230,3 +232,31 @@ def test_single_rollouts_shorter_than_their_prompts_fill_their_micro_batches(lla
     lengths = np.full(64, 4)
     batch = of_lengths([[number] * 9 for number in range(64)], np.arange(64), lengths)
     assert sum(x.used for _, x in plan_bundles(batch, lengths, llama[0].network, 16)) == 4
+
+
+@pytest.mark.parametrize("micro_batch", [None, 1])
+def test_each_long_reply_has_one_row_that_it_mostly_fills_whatever_the_limit(llama, micro_batch):
+    rng = np.random.default_rng(0)
+    lengths = rng.lognormal(6, 1, 200).astype(int).clip(1, 4000)
+    asked = [TokenSequence([3 + n % 17] * (2 + n)) for n in rng.integers(40, size=200)]
+    examples = [
+        Example(x.with_reply(np.ones(n)), np.ones(()), np.ones(n))
+        for x, n in zip(asked, lengths, strict=True)
+    ]
+
+    def planned(limit):
+        batch = Minibatch.pad(examples, Shapes(PromptShape(42), 40, 200, limit))
+        for rows, bundle in plan_bundles(batch, lengths, llama[0].network, micro_batch):
+            for prompt, members in zip(
+                bundle.prompt.ravel(), np.vstack(bundle.members), strict=True
+            ):
+                for member in members[members >= 0]:
+                    assert bundle.prompts.prefix_length[prompt] == len(asked[member].prompt) - 1
+                    yield member, rows.mask.shape[1], len(members)
+
+    placed, widths, places = np.array(sorted(planned(4096))).T
+    assert placed.tolist() == list(range(200))
+    assert ((places == 1) == (lengths > 256)).all()
+    assert (lengths <= widths).all()
+    assert lengths[places == 1].sum() > 0.8 * widths[places == 1].sum()
+    assert list(planned(40_960)) == list(planned(4096))

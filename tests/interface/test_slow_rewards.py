@@ -14,7 +14,7 @@ from adaroll_jax import Data, Reuse, Sampling, Tally
 from adaroll_jax.data.question import Question
 from adaroll_jax.rewards.protocol import Grade, Pending, TrainerState
 from adaroll_jax.rewards.scoring import Rewards
-from adaroll_jax.sampling.sampler import Plan, Sampler
+from adaroll_jax.sampling.sampler import Plan, Sampler, sizes_for
 from adaroll_jax.tasks.task import Task
 from tests.interface.test_rewards import odd
 from tests.runs import untimed
@@ -162,7 +162,8 @@ def scheduled(llama):
 
         task = Task.of_all([Question("1", "", "")], llama[0].tokenizer, data, rewards=rewards)
         settings = Sampling(max_new_tokens=1)
-        sampler = Sampler(llama[0], settings, [task], Reuse(), engine=ScriptedEngine(2))
+        sizes = sizes_for(llama[0].network, settings, [task])
+        sampler = Sampler(llama[0], settings, sizes, Reuse(), engine=ScriptedEngine(2))
         sampled = sampler.sample(
             {}, task, Plan(tally, choose, (0, 0, 0), 1, budget), TrainerState()
         )

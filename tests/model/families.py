@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,12 +12,14 @@ from adaroll_jax.grpo.gradient import Gradient
 from adaroll_jax.grpo.scorer import Scorer
 from adaroll_jax.model import delta_rule
 from adaroll_jax.sampling.distribution import TokenDistribution
+from adaroll_jax.sampling.paged.scheduler import Scheduler
 from tests.models import WORDS, make_programs, sample, write_model
 
 TOKENS = np.random.default_rng(0).integers(4, 21, size=(2, 2 * delta_rule.CHUNK + 11))
 # They share a start. One is longer than a chunk after that, and one has no token of its own.
 PROMPTS = [[*TOKENS[0, :9].tolist(), *TOKENS[1, n : 2 * n].tolist()] for n in (1, 3, 68)]
-LENGTHS = [75, 40, 1, 2, 30, 3]  # so rows are packed, and a chunk's edge falls inside a rollout
+# Some rows are packed, with a chunk's edge inside a rollout, and the longest replies are not.
+LENGTHS = [75, 270, 1, 2, 30, 3]
 
 DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 16}
 DELTA |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
@@ -54,13 +57,17 @@ def write_family(folder, family, **changes):
 
 
 class Stepped:
-    """Groups of 6, 1 and 4 rollouts, and their gradient."""
+    """Groups of 6, 1 and 4 rollouts from a pool that runs out of pages, and their gradient."""
 
     def __init__(self, model, params):
         distribution, shape = TokenDistribution(len(WORDS)), model.network.shape
-        programs = make_programs(model, distribution, (23,), max_new_tokens=80, decode_steps=80)
+        programs = make_programs(model, distribution, (23,), max_new_tokens=270, decode_steps=32)
         limits = np.array([np.roll(LENGTHS, -group) for group in range(3)])
-        self.rollouts = sample(programs, params, PROMPTS, [6, 1, 4], limits=limits)
+        with mock.patch.object(
+            Scheduler, "_preempt", autospec=True, side_effect=Scheduler._preempt
+        ) as preempt:
+            self.rollouts = sample(programs, params, PROMPTS, [6, 1, 4], limits=limits, pages=15)
+        self.preemptions = preempt.call_count
         self.batch = self.rollouts.minibatch(np.linspace(-1, 2, 11))
         kl = 0.1 if shape.unrotated_layers else 0  # so that one family runs a reference too
         if kl:

@@ -11,7 +11,8 @@ from adaroll_jax import Mesh, Model, Sampling
 from adaroll_jax.model.base_model import open_model
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.slots.programs import Programs
+from adaroll_jax.sampling.paged.decoding import Slots
+from adaroll_jax.sampling.paged.programs import Programs
 from tests.model.families import Stepped
 from tests.models import load
 
@@ -26,8 +27,9 @@ def collectives_in_decoding():
     network = open_model(Model(), make_mesh(Mesh())).network
     programs = Programs(network, TokenDistribution(257), (256,), Sampling())
     weights = programs.convert_weights.lower(network.param_shapes).compile().out_info
-    pool = programs.empty.lower(64, 32).compile().out_info
-    text = programs.decode.lower(pool, weights, np.float32(1)).compile().as_text()
+    store, numbers = programs.empty.lower(32, 1, 16).compile().out_info, np.zeros(64, np.int32)
+    slots = Slots(np.zeros((64, 2), np.int32), np.zeros((64, 6), np.uint32), *[numbers] * 5)
+    text = programs.decode.lower(store, weights, slots, np.float32(1)).compile().as_text()
     assert "%while" in text
     return len(re.findall(r" (all-\w+|all-to-all|collective-\w+|reduce-scatter)(-start)?\(", text))
 

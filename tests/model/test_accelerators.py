@@ -3,36 +3,30 @@
 import dataclasses
 import itertools
 import re
-from functools import partial
 
 import jax
 import numpy as np
 import pytest
-from jax.experimental import pallas
 
 from adaroll_jax import Mesh, Objective, Sampling
 from adaroll_jax.devices.targets import SLICES
 from adaroll_jax.grpo.gradient import Gradient
 from adaroll_jax.grpo.scorer import Scorer
-from adaroll_jax.model.attention import KeyValues
-from adaroll_jax.model.kernels import (
-    cudnn_cache_attention,
-    paged_attention,
-    unpacked_cache_attention,
-)
 from adaroll_jax.model.known_shapes import LLAMA_3_2_3B
 from adaroll_jax.model.lora import split
 from adaroll_jax.model.mesh import fewest_that_hold, make_mesh
+from adaroll_jax.model.paged_attention import over_the_pool
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.slots.programs import Programs
-from tests.model.stand_ins import through_xla
+from adaroll_jax.sampling.paged.decoding import Decoded
+from adaroll_jax.sampling.paged.programs import Programs
 from tests.models import WORDS, load, sample
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_under_bfloat16_no_product_is_float32(llama_folder, lora_rank):
     model, params = load(llama_folder, dtype="bfloat16", lora_rank=lora_rank)
-    model.network.on_cpu, operands = False, {}
+    network, operands = model.network, {}
+    network.on_cpu, network.kernels = False, network.kernels._replace(paged=over_the_pool)
 
     def lowering(function, **options):
         """A `jit` that runs nothing, and returns ones."""
@@ -46,7 +40,8 @@ def test_under_bfloat16_no_product_is_float32(llama_folder, lora_rank):
                 return jax.jit(function, **options)(*arguments)
             operands[function.func.__name__] = set(itertools.chain(*found))
             if function.func.__name__ == "decode":
-                return arguments[0]._replace(length=arguments[0].limit, running=np.zeros(4, bool))
+                tokens = np.ones((1, 4), np.int32)  # which stop every reply
+                return arguments[0], Decoded(tokens[0], tokens, 0.0 * tokens, None)
             return jax.tree.map(lambda x: np.ones(x.shape, x.dtype), traced.out_info)
 
         return call
@@ -105,34 +100,3 @@ def test_the_link_between_two_gpu_nodes_goes_to_the_axis_that_talks_least(settin
 def test_decoding_shares_a_replica_only_between_devices_too_small_for_their_own():
     weight_bytes = 2 * sum(LLAMA_3_2_3B.weights_multiplied)
     assert [fewest_that_hold(weight_bytes, 8, n * 2**30) for n in (72, 16, 1)] == [1, 2, 8]
-
-
-def cache_attention_inputs():
-    rng = np.random.default_rng(0)
-    keys, values = rng.normal(size=(2, 3, 2, 256, 128)).astype(np.float32)
-    queries = rng.normal(size=(3, 4, 1, 128)).astype(np.float32)
-    return queries, KeyValues(keys, values), np.array([1, 130, 256], np.int32)
-
-
-def on_a_cpu(*arrays, mesh):
-    return unpacked_cache_attention(*arrays)
-
-
-@pytest.mark.parametrize("kernel", [paged_attention, through_xla(cudnn_cache_attention), on_a_cpu])
-def test_a_kernel_over_the_cache_equals_a_loop_over_the_live_positions(kernel, monkeypatch):
-    queries, cache, lengths = cache_attention_inputs()
-    monkeypatch.setattr(pallas, "pallas_call", partial(pallas.pallas_call, interpret=True))
-    found = jax.jit(partial(kernel, mesh=make_mesh(Mesh())))(queries, cache, lengths)
-    for row, head in itertools.product(range(3), range(4)):
-        keys, values = (x[row, head // 2, : lengths[row]] for x in cache)
-        weights = np.exp(keys @ queries[row, head, 0] / 128**0.5)
-        expected = weights @ values / weights.sum()
-        within = 0.02 if kernel is paged_attention else 1e-5  # a TPU's is bfloat16
-        np.testing.assert_allclose(found[row, head, 0], expected, atol=within)
-
-
-def test_the_paged_kernel_lowers_for_a_tpu():
-    queries, cache, lengths = cache_attention_inputs()
-    narrow = jax.tree.map(lambda x: x.astype("bfloat16"), (queries, cache))
-    traced = jax.jit(partial(paged_attention, mesh=make_mesh(Mesh()))).trace(*narrow, lengths)
-    assert "@tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()

@@ -99,6 +99,7 @@ def test_the_sampler_the_update_and_transformers_agree_on_packed_unequal_groups(
     expected = naive.gradient_of(reference, model.network, tmp_path)
     chex.assert_trees_all_close(own_step.gradient, expected, atol=rounding(model), rtol=1e-3)
     assert len(batch.prompts.shared) >= 9
+    assert own_step.preemptions
     assert metrics["logprob_gap"] < 2e-5
     assert metrics.get("routing_gap") == (0 if model.network.shape.routing else None)
     if model.network.shape.routing:  # the last layer's experts change places

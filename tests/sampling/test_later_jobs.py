@@ -6,9 +6,8 @@ import pytest
 from adaroll_jax.data.rollout import TokenSequence
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.prompts import PromptShape
-from adaroll_jax.sampling.slots.engine import SlotEngine
 from tests.model.families import write_family
-from tests.models import WORDS, job_of, load, make_programs
+from tests.models import WORDS, engine_of, job_of, load, make_programs
 from tests.sampling.test_sampler import check_against_whole_sequences
 
 SHARED = [0, 5, 7, 8, 9, 4, 4, 6, 12]
@@ -28,7 +27,7 @@ def family(request, llama, llama_folder, tmp_path_factory):
 
 def last_reply(programs, params, *jobs):
     """A new engine takes the jobs one after another."""
-    engine = SlotEngine(programs, PromptShape.of([PROMPT, OTHER]), most_tokens=20)
+    engine = engine_of(programs, PromptShape.of([PROMPT, OTHER]), most_tokens=20)
     engine.load(params)
     for job in jobs:
         engine.submit([job])
@@ -51,10 +50,11 @@ def test_a_later_job_gives_one_reply_whatever_is_cached(family, stop_length, mon
     check_against_whole_sequences([afresh], folder, within=1e-4)
 
     rewritten = last_reply(programs, params, first._replace(tokens=OTHER), later)
-    counts, write = [], programs.write_slots
-    monkeypatch.setattr(programs, "write_slots", lambda *x: counts.append(x[-1].sum()) or write(*x))
+    counts, write = [], programs.write
+    monkeypatch.setattr(programs, "write", lambda *x: counts.append(x[-1].count.sum()) or write(*x))
     continued = last_reply(programs, params, first, later)
-    assert sum(counts) == (len(context) - 1 if stop_length and not programs.can_rewind else 3)
+    again = len(context) - 1 if stop_length and programs.network.shape.delta else 3
+    assert counts == [len(SHARED), 1, again]
     for found in (continued, rewritten):
         np.testing.assert_array_equal(found.tokens, afresh.tokens)
         np.testing.assert_allclose(found.logprobs, afresh.logprobs, atol=1e-4)
@@ -64,5 +64,7 @@ def test_a_later_job_gives_one_reply_whatever_is_cached(family, stop_length, mon
 def test_a_context_may_be_rewritten_to_any_tokens(family, context):
     folder, programs, params = family
     first = job_of(programs, PROMPT, (0,) * 6, cache_key="key")
-    reply = last_reply(programs, params, first, first._replace(tokens=context))
+    reply = last_reply(
+        programs, params, first, first._replace(tokens=OTHER), first._replace(tokens=context)
+    )
     check_against_whole_sequences([reply], folder, within=1e-4)

@@ -11,9 +11,8 @@ from adaroll_jax.data.question import Question
 from adaroll_jax.rewards.protocol import TrainerState
 from adaroll_jax.sampling.prompts import PromptShape
 from adaroll_jax.sampling.sampler import Plan, Sampler
-from adaroll_jax.sampling.slots.engine import SlotEngine
 from adaroll_jax.tasks.task import Task
-from tests.models import sample
+from tests.models import engine_of, sample
 from tests.sampling.test_sampler import check_against_whole_sequences
 
 SHARED = [0, 5, 7, 8, 9, 4, 4, 6, 12]
@@ -32,19 +31,19 @@ def planned(llama, programs, prompts, plan):
     model, params = llama
     task = Task.of_all([Question("hi", "", "")] * len(prompts), model.tokenizer, Data())
     task = dataclasses.replace(task, prompts=prompts)
-    engine = SlotEngine(programs, PromptShape.of(prompts))
-    sampler = Sampler(model, programs.settings, [task], Reuse(), engine=engine)
+    engine = engine_of(programs, PromptShape.of(prompts))
+    sampler = Sampler(model, programs.settings, engine.sizes, Reuse(), engine=engine)
     return [x.sequences[0] for x in sampler.sample(params, task, plan, TrainerState(0, 1)).rollouts]
 
 
 @pytest.fixture
 def computed(plain, monkeypatch):
-    """Grows by the distinct rows of each prefill."""
+    """Grows by the rows of each prefill."""
     prefill, computed = plain.prefill, []
 
-    def watched(params, prompts, shared):
-        computed.extend({tuple(x[:n]) for x, n in zip(*prompts[:2], strict=True)})
-        return prefill(params, prompts, shared)
+    def watched(params, tokens, at, count, earlier):
+        computed.extend(tuple(x[:n].tolist()) for x, n in zip(tokens, count, strict=True) if n)
+        return prefill(params, tokens, at, count, earlier)
 
     monkeypatch.setattr(plain, "prefill", watched)
     return computed
@@ -64,13 +63,14 @@ def test_what_prompts_share(prompts, shared):
 
 
 @pytest.mark.parametrize("start", [[], SHARED], ids=["nothing shared", "a shared start"])
-def test_a_small_cache_computes_each_prompt_once_and_equals_whole_sequences(
+def test_each_prompt_is_computed_once_and_equals_whole_sequences(
     llama, llama_folder, plain, computed, start
 ):
     params = llama[1]
-    prompts = random_prompts([2, 0, 5, 9, 1, 40, 3, 20, 2], start)  # the pages must widen
-    rollouts = sample(plain, params, prompts, [1, 3, 1, 1, 2, 1, 5, 1, 1], cached_prompts=2)
-    assert sorted(computed) == sorted(tuple(ids[len(start) : -1]) for ids in prompts)
+    prompts = random_prompts([2, 0, 5, 9, 1, 40, 3, 20, 2], start)
+    rollouts = sample(plain, params, prompts, [1, 3, 1, 1, 2, 1, 5, 1, 1])
+    own = [start, *(ids[len(start) : -1] for ids in prompts)]
+    assert sorted(computed) == sorted(map(tuple, filter(None, own)))
     check_against_whole_sequences(rollouts.sequences, llama_folder)
 
 
@@ -88,7 +88,8 @@ def test_prompts_of_unplanned_groups_are_computed_a_pass_ahead_and_kept_for_a_re
     plan = Plan(tally, choose, (0, 0, 0), cached_prompts=2, in_flight=2)
     sequences = planned(llama, plain, prompts, plan)
     assert tally.sizes[:8].tolist() == [4, 1, 1, 1, 1, 1, 1, 0]
-    assert sorted(computed) == sorted(tuple(ids[:-1]) for ids in prompts[:8])
+    assert sorted(computed) == sorted(tuple(ids[:-1]) for ids in prompts[: len(computed)])
+    assert len(computed) > 7
     check_against_whole_sequences(sequences, llama_folder)
 
 

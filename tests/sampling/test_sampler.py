@@ -23,10 +23,10 @@ def bigram(monkeypatch):
     """Replaces the model's logits with `table[previous token]`."""
 
     def use(table):
-        def next_logits(network, weights, tokens, cache, at):
+        def next_logits(network, weights, tokens, cache, *_):
             return jnp.asarray(table)[tokens], cache, None
 
-        monkeypatch.setattr("adaroll_jax.sampling.slots.pool.next_logits", next_logits)
+        monkeypatch.setattr("adaroll_jax.sampling.paged.decoding.next_logits", next_logits)
 
     return use
 
@@ -132,32 +132,6 @@ def test_a_stop_string_is_found_across_the_bytes_of_a_character_and_across_check
     stops, end = StopStrings(["é→"], tokenizer), len("a long start é→".encode())
     assert {stops.length(ids, checked) for checked in range(end)} == {end}
     assert stops.length(ids[: end - 1], 3) is None
-
-
-def test_a_pool_that_widens_and_halves_equals_whole_sequences(llama, llama_folder, monkeypatch):
-    model, params = llama
-    monkeypatch.setattr("adaroll_jax.sampling.slots.programs.PREFILL_TOKENS", 64)  # two prompts
-    rng = np.random.default_rng(0)
-    prompts = [rng.integers(3, 20, size=size).tolist() for size in (3, 20, 1, 35, 9)]
-    limits = rng.integers(1, 41, size=(5, 2))
-    programs = make_programs(model, PLAIN, (23,), max_new_tokens=40, halvings=2)
-    decode, shapes = programs.decode, set()
-
-    def watched(pool, *others):
-        shapes.add(pool.cache[0].values.shape[::2])
-        return decode(pool, *others)
-
-    programs.decode = watched
-    rollouts = sample(programs, params, prompts, 2, pads=40, limits=limits)
-    slots, widths = map(set, zip(*shapes, strict=True))
-    assert slots == {4, 2, 1}
-    assert len(widths) > 1
-    assert rollouts.length.tolist() == limits.ravel().tolist()
-
-    plain = make_programs(model, PLAIN, (23,), max_new_tokens=40, slots=10, decode_steps=40)
-    expected = sample(plain, params, prompts, 2).tokens
-    np.testing.assert_array_equal(rollouts.tokens, expected * rollouts.mask)
-    check_against_whole_sequences(rollouts.sequences, llama_folder)
 
 
 def test_uneven_lengths_keep_the_slots_busy(llama, bigram):

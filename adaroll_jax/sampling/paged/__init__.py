@@ -1,0 +1,1 @@
+"""The built-in engine, whose cache is kept in pages."""
