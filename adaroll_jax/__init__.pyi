@@ -10,6 +10,7 @@ from .grpo.advantage import advantages as advantages
 from .grpo.objective import Rule as Rule
 from .grpo.settings import Objective as Objective
 from .grpo.settings import Optimizer as Optimizer
+from .grpo.settings import Teacher as Teacher
 from .inference.language_model import LanguageModel as LanguageModel
 from .inference.language_model import evaluate as evaluate
 from .inference.language_model import generate as generate

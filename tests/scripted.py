@@ -60,7 +60,7 @@ class ScriptedGradient:
     def __init__(self, *_):
         pass
 
-    def __call__(self, params, frozen, batch, first=False):
+    def __call__(self, params, frozen, batch, first=False, teacher=None):
         self.batches.append(batch)
         mean = np.abs(batch.rows.advantage).mean() + batch.rows.tokens.mean() / 10
         gradient = jax.tree.map(lambda x: np.full(x.shape, mean, np.float32), params)

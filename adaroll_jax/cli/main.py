@@ -12,8 +12,11 @@ from collections.abc import Sequence
 from adaroll_jax.base.errors import InputError, printable
 from adaroll_jax.base.machine import prepare_jax
 
-_NAMES = "train check plan bench compare report solve simulate eval difficulty data grade export"
-COMMANDS = [importlib.import_module(f"adaroll_jax.cli.{name}") for name in _NAMES.split()]
+_NAMES = (
+    *("train", "check", "plan", "bench", "compare", "report", "solve", "simulate"),
+    *("eval", "difficulty", "data", "grade", "export", "serve"),
+)
+COMMANDS = [importlib.import_module(f"adaroll_jax.cli.{name}") for name in _NAMES]
 
 
 class _Warnings(logging.Handler):

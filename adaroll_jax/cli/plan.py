@@ -35,7 +35,8 @@ def as_text(found: dict[str, Any]) -> str:
     chips = f"{found['chips']} chip" + "s" * (found["chips"] > 1)
     lines = [f"{found['topology']}: {chips} as {mesh}. GiB a chip, at the longest sequences:"]
     state = "weights" if found["moments_on_host"] else "weights and optimiser"
-    labels = {"state": state, **{x: f"in {x}" for x in PHASES}, "limit": "available"}
+    labels = {"state": state} | ({"teacher": "teacher"} if found["teacher_bytes"] else {})
+    labels |= {x: f"in {x}" for x in PHASES} | {"limit": "available"}
     lines += [f"  {label:<22}{found[f'{name}_bytes'] / GIB:7.2f}" for name, label in labels.items()]
     if found["moments_on_host"]:
         lines.append("The optimiser's moments wait on the host between updates.")

@@ -28,6 +28,7 @@ class Objects:
     rewards: RewardFunctions | None = None
     tools: Sequence[Callable[..., Any]] | None = None
     environment: Callable[..., Any] | None = None
+    agent: Callable[..., Any] | None = None
     allocator: Allocator | type[Allocator] | Policy | None = None
     advantage: Callable[..., Any] | None = None
     optimizer: Any = None

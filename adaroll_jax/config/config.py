@@ -12,7 +12,7 @@ from adaroll_jax.base.settings import Settings
 from adaroll_jax.config.allocation import Allocation
 from adaroll_jax.config.settings import Run, WarmStart
 from adaroll_jax.config.trl_names import OUR_NAMES
-from adaroll_jax.grpo.settings import LORA_RATE, RATE, Objective, Optimizer
+from adaroll_jax.grpo.settings import LORA_RATE, RATE, Objective, Optimizer, Teacher
 from adaroll_jax.model.settings import Mesh, Model
 from adaroll_jax.sampling.settings import Sampling
 from adaroll_jax.tasks.settings import Data
@@ -28,6 +28,7 @@ class Config(Settings):
     allocation: Allocation = field(default_factory=Allocation)
     sampling: Sampling = field(default_factory=Sampling)
     objective: Objective = field(default_factory=Objective)
+    teacher: Teacher = field(default_factory=Teacher)
     optimizer: Optimizer = field(default_factory=Optimizer)
     warm_start: WarmStart = field(default_factory=WarmStart)
     mesh: Mesh = field(default_factory=Mesh)
@@ -72,6 +73,12 @@ class Config(Settings):
             has_steps = self.run.steps > schedule_step  # or else a later call sets the end
             changes["Optimizer.decay_steps"] = self.run.steps if has_steps else None
         return self.replace(changes)
+
+    def with_single_rollouts(self) -> Self:
+        """The same budget on as many rows. A teacher needs no group to compare within."""
+        sizes = {"batch_size": self.allocation.budget, "group_size": 1, "min_group": 1}
+        allocation = dataclasses.replace(self.allocation, strategy="uniform", options={}, **sizes)
+        return dataclasses.replace(self, allocation=allocation)
 
     def to_gin(self) -> str:
         """A config file that gives this config."""

@@ -11,6 +11,7 @@ _SWITCHES = [
     ("Allocation.refit_every", 0, ["Allocation.refit_window"]),
     ("Optimizer.schedule", "constant", ["Optimizer.decay_steps", "Optimizer.final_rate_ratio"]),
     ("Run.eval_temperature", 0, ["Run.eval_samples"]),
+    ("Teacher.source", None, ["Teacher.weight"]),
     ("Data.chat", False, ["Data.chat_template_kwargs"]),
     ("Model.lora_rank", 0, ["Model.lora_alpha", "Model.lora_targets"]),
 ]
@@ -30,11 +31,12 @@ def idle_settings(
     switches = list(_SWITCHES)
     if objects.allocator is None:  # or else the strategy is not in force
         switches.insert(0, ("Allocation.strategy", allocation.strategy, _unread(allocation, kind)))
-    if not config.objective.skips_rollouts:
-        causes = ["Objective.kl", "Objective.entropy_coef", "Objective.name"]
+    if config.teacher.source or not config.objective.skips_rollouts:
+        causes = ["Teacher.source", "Objective.kl", "Objective.entropy_coef", "Objective.name"]
         cause = next(filter(given.get, causes))
         switches.append((cause, given[cause], ["Objective.skip_below"]))
-    if not (objects.tools or objects.environment or config.data.tools):
+    has_agent = objects.agent or config.data.agent
+    if not (objects.tools or objects.environment or config.data.tools or has_agent):
         of_episodes = ["max_turns", "max_episode_tokens", "waiting_share"]
         of_episodes = ["Data.turn_seconds", *(f"Sampling.{name}" for name in of_episodes)]
         switches.append(("Data.environment", None, of_episodes))

@@ -3,7 +3,8 @@
 import dataclasses
 
 from adaroll_jax.config.config import Config
-from adaroll_jax.grpo.learner import UPDATE_SHARE, Learner
+from adaroll_jax.grpo.learner import UPDATE_SHARE
+from adaroll_jax.grpo.update import Update
 from adaroll_jax.model.sharding import bytes_a_chip
 from adaroll_jax.sampling.paged.sizes import MOST_SLOTS, WORKING_SHARE, Sizes
 from adaroll_solver import Allocator
@@ -18,9 +19,10 @@ def wanted_for_cache(config: Config, sizes: Sizes, allocator: Allocator) -> int:
     return rows * sizes.usual_bytes + network.decoding_bytes + int(WORKING_SHARE * network.memory)
 
 
-def beside_learner(config: Config, sizes: Sizes, allocator: Allocator, learner: Learner) -> Sizes:
-    """The engine's sizes, in the memory that a learner of these shapes leaves it."""
-    network, held = sizes.network, bytes_a_chip(learner)
+def beside_learner(config: Config, sizes: Sizes, allocator: Allocator, update: Update) -> Sizes:
+    """The engine's sizes, in the memory that the learner and any teacher leave it."""
+    network, learner = sizes.network, update.descent.resident
+    held = bytes_a_chip(learner) + update.teacher_bytes
     if config.mesh.sampling:  # under a lag, the next weights arrive before the last are dropped
         held = (1 + config.run.lag) * network.weight_bytes
     elif config.run.lag:  # two such copies, and the update's gradient and activations

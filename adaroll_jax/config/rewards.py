@@ -1,9 +1,10 @@
-"""From the ways in which rewards, tools and environments are given, to the objects of a run."""
+"""From the ways in which rewards, tools and agents are given, to the objects of a run."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from adaroll_jax.agents.agent import Agent
 from adaroll_jax.base.errors import InputError, check_name
 from adaroll_jax.base.references import import_named, is_reference
 from adaroll_jax.episodes.harness import Harness
@@ -30,22 +31,42 @@ def make_harness(
     return Harness([_imported("Data.tools", tool) for tool in tools], environment, data, calls)
 
 
+def make_agent(data: Data, given: Any, harness: Harness | None) -> Agent | None:
+    """The one that is given, or else the settings'."""
+    if (function := _imported("Data.agent", data.agent if given is None else given)) is None:
+        return None
+    if harness:
+        raise InputError("An agent runs its own tools, so give it no tools and no environment")
+    return Agent(function, data.turn_seconds)
+
+
 def make_rewards(
     data: Data,
     given: RewardFunctions | None = None,
     calls: Calls | None = None,
     harness: Harness | None = None,
+    *,
+    has_agent: bool = False,
+    has_teacher: bool = False,
 ) -> Rewards:
-    """Those that are given, or else the settings', or else an environment's or the maths grader."""
-    functions = reward_functions(data, given, has_environment=bool(harness and harness.environment))
+    """Those that are given, or else the settings', or else an environment's or the maths grader.
+
+    Beside a teacher, the maths grader is no signal unless it is named.
+    """
+    is_named = given is not None or data.reward is not None
+    has_environment = has_agent or bool(harness and harness.environment)
+    functions = reward_functions(data, given, has_environment=has_environment)
     data = dataclasses.replace(data, reward_weights=named_weights(data.reward_weights, functions))
     rewards = Rewards(
         functions,
         data,
         calls,
         answer_column=data.answer_column,
-        has_turns=bool(harness),
+        has_turns=has_agent or bool(harness),
         environment=harness.environment if harness else None,
+        has_agent=has_agent,
+        grades_answers=has_agent and not (is_named or has_teacher),
+        only_report=has_teacher and not (is_named or has_environment),
     )
     if not rewards.by_name:
         raise InputError("there is no reward: pass one, or give the environment a get_reward")
@@ -61,7 +82,7 @@ def make_rewards(
 def reward_functions(
     data: Data, given: RewardFunctions | None, *, has_environment: bool
 ) -> dict[str, Any]:
-    """By name. An environment's own reward is not among them."""
+    """By name. An environment's or an agent's own reward is not among them."""
     if given is not None:
         return named_rewards(given)
     if data.reward is not None:

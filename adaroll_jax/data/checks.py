@@ -166,7 +166,7 @@ def check_golds(reads: Sequence[Read], data: RowSettings) -> None:
         if data.as_written or (answer.isascii() and answer.isdigit()):
             continue
         own = answer if (boxed := last_boxed(answer)) is None else boxed
-        if len(re.findall(r"(?<!\S)[^\W\d_]{2,}+(?!\S)", own)) > MOST_WORDS_IN_AN_ANSWER:
+        if reads_like_working(own):
             raise InputError(
                 f"{origin} has the answer {answer!r:.40}, which reads like working, so no reply "
                 f"would match it. Mark its final answer with #### or \\boxed{{}}. {IF_MEANT}"
@@ -176,6 +176,10 @@ def check_golds(reads: Sequence[Read], data: RowSettings) -> None:
     # MATH itself has three, and its published figures count them.
     warn_of(broken, "%d answers are broken LaTeX, and would not be rewarded even in a box")
     _check_one_kind_of_column(reads)
+
+
+def reads_like_working(answer: str) -> bool:
+    return len(re.findall(r"(?<!\S)[^\W\d_]{2,}+(?!\S)", answer)) > MOST_WORDS_IN_AN_ANSWER
 
 
 def check_is_no_object(gold: Gold, origin: str) -> None:

@@ -89,7 +89,7 @@ class Reader(ChatReader):
     def check(self, reads: Sequence[Read]) -> None:
         """What only all the rows together, or only the maths grader, can find wrong."""
         checks.check_prompt_is_filled(reads, self)
-        if self.for_the_grader:
+        if self.for_the_grader and self.needs_answer:
             checks.check_golds(reads, self.data)
         if not self.for_an_environment:
             checks.check_all_columns_are_read(reads, self)
@@ -155,13 +155,17 @@ class Reader(ChatReader):
     def _optional(
         self, cells: Mapping[str, Any], chat: Chat, reply: str | None
     ) -> tuple[Gold, str]:
-        """No reward needs the answer, but a warm start may learn it."""
+        """No reward needs the answer, but a warm start may learn it, or the grader use it."""
         gold, is_named = Gold(), self.data.answer_column
         with contextlib.nullcontext() if is_named else contextlib.suppress(InputError):
+            if self.for_the_grader:
+                gold, started = self._needed(cells, chat, reply)
+                is_prose = checks.reads_like_working(gold.answer)
+                return Gold("", gold.column) if is_prose else gold, started
             gold = Gold(self.gold(cells, chat.origin).answer)
         if gold.answer or column_name(chat.column) == "prompt":
             return gold, self._started(reply, chat, gold)
-        return Gold(reply or ""), ""
+        return Gold("" if self.for_the_grader else reply or ""), ""
 
     def _started(self, reply: str | None, chat: Chat, gold: Gold) -> str:
         is_started = reply and reply.strip() and self.is_started(reply, chat.column, gold.answer)

@@ -106,9 +106,4 @@ class Renderer:
         texts = self.literal(dict(question.fields, question=question.text), question.origin)
         asked = Turn("user", filled(self.data.prompt, texts))
         turns = [*as_shown(question.earlier_turns), asked, *as_shown(question.later_turns)]
-        if self.data.system_prompt and turns[0].role != "system":
-            turns.insert(0, Turn("system", self.data.system_prompt))
-        if dialogue.offer:
-            own = [turns.pop(0).content] if turns[0].role == "system" else []
-            turns.insert(0, Turn("system", "\n\n".join([*own, dialogue.offer])))
-        return turns
+        return dialogue.introduced(turns, self.data.system_prompt)

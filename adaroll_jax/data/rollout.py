@@ -68,6 +68,10 @@ class Rollout:
     environment_reward: float = 0.0  # NaN if a step passed its deadline
     environment_success: float = math.nan  # if the environment gave that apart
 
+    # Of an agent, which gives its own reward as an environment does. That is NaN if it gave none.
+    calls: int | None = None  # that the model answered
+    failure: str = ""  # the name under which the log counts it; every reward is then the lowest
+
     # Once it is scored. NaN stands for no value.
     reward: float = math.nan  # the weighted sum of `rewards`
     success: float = math.nan
@@ -76,7 +80,8 @@ class Rollout:
     @property
     def answer(self) -> str:
         """What is graded. A call that a limit left unanswered is no answer."""
-        return "" if self.transcript and self.transcript[-1].more else self.response
+        is_a_call = self.calls is None and self.transcript and self.transcript[-1].more
+        return "" if is_a_call else self.response
 
     @property
     def length(self) -> int:

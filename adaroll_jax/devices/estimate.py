@@ -30,13 +30,24 @@ def lengths_with_mean(mean: float, limit: int, count: int) -> np.ndarray:
 
 
 def estimate(
-    network: Network, sizes: Sizes, shapes: Shapes, target: Target, mean: float, moved: int
+    network: Network,
+    sizes: Sizes,
+    shapes: Shapes,
+    target: Target,
+    mean: float,
+    moved: int,
+    teacher: Network | None = None,
 ) -> dict[str, float]:
     """For a step in which every rollout is learnt, and `moved` bytes go to the host and back."""
     lengths = lengths_with_mean(mean, shapes.tokens, shapes.sequences)
     step = _Step(network.shape, lengths, PROMPT_SHARE * shapes.prompt.longest)
     decoding, tokens = _decoding_seconds(step, sizes, target), int(lengths.sum())
-    update = _update_seconds(step, network, target) + 2 * moved / HOST_BANDWIDTH
+    # A product runs forwards, perhaps again, and back to its input and to any weights that learn.
+    # Attention has two products forwards, and five backwards.
+    products = step.products(2 + network.remat + (not network.lora), 7 + 2 * network.remat)
+    products += step._replace(shape=teacher.shape).products(1, 2) if teacher else 0
+    update = 2 * products / network.mesh.size / (MATMUL_SHARE * target.matmul)
+    update += 2 * moved / HOST_BANDWIDTH
     return {
         "mean_length": mean,
         "decode_seconds": decoding,
@@ -68,6 +79,13 @@ class _Step(NamedTuple):
         layers = self.shape.layers_of_kind(recurrent=False)
         return np.array([self.keys_seen(self.shape.window_of(n)) for n in layers])
 
+    def products(self, passes: int, of_attention: int) -> float:
+        """The multiplications of so many passes through the weights, and through the scores."""
+        (layers, logits), tokens = self.weights, float(self.lengths.sum())
+        computed = PADDING * tokens + self.prompt * len(self.lengths)
+        scores = self.keys_by_layer().sum() * self.shape.heads * self.shape.head_size
+        return passes * (layers * computed + logits * tokens) + of_attention * scores
+
 
 def _decoding_seconds(step: _Step, sizes: Sizes, target: Target) -> float:
     """Each token reads its own cache, and shares a reading of the weights with the other slots."""
@@ -84,15 +102,3 @@ def _decoding_seconds(step: _Step, sizes: Sizes, target: Target) -> float:
     products = 2 * sum(step.weights) * tokens / network.mesh.size / (MATMUL_SHARE * target.matmul)
     weights = max(ends) * network.decoding_bytes / bandwidth
     return max(weights, products) + cache / sizes.replicas / bandwidth
-
-
-def _update_seconds(step: _Step, network: Network, target: Target) -> float:
-    (layers, logits), tokens = step.weights, float(step.lengths.sum())
-    computed = PADDING * tokens + step.prompt * len(step.lengths)
-    # A product runs forwards, perhaps again, and back to its input and to any weights that learn.
-    passes = 2 + network.remat + (not network.lora)
-    products = passes * (layers * computed + logits * tokens)
-    # Attention has two products forwards, and five backwards.
-    scores = step.keys_by_layer().sum() * step.shape.heads
-    products += (7 + 2 * network.remat) * scores * step.shape.head_size
-    return 2 * products / network.mesh.size / (MATMUL_SHARE * target.matmul)

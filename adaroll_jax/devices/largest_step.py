@@ -13,6 +13,7 @@ from adaroll_jax.data.rollout import TokenSequence
 from adaroll_jax.devices.made_up import experience_of
 from adaroll_jax.devices.rehearsal import Rehearsal
 from adaroll_jax.grpo.experience import Shapes
+from adaroll_jax.grpo.teacher import Distillation, FrozenTeacher
 from adaroll_jax.grpo.update import Update
 from adaroll_jax.model import lora
 from adaroll_jax.model.attention import LONGEST_MASKED
@@ -40,14 +41,22 @@ class LargestStep:
     """Every prompt and every completion is as long as the settings let it be."""
 
     def __init__(
-        self, config: Config, network: Network, sampling_network: Network | None = None
+        self,
+        config: Config,
+        network: Network,
+        sampling_network: Network | None = None,
+        teacher_network: Network | None = None,
     ) -> None:
         """`sampling_network` is that of `Mesh.sampling`'s devices."""
+        if teacher_network and not (
+            config.data.reward or config.data.environment or config.data.agent
+        ):
+            config = config.with_single_rollouts()
         config = config.resolved(has_adapters=bool(network.lora))
         allocator, sampling = config.allocation.allocator(), config.sampling
         positions, sampled = network.shape.max_positions, sampling_network or network
         longest = min(config.data.max_prompt_tokens, positions - sampling.max_new_tokens)
-        has_turns = bool(config.data.tools or config.data.environment)
+        has_turns = bool(config.data.tools or config.data.environment or config.data.agent)
         tokens = sampling.most_tokens(positions, longest, has_turns)
         prompt = PromptShape(longest)
         self.shapes = Shapes(prompt, allocator.most_groups, allocator.most_rollouts, tokens)
@@ -55,13 +64,19 @@ class LargestStep:
         if sampling_network:
             self._sampling = Rehearsal(sampled.mesh)
         self._distribution = distribution = sampling.distribution(network.shape.vocab_size)
-        sizes = Sizes(sampled, prompt, tokens)
+        sizes, teacher = Sizes(sampled, prompt, tokens), None
+        if teacher_network:
+            shared = min(x.shape.vocab_size for x in (network, teacher_network))
+            distillation = Distillation(teacher_network, config.teacher.weight, shared, (0,))
+            teacher = FrozenTeacher(distillation, dict)
+            teacher.params = rehearsal.hold(teacher.shapes)
         self._update = Update(
             network,
             distribution,
             config.objective,
             config.optimizer,
             transformation=optimizer_of(config.optimizer),
+            teacher=teacher,
             is_stale=config.run.lag > 0,
             cache_bytes=wanted_for_cache(config, sizes, allocator),
             jit=rehearsal.jit,
@@ -70,7 +85,7 @@ class LargestStep:
         if descent.moments_on_host:  # an absent device has no host to move them to
             descent.fetch = lambda _: rehearsal.hold(descent.shapes.optimizer)
             descent.put_away = lambda _: rehearsal.hold(descent.resident.optimizer)
-        self.sizes = beside_learner(config, sizes, allocator, descent.resident)
+        self.sizes = beside_learner(config, sizes, allocator, self._update)
         fields = {x.name: getattr(self.sizes, x.name) for x in dataclasses.fields(self.sizes)}
         programs = Programs(sampled, distribution, (0,), sampling, self._sampling.jit)
         self._engine = PagedEngine(programs, _FullPool(**fields))
@@ -85,6 +100,7 @@ class LargestStep:
             # Under a lag, the next copy arrives before the last is dropped.
             self._older = config.run.lag and self._sampling.hold(lora.split(shapes)[0])
         self.state_bytes = bytes_a_chip(descent.resident)
+        self.teacher_bytes = self._update.teacher_bytes
         self.peaks = self._sampling.peaks = rehearsal.peaks
 
     def phases(self) -> Iterator[str]:

@@ -31,6 +31,7 @@ from adaroll_jax.model.mesh import make_mesh, sampling_mesh
 from adaroll_jax.model.network import Network
 from adaroll_jax.model.settings import Model
 from adaroll_jax.model.sharding import bytes_a_chip, row_devices
+from adaroll_jax.runs.stored_model import teacher_config
 
 
 def plan(config: Config, target: Target, mean_length: int | None = None) -> dict[str, Any]:
@@ -114,7 +115,11 @@ def _compile_for(config: Config, target: Target, mean_length: int | None) -> dic
         )
         for mesh in (make_mesh(config.mesh, devices), sampling_mesh(config.mesh, devices))
     )
-    step = LargestStep(config, network, sampling if config.mesh.sampling else None)
+    teacher = None
+    if config.teacher.source:
+        own = as_planned(teacher_config(config).model, target)
+        teacher = Network(shapes_of(own.source), own, network.mesh, target.memory, is_frozen=True)
+    step = LargestStep(config, network, sampling if config.mesh.sampling else None, teacher)
     if (mean_length or 0) > step.shapes.tokens:
         raise InputError(f"--mean-length cannot pass the limit of {step.shapes.tokens} tokens")
     for phase in step.phases():
@@ -138,12 +143,13 @@ def _compile_for(config: Config, target: Target, mean_length: int | None) -> dic
         "cached_tokens": sizes.most_pages * sizes.page * sizes.replicas,
         "moments_on_host": on_host,
         "state_bytes": step.state_bytes,
+        "teacher_bytes": step.teacher_bytes,
         **{f"{phase}_bytes": size for phase, size in step.peaks.items()},
         "peak_bytes": peak,
         "limit_bytes": target.memory,
         "fits": (fits := has_room and peak <= target.memory),
         "advice": [] if fits else advice(config, worst, network, sampling),
-        "estimate": estimate(network, sizes, step.shapes, target, mean, moved),
+        "estimate": estimate(network, sizes, step.shapes, target, mean, moved, teacher),
     }
 
 
@@ -172,6 +178,7 @@ def advice(config: Config, phase: str, network: Network, sampling: Network) -> l
         "raise Mesh.tensor": is_update and row_devices(network.mesh) > 1,
         "raise Model.decode_tensor": not is_update and row_devices(sampling.decoding_mesh) > 1,
         "set Model.lora_rank": not model.lora_rank,
+        "choose a smaller Teacher.source": config.teacher.source,
         "lower Sampling.max_new_tokens": True,
     }
     return [change for change, does_help in helps.items() if does_help]

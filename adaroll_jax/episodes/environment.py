@@ -68,23 +68,8 @@ class Environment:
     def outcome(self, step: Callable[[], Any], origin: str) -> str | tuple[float, float]:
         """What `step` returned: the next turn, or the reward and the success, which may be NaN."""
         with _blamed(origin):
-            value, success = step(), math.nan
-        if isinstance(value, str):
-            return value
-        if isinstance(value, Mapping) and value.keys() == {"reward", "success"}:
-            if np.ndim(said := value["success"]) or said not in (True, False):
-                raise InputError(
-                    f"The environment's success must be True or False, and was {said!r:.80} for "
-                    f"{origin}"
-                )
-            value, success = value["reward"], float(said)
-        value = value.item() if getattr(value, "shape", None) == () else value
-        if not (isinstance(value, Real) and abs(float(value)) <= LARGEST_REWARD):
-            raise InputError(
-                "The environment's step must return the next turn as text, or the reward as a "
-                f"finite number, and returned {value!r:.80} for {origin}"
-            )
-        return float(value), success
+            value = step()
+        return read_outcome(value, "The environment's step", "the next turn", origin)
 
     def start(self, rollouts: Sequence[Rollout], state: TrainerState) -> list[Pending]:
         """As a `Reward`. The value is NaN only where a step passed its deadline."""
@@ -103,6 +88,27 @@ class Environment:
                 prompt = episode.prompt()
             on_failure.pop_all()
         return episode, prompt
+
+
+def read_outcome(value: Any, who: str, text: str, origin: str) -> str | tuple[float, float]:
+    """Text, or a reward and a success, which may be NaN. `text` says what the text would be."""
+    if isinstance(value, str):
+        return value
+    success = math.nan
+    if isinstance(value, Mapping) and value.keys() == {"reward", "success"}:
+        if np.ndim(said := value["success"]) or said not in (True, False):
+            raise InputError(
+                f"{who} gave a success that must be True or False, and was {said!r:.80} for "
+                f"{origin}"
+            )
+        value, success = value["reward"], float(said)
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if not (isinstance(value, Real) and abs(float(value)) <= LARGEST_REWARD):
+        raise InputError(
+            f"{who} must return {text} as text, or the reward as a finite number, and returned "
+            f"{value!r:.80} for {origin}"
+        )
+    return float(value), success
 
 
 def close(episode: Any) -> None:

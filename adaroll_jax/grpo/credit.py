@@ -34,6 +34,7 @@ class Credit:
     """Called with a step's rollouts, it gives their `Experience`.
 
     `formula` replaces the objective's advantage. `max_new_tokens` is for the penalty on length.
+    A teacher has something to say of every rollout, so with one none is left out.
     """
 
     def __init__(
@@ -44,7 +45,9 @@ class Credit:
         *,
         minibatches: int = 1,
         max_new_tokens: int = 0,
+        has_teacher: bool = False,
     ) -> None:
+        self._has_teacher = has_teacher
         self._objective, self._minibatches, self._limit = objective, minibatches, max_new_tokens
         self.formula = formula or objective.formula()
         options = network.compiler_options
@@ -74,7 +77,7 @@ class Credit:
             advantages(rewards, group_id, kind=self.formula)  # under jit it cannot refuse
 
         # The groups are dealt out in turn. They come in a shuffled order already.
-        is_learnt = ~np.isnan(rewards) & (factors != 0)
+        is_learnt = (~np.isnan(rewards) & (factors != 0)) | self._has_teacher
         rank = np.searchsorted(np.unique(group_id[is_learnt]), group_id)
         minibatch = np.where(is_learnt, rank % self._minibatches, -1)
 
@@ -109,10 +112,11 @@ class Credit:
         if baselines is not None:  # in the formula's shape, which a user's surrogate expects
             advantage = _scaled(jnp.ones(advantage.shape), rewards - baselines)
 
-        groups = groups._replace(valid=jnp.asarray(graded.minibatch >= 0))
+        groups = groups._replace(valid=groups.valid & (graded.factors != 0))
         is_used = groups.valid if advantage.ndim == 1 else groups.valid[:, None] & graded.mask
         advantage = jnp.where(is_used, _scaled(advantage, graded.factors), 0)
-        if objective.skips_rollouts and (chances is not None or objective.skip_below):
+        may_skip = objective.skips_rollouts and not self._has_teacher
+        if may_skip and (chances is not None or objective.skip_below):
             size = jnp.abs(advantage).reshape(len(rewards), -1).max(axis=1)
             if chances is None:
                 chances = jnp.minimum(size / (objective.skip_below * size.max()), 1)

@@ -19,6 +19,7 @@ from adaroll_jax.grpo.logprobs import MicroBatch, score_micro_batch, written
 from adaroll_jax.grpo.objective import k3_divergence, truncated_importance
 from adaroll_jax.grpo.packing import Bundle, plan_bundles
 from adaroll_jax.grpo.settings import Objective
+from adaroll_jax.grpo.teacher import Distillation, TeacherState
 from adaroll_jax.model.kv_cache import KVCache
 from adaroll_jax.model.lora import join, split
 from adaroll_jax.model.network import Network, Params
@@ -61,8 +62,10 @@ class Gradient:
         micro_batch: int | None,
         jit: Callable[..., Any] = jax.jit,
         is_stale: bool = False,
+        distillation: Distillation | None = None,
     ) -> None:
-        self._network, self._objective, self._micro_batch = network, objective, micro_batch
+        self._network, self._micro_batch = network, micro_batch
+        self._skips_rollouts = objective.skips_rollouts and not distillation
         jit = partial(jit, compiler_options=network.compiler_options)
         everywhere = sharding(network.mesh, (), ())
         gradient = split(network.param_shardings)[0]
@@ -73,16 +76,25 @@ class Gradient:
             distribution=distribution,
             objective=objective,
             is_stale=is_stale,
+            distillation=distillation,
         )
-        self.no_totals = jit(no_totals, out_shardings=layout)
+        empty = partial(no_totals, has_teacher=bool(distillation))
+        self.no_totals = jit(empty, out_shardings=layout)
         self.add_bundle = jit(add, out_shardings=layout, donate_argnums=0)
         self.prefill_shared = jit(partial(prefill_shared, network))
         self.add_shared = jit(
             partial(add_shared, network=network), out_shardings=layout, donate_argnums=0
         )
+        if distillation:
+            self._prefill_teacher = jit(partial(prefill_shared, distillation.network))
 
     def __call__(
-        self, params: Params, frozen: Params | None, batch: Minibatch, first: bool = False
+        self,
+        params: Params,
+        frozen: Params | None,
+        batch: Minibatch,
+        first: bool = False,
+        teacher_params: Params | None = None,
     ) -> Computed:
         """With LoRA, `params` are the adapters, and `frozen` is the base model.
 
@@ -90,15 +102,21 @@ class Gradient:
         """
         rows, start = batch.rows, batch.prompts.shared
         lengths = np.array(extent(rows.mask).sum(axis=1))
-        if self._objective.skips_rollouts:
+        if self._skips_rollouts:
             lengths *= np.reshape(rows.advantage, (len(lengths), -1)).any(axis=1)
         shared = None
         if len(start) and lengths.any():
             shared = self.prefill_shared(join(params, frozen), start)[0]
+        teacher = None
+        if teacher_params:
+            cache = shared and self._prefill_teacher(teacher_params, start)[0]
+            teacher = TeacherState(teacher_params, cache)
 
         totals = self.no_totals(params, rows, shared)
         for narrowed, bundle in plan_bundles(batch, lengths, self._network, self._micro_batch):
-            totals = self.add_bundle(totals, params, frozen, shared, narrowed, bundle, first)
+            totals = self.add_bundle(
+                totals, params, frozen, shared, narrowed, bundle, first, teacher
+            )
         if shared:
             totals = self.add_shared(totals, params, frozen, start)
         metrics = {name: float(x) for name, x in jax.device_get(totals.metrics).items()}
@@ -111,7 +129,11 @@ class Gradient:
 
 
 def micro_batch_loss(
-    micro_batch: MicroBatch, first: bool, objective: Objective, is_stale: bool
+    micro_batch: MicroBatch,
+    first: bool,
+    objective: Objective,
+    is_stale: bool,
+    distillation: Distillation | None,
 ) -> Metrics:
     """Its part of the "loss", which is Σ weight · token loss, and of the other metrics."""
     rule, rows, logprobs = objective.rule(), micro_batch.rows, micro_batch.logprobs
@@ -139,11 +161,16 @@ def micro_batch_loss(
         metrics["loss"] -= (
             objective.entropy_coef * (rows.share[:, None] * micro_batch.entropy).sum()
         )
+    if distillation and micro_batch.teacher_kl is not None:
+        metrics["teacher_kl"] = (rows.share[:, None] * micro_batch.teacher_kl).sum()
+        metrics["loss"] += distillation.weight * metrics["teacher_kl"]
     return metrics
 
 
-def no_totals(params: Params, rows: Rows, shared: KVCache | None) -> Totals:
-    names = ["loss", "logprob_gap", "clipped_tokens"]
+def no_totals(
+    params: Params, rows: Rows, shared: KVCache | None, *, has_teacher: bool = False
+) -> Totals:
+    names = ["loss", "logprob_gap", "clipped_tokens"] + ["teacher_kl"] * has_teacher
     names += ["kl"] * (rows.reference_logprobs is not None)
     names += ["routing_gap"] * (rows.routes is not None)
     arrays = (params, rows.weight, jnp.zeros((len(rows.weight), PROBE_SIZE)), shared)
@@ -158,11 +185,13 @@ def add_bundle(
     rows: Rows,
     bundle: Bundle,
     first: bool,
+    teacher: TeacherState | None = None,
     *,
     network: Network,
     distribution: TokenDistribution,
     objective: Objective,
     is_stale: bool = False,
+    distillation: Distillation | None = None,
 ) -> Totals:
     """`totals` with the bundle's share added.
 
@@ -175,11 +204,14 @@ def add_bundle(
         shared,
     )
     score = partial(score_micro_batch, network, distribution, with_entropy=objective.needs_entropy)
+    if distillation and teacher:
+        teacher = distillation.after(bundle.prompts, teacher)
+        score = partial(score, distillation=distillation, teacher=teacher)
 
     def loss(at: jax.Array, params: Params, prefixes: KVCache, probes: jax.Array) -> Any:
         weights = join(params, frozen)
         micro_batch = score(weights, prefixes, rows, bundle, at, params["layers"], probes)
-        metrics = micro_batch_loss(micro_batch, first, objective, is_stale)
+        metrics = micro_batch_loss(micro_batch, first, objective, is_stale, distillation)
         return (metrics["loss"], micro_batch.accumulator), (metrics, micro_batch.logprobs)
 
     def accumulate(at: jax.Array, carry: tuple[Totals, KVCache]) -> tuple[Totals, KVCache]:

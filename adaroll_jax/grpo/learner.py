@@ -50,6 +50,7 @@ class Descent:
         keeps_reference: bool,
         cache_bytes: int = 0,
         jit: Callable[..., Any] = jax.jit,
+        teacher_bytes: int = 0,
     ) -> None:
         self._transformation = clipped(settings, transformation)
         self._rates = None if transformation else jax.jit(learning_rates(settings))
@@ -64,7 +65,7 @@ class Descent:
             compiler_options=network.compiler_options,
         )
         self.resident = self.shapes  # what stays on the devices between updates
-        self.moments_on_host = _lack_room(self.shapes, network.memory, cache_bytes)
+        self.moments_on_host = _lack_room(self.shapes, network.memory, cache_bytes, teacher_bytes)
         if self.moments_on_host:  # counters and hyperparameters stay where they are
             moments = self.shapes.optimizer
             waiting = jax.tree.map(
@@ -109,10 +110,10 @@ class Descent:
         return learner._replace(params=params, optimizer=moments), norm
 
 
-def _lack_room(learner: Learner, memory: int | None, cache_bytes: int) -> bool:
+def _lack_room(learner: Learner, memory: int | None, cache_bytes: int, teacher_bytes: int) -> bool:
     if not memory:
         return False
-    held, moments = bytes_a_chip(learner), bytes_a_chip(learner.optimizer)
+    held, moments = bytes_a_chip(learner) + teacher_bytes, bytes_a_chip(learner.optimizer)
     if held + bytes_a_chip(learner.params) > (1 - UPDATE_SHARE) * memory:
         return moments > 0
     return held + cache_bytes > memory and moments >= WORTH_MOVING * memory

@@ -1,6 +1,7 @@
 """Log-probabilities of sequences that share their prompts."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 
 from adaroll_jax.grpo.experience import Rows, extent
 from adaroll_jax.grpo.packing import Bundle
+from adaroll_jax.grpo.teacher import Distillation, TeacherState
 from adaroll_jax.model.attention import Context
 from adaroll_jax.model.kv_cache import KVCache
 from adaroll_jax.model.network import Network, Params
@@ -19,7 +21,8 @@ CHUNK_LOGITS = 2**25
 # Or, where a device's memory is known, this share of it. Logits that fit are computed only once.
 LOGITS_SHARE = 1 / 28
 
-Scores = tuple[jax.Array, jax.Array | None]  # log-probabilities, and perhaps entropies
+# Log-probabilities, and perhaps entropies and the KL from a teacher.
+Scores = tuple[jax.Array, jax.Array | None, jax.Array | None]
 
 
 class MicroBatch(NamedTuple):
@@ -28,6 +31,7 @@ class MicroBatch(NamedTuple):
     rows: Rows
     logprobs: jax.Array
     entropy: jax.Array | None
+    teacher_kl: jax.Array | None
     routes: jax.Array | None
     accumulator: Params | None
 
@@ -44,11 +48,13 @@ def score_micro_batch(
     probes: jax.Array | None = None,
     *,
     with_entropy: bool = False,
+    distillation: Distillation | None = None,
+    teacher: TeacherState | None = None,
 ) -> MicroBatch:
     """The bundle's micro-batch `at`: R packed rows, each of up to C sequences end to end.
 
     `prefixes` comes from `prefill`, and the gradient flows back into it through the gather.
-    `probes` [R, C, D] has the network's probe for each sequence.
+    `probes` [R, C, D] has the network's probe for each sequence. The `teacher` has prefixes too.
     """
     members, prompt = jnp.asarray(bundle.members)[at], jnp.asarray(bundle.prompt)[at]  # [R, C], [R]
     taken = jax.tree.map(lambda x: x[members.ravel()], rows)
@@ -79,9 +85,21 @@ def score_micro_batch(
     hidden, _, accumulator, routes = network.bind(params)(
         inputs, before, accumulator=accumulator, probe=probes, **layout
     )
-    scores = _scores(network, distribution, params, hidden, targets, with_entropy)
-    logprobs, entropy, routes = jax.tree.map(unpacked, (*scores, routes))
-    return MicroBatch(taken, logprobs, entropy, routes, accumulator)
+    states = [hidden]
+    if distillation and teacher:
+        frozen = distillation.network.bind(teacher.params)
+        states.append(frozen(inputs, before._replace(stored=teacher.cache), **layout).hidden)
+
+    def score(states: list[jax.Array], tokens: jax.Array) -> Scores:
+        logits, teacher_kl = _logits(network, params, states[0]), None
+        if distillation and teacher:
+            wanted = _logits(distillation.network, teacher.params, states[1])
+            teacher_kl = distillation.divergence(logits, wanted, distribution.temperature)
+        entropy = distribution.entropy(logits) if with_entropy else None
+        return distribution.log_prob(logits, tokens), entropy, teacher_kl
+
+    scores = _in_chunks(network, score, states, targets)
+    return MicroBatch(taken, *jax.tree.map(unpacked, (*scores, routes)), accumulator)
 
 
 def written(table: jax.Array, bundle: Bundle, at: jax.Array, values: jax.Array) -> jax.Array:
@@ -90,38 +108,33 @@ def written(table: jax.Array, bundle: Bundle, at: jax.Array, values: jax.Array) 
     return entries.set(values, mode="drop", wrap_negative_indices=False)
 
 
-def _scores(
+def _logits(network: Network, params: Params, hidden: jax.Array) -> jax.Array:
+    if not network.on_cpu:
+        return network.bind(params).logits(hidden)
+    # One matrix behind a barrier, or XLA copies its gradient to transpose it.
+    logits = network.bind(params).logits(hidden.reshape(-1, hidden.shape[-1]))
+    return jax.lax.optimization_barrier(logits).reshape(*hidden.shape[:-1], -1)
+
+
+def _in_chunks(
     network: Network,
-    distribution: TokenDistribution,
-    params: Params,
-    hidden: jax.Array,
+    score: Callable[[list[jax.Array], jax.Array], Scores],
+    states: list[jax.Array],
     tokens: jax.Array,
-    with_entropy: bool,
 ) -> Scores:
-    rows, length, size = hidden.shape
-
-    def score(chunk: tuple[jax.Array, jax.Array]) -> Scores:
-        hidden, tokens = chunk
-        if network.on_cpu:
-            # One matrix behind a barrier, or XLA copies its gradient to transpose it.
-            logits = network.bind(params).logits(hidden.reshape(-1, size))
-            logits = jax.lax.optimization_barrier(logits).reshape(*tokens.shape, -1)
-        else:
-            logits = network.bind(params).logits(hidden)
-        entropy = distribution.entropy(logits) if with_entropy else None
-        return distribution.log_prob(logits, tokens), entropy
-
-    # Chunks are runs of positions, which keeps each device's rows where they are.
+    """Chunks are runs of positions, which keeps each device's rows where they are."""
+    rows, length = tokens.shape
     logits = rows * length * network.shape.vocab_size
-    at_once = max(CHUNK_LOGITS, (network.memory or 0) * LOGITS_SHARE / 4)
+    at_once = max(CHUNK_LOGITS, (network.memory or 0) * LOGITS_SHARE / 4 / len(states))
     chunks = min(math.ceil(logits / (at_once * network.mesh.size)), length)
     if chunks == 1:
-        return score((hidden, tokens))
+        return score(states, tokens)
 
     def chunked(x: jax.Array) -> jax.Array:
         x = jnp.pad(x, [(0, 0), (0, -length % chunks)] + [(0, 0)] * (x.ndim - 2))
         return x.reshape(rows, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
 
     # The backward pass computes each chunk's logits again, so no [N, T, vocab] array is kept.
-    scores = jax.lax.map(jax.checkpoint(score), (chunked(hidden), chunked(tokens)))
+    parts = jax.tree.map(chunked, (states, tokens))
+    scores = jax.lax.map(jax.checkpoint(lambda part: score(*part)), parts)
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, -1)[:, :length], scores)

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from adaroll_jax.base.references import check_reference, find_named
-from adaroll_jax.base.settings import Settings, Share
+from adaroll_jax.base.settings import Name, Settings, Share
 from adaroll_jax.grpo.objective import CROSS_ENTROPY, OBJECTIVES, Rule
 from adaroll_solver.advantage import ADVANTAGES, Advantage
 
@@ -76,6 +76,14 @@ class Supervised(Objective):
 
     def rule(self) -> Rule:
         return CROSS_ENTROPY
+
+
+@dataclass(frozen=True, kw_only=True)
+class Teacher(Settings):
+    """The model that the student is moved towards, at each token of its own replies."""
+
+    source: Name | None = None  # a hub name, or the folder of a model, an adapter or a run
+    weight: PositiveFloat = 1.0  # of the mean reverse KL in the loss
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,14 +9,17 @@ import optax
 
 from adaroll_jax.base.references import is_reference
 from adaroll_jax.base.reuse import Reuse
+from adaroll_jax.data.rollout import Rollout
 from adaroll_jax.grpo.experience import Example, Experience, Minibatch, Shapes
-from adaroll_jax.grpo.gradient import GAPS, Gradient
+from adaroll_jax.grpo.gradient import GAPS, Computed, Gradient
 from adaroll_jax.grpo.learner import Descent, Learner
 from adaroll_jax.grpo.optimizer import with_schedule_count
 from adaroll_jax.grpo.scorer import Scorer
 from adaroll_jax.grpo.settings import Objective, Optimizer
+from adaroll_jax.grpo.teacher import FrozenTeacher
 from adaroll_jax.model import lora
 from adaroll_jax.model.network import Network
+from adaroll_jax.model.sharding import bytes_a_chip
 from adaroll_jax.sampling.distribution import TokenDistribution
 
 
@@ -44,23 +47,27 @@ class Update:
         optimizer: Optimizer,
         *,
         transformation: optax.GradientTransformation | None = None,
+        teacher: FrozenTeacher | None = None,
         is_stale: bool = False,
         cache_bytes: int = 0,
         reuse: Reuse | None = None,
         jit: Callable[..., Any] = jax.jit,
     ) -> None:
-        self._objective, self._settings = objective, optimizer
+        self._settings, self._teacher = optimizer, teacher
         self._has_own_ratio = is_stale or objective.rule().exact_ratio
-        reuse = reuse or Reuse()
+        self.teacher_bytes = bytes_a_chip(teacher.shapes) if teacher else 0
+        reuse, distillation = reuse or Reuse(), teacher.distillation if teacher else None
+        others = (cache_bytes, jit, self.teacher_bytes)
         self.descent = reuse.made(
-            Descent, network, optimizer, transformation, bool(objective.kl), cache_bytes, jit
+            Descent, network, optimizer, transformation, bool(objective.kl), *others
         )
         if is_reference(objective.name):  # a user's function may have changed since an earlier run
             reuse = Reuse()
+        rows = optimizer.micro_batch
         self.gradient = reuse.made(
-            Gradient, network, distribution, objective, optimizer.micro_batch, jit, is_stale
+            Gradient, network, distribution, objective, rows, jit, is_stale, distillation
         )
-        self.scorer = reuse.made(Scorer, network, distribution, optimizer.micro_batch, jit)
+        self.scorer = reuse.made(Scorer, network, distribution, rows, jit, distillation)
 
     def learn(self, learner: Learner, experience: Experience) -> Learnt:
         """One update for each minibatch, in each of `Optimizer.updates` passes over them."""
@@ -74,11 +81,9 @@ class Update:
             batches = [self._with_own_logprobs(learner, batch) for batch in batches]
         for number in range(count * self._settings.updates):
             batch, first = batches[number % count], number == 0 and count == 1
-            metrics, gradient, logprobs, projected = self.gradient(
-                learner.params, learner.frozen, batch, first
-            )
-            if number == 0:
-                projections = projected
+            metrics, gradient, logprobs, projected = self._computed(learner, batch, first)
+            if number == 0:  # a teacher's part of the gradient says nothing of the reward's noise
+                projections = None if self._teacher else projected
             if first and self._has_own_ratio:  # a sole minibatch needs no pass of its own for them
                 batches = [batch.having(old_logprobs=np.array(logprobs))]
             # The frozen arrays stay the same objects, which is how the sampler recognises them.
@@ -95,9 +100,21 @@ class Update:
         reference = lora.join(learner.reference, learner.frozen)
         return batch.having(reference_logprobs=self.scorer(reference, batch))
 
+    def teacher_kl(self, learner: Learner, rollouts: list[Rollout]) -> float | None:
+        """The mean over their tokens, with no update."""
+        assert self._teacher
+        if not (sequences := [x for one in rollouts for x in one.sequences if len(x.tokens)]):
+            return None
+        each = self.scorer.sequences(learner.weights, sequences, self._teacher.params)
+        return float(np.concatenate(each).mean())
+
+    def _computed(self, learner: Learner, batch: Minibatch, first: bool) -> Computed:
+        teacher = self._teacher.params if self._teacher else None
+        return self.gradient(learner.params, learner.frozen, batch, first, teacher)
+
     def _with_own_logprobs(self, learner: Learner, batch: Minibatch) -> Minibatch:
         """From the gradient's own program, so that the first ratio is exactly 1."""
-        logprobs = self.gradient(learner.params, learner.frozen, batch, first=True).logprobs
+        logprobs = self._computed(learner, batch, first=True).logprobs
         return batch.having(old_logprobs=np.array(logprobs))
 
 

@@ -57,7 +57,8 @@ def evaluation_metrics(questions: list[Question], scores: Scores) -> dict[str, A
     passes = named_pass_rates(scores, samples, reported_ks(samples))
     metrics: dict[str, Any] = {f"pass@{k}": None for k in reported_ks(samples)}
     metrics |= {name: mean_or_none(x) for name, x in passes.items()}
-    metrics |= {"questions": len(questions), "ungraded": int(np.isnan(scores.reward).sum())}
+    ungraded = int(np.isnan(scores.reward).sum()) if scores.parts else 0
+    metrics |= {"questions": len(questions), "ungraded": ungraded}
     metrics |= reward_metrics(scores) | {"grading_timeouts": int(scores.timed_out.sum())}
     if len(scores.parts) > 1:
         metrics["success"] = None if scores.decided_by in scores.penalties else scores.decided_by

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,8 @@ class HeldOut:
         slots: int,
     ) -> None:
         self.sets, self._steps = sets, run.steps or 1
-        samples = 1 if run.eval_temperature == 0 else run.eval_samples
+        is_graded = any(task.rewards.by_name for task in sets.values())
+        samples = run.eval_samples if is_graded and run.eval_temperature != 0 else 1
         if samples < 8:  # enough questions to fill the slots
             batch_size = max(batch_size, slots // samples)
         self._evaluations = {
@@ -59,20 +61,27 @@ class HeldOut:
             named = [f"{name}/{figure}" for name in sets if name for figure in figures]
             check_name("Run.keep_best", run.keep_best, figures + named)
 
-    def evaluate(self, params: Params, step: int, progress: Progress) -> tuple[Row, list[Row]]:
-        """The figures, and a few completions."""
+    def evaluate(
+        self,
+        params: Params,
+        step: int,
+        progress: Progress,
+        teacher_kl: Callable[[list[Rollout]], float | None] | None = None,
+    ) -> tuple[Row, list[Row]]:
+        """The figures, and a few completions. `teacher_kl` is of each question's first rollout."""
         row: Row = {}
         examples: list[Row] = []
         for name, task in self.sets.items():
-            state = TrainerState(step, self._steps)
-            batches = self._evaluations[name].batches(params, state, progress)
-            first = next(batches)
-            scores = Scores.joined([first.scores, *(batch.scores for batch in batches)])
-            metrics = evaluation_metrics(task.questions, scores)
+            state, scores, firsts = TrainerState(step, self._steps), [], []
+            for batch in self._evaluations[name].batches(params, state, progress):
+                scores.append(batch.scores)
+                firsts += [rollout for rollout in batch.rollouts if rollout.number == 0]
+            metrics = evaluation_metrics(task.questions, Scores.joined(scores))
+            if teacher_kl:
+                metrics["teacher_kl"] = teacher_kl(firsts)
             metrics["digests"] = _digests(task.questions)
             row = (row or metrics) | {f"{name}/{k}": x for k, x in metrics.items() if name}
             labels = {"step": step, "set": name} if name else {"step": step}
-            firsts = [rollout for rollout in first.rollouts if rollout.number == 0]
             examples += [labels | _example(rollout) for rollout in firsts[:EXAMPLES_KEPT]]
         return {"step": step, **row}, examples
 

@@ -123,6 +123,7 @@ class LanguageModel:
         success: str | None = None,
         tools: Sequence[Callable[..., Any]] | None = None,
         environment: Callable[[Any], Any] | None = None,
+        agent: Callable[[Any, str, str], Any] | None = None,
         samples: int | None = None,
         temperature: float | None = None,
         top_p: float | None = None,
@@ -139,10 +140,11 @@ class LanguageModel:
             success: as `train` takes it.
             tools: as `train` takes them. By default they are the run's own.
             environment: as `train` takes it. By default it is the run's own.
+            agent: as `train` takes it. By default it is the run's own.
             samples: the rollouts for each row. By default it is `Run.eval_samples`, or 1 if greedy.
             temperature: 0 decodes greedily. This and the rest are by default the config's.
         """
-        given = {"rewards": rewards, "tools": tools, "environment": environment}
+        given = {"rewards": rewards, "tools": tools, "environment": environment, "agent": agent}
         objects: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
         evaluation = evaluation_of_rows(
             self._model,

@@ -8,13 +8,19 @@ from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.reuse import Reuse
 from adaroll_jax.config.components import Objects
 from adaroll_jax.config.config import Config
-from adaroll_jax.config.rewards import RewardWeights, make_harness, make_rewards, named_rewards
+from adaroll_jax.config.rewards import (
+    RewardWeights,
+    make_agent,
+    make_harness,
+    make_rewards,
+    named_rewards,
+)
 from adaroll_jax.data.identity import sample_of, without_repeats
 from adaroll_jax.data.sources import Source
 from adaroll_jax.inference.evaluation import StandaloneEvaluation
 from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.rewards.calls import Calls
-from adaroll_jax.rewards.protocol import ENVIRONMENT
+from adaroll_jax.rewards.protocol import AGENT, ENVIRONMENT
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.tasks.reading import read_split
 from adaroll_jax.tasks.settings import Data
@@ -44,11 +50,12 @@ def evaluation_of_rows(
     data = _with_weights(config.data, run, objects, how_to_give, weights, success)
     calls = Calls(data.reward_workers)
     harness = make_harness(data, calls, objects.tools, objects.environment)
-    rewards = make_rewards(data, objects.rewards, calls, harness)
+    agent = make_agent(data, objects.agent, harness)
+    rewards = make_rewards(data, objects.rewards, calls, harness, has_agent=bool(agent))
     questions = read_split(source, data, rewards, prefer=prefer, split=split)
     questions = without_repeats(questions)
     questions = sample_of(questions, limit) if limit else questions
-    task = Task.of_all(questions, model.tokenizer, data, harness, rewards).within_limit()
+    task = Task.of_all(questions, model.tokenizer, data, harness, rewards, agent).within_limit()
     temperature = config.run.eval_temperature if temperature is None else temperature
     if samples is None:
         samples = 1 if temperature == 0 else config.run.eval_samples
@@ -84,7 +91,7 @@ def _with_weights(
             f"{run.path} was trained with rewards that were passed in Python "
             f"({', '.join(passed)}), and a run stores no code. {how_to_give}"
         )
-    for role, thing in (("tools", tools), ("environment", environment)):
+    for role, thing in (("tools", tools), ("environment", environment), ("agent", objects.agent)):
         was_passed = any(x.partition("/")[0] == role for x in roles)
         is_as_stored = run and getattr(data, role) == getattr(run.config().data, role)
         if thing is None and was_passed and run and is_as_stored:
@@ -99,6 +106,8 @@ def _with_weights(
         raise InputError(f"{error}. {how_to_give}") from None
     if environment or data.environment:
         names = {ENVIRONMENT: None, **names}
+    if objects.agent or data.agent:
+        names = {AGENT: None, **names}
     if (run or functions) and isinstance(data.reward_weights, dict):
         kept = {name: x for name, x in data.reward_weights.items() if name in names}
         own = data.success if data.success in names else None

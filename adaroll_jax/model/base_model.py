@@ -2,10 +2,10 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -37,6 +37,14 @@ class BaseModel(NamedTuple):
     base_name: str | None = None  # by which peft finds the frozen weights; None if it cannot
     source_adapter: SourceAdapter | None = None  # if the model began as a PEFT folder
 
+    def stopping_also_at(self, ids: Iterable[int]) -> Self:
+        """A student may learn to end its replies with any of its teacher's stop tokens."""
+        own = self.tokenizer
+        if not (new := [x for x in ids if x not in own.stop_ids]):
+            return self
+        stops, taught = (*own.stop_ids, *new), (*own.taught_stops, *new)
+        return self._replace(tokenizer=replace(own, stop_ids=stops, taught_stops=taught))
+
     def description(self) -> dict[str, Any]:
         """As JSON, all that gives the weights their meaning."""
         shape = json.loads(json.dumps(asdict(self.network.shape), default=sorted))
@@ -62,6 +70,8 @@ def open_model(
     text_version: int = TEXT_VERSION,
     revision: str | None = None,
     kept: SourceAdapter | None = None,
+    *,
+    is_frozen: bool = False,
 ) -> BaseModel:
     """Finds and checks `settings.source`. `seed` draws the adapters, and the weights of "tiny".
 
@@ -70,7 +80,8 @@ def open_model(
 
     def network_of(shape: Architecture, narrow: bool = False, **adapters: Any) -> Network:
         how = replace(settings, source=TINY, **adapters)  # the source makes no difference
-        return (reuse or Reuse()).made(Network, shape, how, mesh, stored_in_bfloat16=narrow)
+        held = {"stored_in_bfloat16": narrow, "is_frozen": is_frozen}
+        return (reuse or Reuse()).made(Network, shape, how, mesh, **held)
 
     if settings.source == TINY:
         network = network_of(TINY_ARCHITECTURE)

@@ -36,6 +36,16 @@ class Dialogue:
     def whole(self, turns: Sequence[Turn]) -> str:
         return self._template.whole(turns) if self._template else self.prompt(turns)
 
+    def introduced(self, turns: Sequence[Turn], system_prompt: str | None) -> list[Turn]:
+        """With the run's system prompt, unless they have their own, and with any offer of tools."""
+        turns = list(turns)
+        if system_prompt and turns[0].role != "system":
+            turns.insert(0, Turn("system", system_prompt))
+        if self.offer:
+            own = [turns.pop(0).content] if turns[0].role == "system" else []
+            turns.insert(0, Turn("system", "\n\n".join([*own, self.offer])))
+        return turns
+
     def as_shown(self, turns: Sequence[Turn]) -> list[Turn]:
         """A row's turns. Calls and results that the template would drop go into their text."""
         if self._template is None:
@@ -58,12 +68,20 @@ class Dialogue:
 
         Only the new turns are rendered, so the tokens that were sampled are never encoded again.
         """
-        turns = [Turn(x.role, self.tokenizer.as_foreign_text(x.content)) for x in turns]
-        if turns[0].role == "tool":
-            turns = self.call_format.results([turn.content for turn in turns])
+        escaped = [Turn(x.role, self.tokenizer.as_foreign_text(x.content)) for x in turns]
+        return self.following(last_token, escaped)
+
+    def following(self, last_token: int, turns: Sequence[Turn]) -> list[int]:
+        """As `between`, for turns whose text has been marked already."""
+        shown = []
+        for are_results, group in itertools.groupby(turns, lambda turn: turn.role == "tool"):
+            if are_results:
+                shown += self.call_format.results([turn.content for turn in group])
+            else:
+                shown += self.as_shown(list(group))
         if self._template is None:
-            return self.tokenizer.encode_piece("".join(f"\n\n{x.content}" for x in turns))
-        ids = self.tokenizer.encode_piece(self._template.after_a_reply(turns))
+            return self.tokenizer.encode_piece("".join(f"\n\n{x.content}" for x in shown))
+        ids = self.tokenizer.encode_piece(self._template.after_a_reply(shown))
         stops = self.tokenizer.stop_ids
         return ids[1:] if last_token in stops and ids[0] in stops else ids  # closed only once
 

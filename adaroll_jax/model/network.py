@@ -36,8 +36,12 @@ class Network:
         memory: int | None = None,
         *,
         stored_in_bfloat16: bool = False,
+        is_frozen: bool = False,
     ) -> None:
-        """`memory`, in bytes, is for devices that are only planned for, and so cannot be asked."""
+        """`memory`, in bytes, is for devices that are only planned for, and so cannot be asked.
+
+        One that `is_frozen` neither learns nor decodes, as a teacher does not.
+        """
         self.shape, self.mesh, self.remat = shape, mesh, settings.remat
         platform, self.memory = mesh.devices.flat[0].platform, memory or device_memory(mesh)
         self.on_cpu = platform == "cpu"
@@ -55,6 +59,7 @@ class Network:
         self.kernels = choose_kernels(settings.attention, self.dtype, shape.head_size, device)
         # Frozen weights take no small updates, so bfloat16 ones are held as they are stored.
         self.has_narrow_base = bool(self.lora) and stored_in_bfloat16 and self.dtype == jnp.bfloat16
+        self._is_frozen = is_frozen
         self._graph, state = nnx.split(nnx.eval_shape(lambda: self._build(jax.random.key(0))))
         self.param_shapes: Params = jax.eval_shape(self._narrowed, nnx.to_pure_dict(state))
         self.param_shardings: Params = weight_shardings(mesh, self.param_shapes)
@@ -89,10 +94,10 @@ class Network:
 
     def _narrowed(self, params: Params) -> Params:
         def held(path: tuple[jax.tree_util.DictKey, ...], x: jax.Array) -> jax.Array | Unstacked:
-            if path[-1].key not in LARGE_NAMES or not self.has_narrow_base:
+            if path[-1].key not in LARGE_NAMES or not (self.has_narrow_base or self._is_frozen):
                 return x
             x = x.astype(self.dtype)
-            return Unstacked(tuple(x)) if path[0].key == "layers" else x
+            return Unstacked(tuple(x)) if path[0].key == "layers" and not self._is_frozen else x
 
         return jax.tree.map_with_path(held, params)
 

@@ -38,6 +38,7 @@ class Tokenizer:
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)  # what templates refer to
     text_version: int = TEXT_VERSION
+    taught_stops: tuple[int, ...] = ()  # those of `stop_ids` that came from a teacher
 
     @classmethod
     def of_bytes(cls) -> Self:
@@ -125,12 +126,16 @@ class Tokenizer:
         return self.text_version < 4
 
     def fingerprint(self) -> str:
-        described = [sorted(self.backend.get_vocab().items()), self.chat_template, self.stop_ids]
+        stops = [x for x in self.stop_ids if x not in self.taught_stops]
+        described = [sorted(self.backend.get_vocab().items()), self.chat_template, stops]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
 
     def as_plain_text(self, text: str) -> str:
         """Marks any control token in `text`, so that it is encoded as the characters that it is."""
         return self._control_tokens.sub(lambda found: found[0] + BREAK, text)
+
+    def without_marks(self, text: str) -> str:
+        return text.replace(BREAK, "")
 
     def starts_with_control(self, text: str) -> bool:
         return bool(self._control_tokens.match(text))

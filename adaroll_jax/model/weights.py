@@ -174,13 +174,13 @@ def peft_tensors(
     return tensors
 
 
-def checksum(weights: Any) -> str:
-    """Computed where the weights are, and the same on any mesh."""
-    return hashlib.sha256(np.asarray(_sums(weights)).astype("<u4").tobytes()).hexdigest()
+def checksum(weights: Any, *, rounded: bool = False) -> str:
+    """Computed where the weights are, and the same on any mesh. `rounded` is to bfloat16."""
+    return hashlib.sha256(np.asarray(_sums(weights, rounded)).astype("<u4").tobytes()).hexdigest()
 
 
-@jax.jit
-def _sums(weights: Params) -> jax.Array:
+@partial(jax.jit, static_argnums=1)
+def _sums(weights: Params, rounded: bool) -> jax.Array:
     """For each array, a sum of its bits and indices mixed. Integers add up alike in any order."""
 
     def of(x: jax.Array) -> jax.Array:
@@ -188,6 +188,7 @@ def _sums(weights: Params) -> jax.Array:
         x = jax.device_put(x, jax.memory.Space.Device)
         x = jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
         x = x if x.dtype.itemsize == 4 else x.astype(jnp.float32)
+        x = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7) if rounded else x
         mixed = jax.lax.bitcast_convert_type(x, jnp.uint32)
         for axis in range(x.ndim):
             mixed = (mixed ^ (mixed >> 16)) * np.uint32(0x9E3779B1)

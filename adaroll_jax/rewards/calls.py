@@ -173,7 +173,7 @@ class Calls:
             if call.task:
                 call.task.cancel()
         if any(call.task for call in overdue):
-            _drop_loop_if_stuck()
+            drop_loop_if_stuck()
 
 
 def awaited(function: Callable[[], Any]) -> Any:
@@ -181,25 +181,29 @@ def awaited(function: Callable[[], Any]) -> Any:
     return _awaited(_Call(function, math.inf))
 
 
-def _awaited(call: _Call) -> Any:
-    async def finish(result: Awaitable[Any]) -> Any:
+def on_event_loop(result: Awaitable[Any]) -> Future[Any]:
+    async def finish() -> Any:
         try:
             return await result
         except SystemExit as error:  # which would end the loop
             raise RuntimeError(f"SystemExit: {error}") from error
 
+    with _STARTING_LOOP:
+        return asyncio.run_coroutine_threadsafe(finish(), _event_loop())
+
+
+def _awaited(call: _Call) -> Any:
     result = call.function()
     if not inspect.isawaitable(result):
         return result
-    with _STARTING_LOOP:
-        call.task = asyncio.run_coroutine_threadsafe(finish(result), _event_loop())
+    call.task = on_event_loop(result)
     try:
         return call.task.result()
     finally:
         call.task.cancel()
 
 
-def _drop_loop_if_stuck() -> None:
+def drop_loop_if_stuck() -> None:
     """An async function that blocks would otherwise hold up every later one."""
     with _STARTING_LOOP:
         answer = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _event_loop())

@@ -1,6 +1,7 @@
 """The maths grader, as a reward and as a plain function."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 from adaroll_jax.base.errors import InputError
@@ -26,6 +27,8 @@ class MathsGrader:
     def _compare(self, rollout: Rollout) -> Pending:
         """An answer that passes the deadline is wrong."""
         question = rollout.question
+        if not (question.answer or question.needs_answer):
+            return ready(Grade(math.nan))
         # Where a reply is cut off, its last number is only where it had got to.
         is_cut_off = not (rollout.stopped or question.may_be_scraps)
         strict = self._strict or question.asks_for_a_mark or is_cut_off

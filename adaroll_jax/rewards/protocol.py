@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from adaroll_jax.data.rollout import Rollout
 
-ENVIRONMENT = "environment"  # the name of its reward
+ENVIRONMENT, AGENT = "environment", "agent"  # the names of their rewards
 # The value of a rollout that did not earn one, by hanging or stalling. It becomes the worst.
 FORFEIT = -math.inf
 

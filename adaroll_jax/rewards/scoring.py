@@ -1,6 +1,7 @@
 """From a run's rewards to scores: their weighted sum, and success for the allocator."""
 
-from collections.abc import Container, Mapping, Sequence
+import math
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.rewards.function import FunctionReward
 from adaroll_jax.rewards.maths import MathsGrader, grade
 from adaroll_jax.rewards.protocol import (
+    AGENT,
     ENVIRONMENT,
     FORFEIT,
     EnvironmentReward,
@@ -19,7 +21,9 @@ from adaroll_jax.rewards.protocol import (
     Pending,
     Reward,
     TrainerState,
+    ready,
 )
+from adaroll_jax.rewards.returned import AgentReward
 from adaroll_jax.rewards.settings import RewardSettings
 from adaroll_jax.rewards.signature import Signature
 from adaroll_solver.allocation.protocol import is_graded
@@ -86,7 +90,8 @@ def tells_success(values: np.ndarray) -> bool:
 class Rewards:
     """Named reward functions with their weights. `close` ends their workers.
 
-    If a rollout `has_turns`, what is scored is an episode. An `environment` adds its own reward.
+    If a rollout `has_turns`, what is scored is an episode. An `environment` adds its own reward,
+    and so may an agent. Those that `only_report` are not learnt from, so a row needs no answer.
     """
 
     def __init__(
@@ -98,7 +103,13 @@ class Rewards:
         answer_column: str | None = None,
         has_turns: bool = False,
         environment: EnvironmentReward | None = None,
+        has_agent: bool = False,
+        grades_answers: bool = False,
+        only_report: bool = False,
     ) -> None:
+        """With `grades_answers`, the maths grader grades any text that the agent returns."""
+        self.has_agent, self.grades_answers = has_agent, grades_answers
+        self.only_report = only_report
         self.functions, self.lag, self.environment = functions, settings.reward_lag, environment
         self._calls, self._maths = calls or Calls(settings.reward_workers), MathsGrader(settings)
         self.by_name: dict[str, Reward] = {}
@@ -106,6 +117,11 @@ class Rewards:
             if ENVIRONMENT in functions:
                 raise InputError(f"{ENVIRONMENT!r} names the environment's own reward")
             self.by_name[ENVIRONMENT] = self.environment
+
+        if has_agent:
+            if AGENT in functions:
+                raise InputError(f"{AGENT!r} names the reward that the agent returns")
+            self.by_name[AGENT] = AgentReward(self._maths if self.grades_answers else None)
 
         self.signatures: list[Signature] = []  # of the user's functions
         for name, function in functions.items():
@@ -116,20 +132,29 @@ class Rewards:
                 self.by_name[name] = FunctionReward(function, signature, settings, self._calls)
         self.reads_environments = any(x.takes_environments for x in self.signatures)
         self.has_maths_grader = len(self.signatures) < len(functions)
-        self.reads_rows = bool(self.signatures or self.environment)  # a user's code does
+        self.reads_rows = bool(
+            self.signatures or self.environment or has_agent
+        )  # a user's code does
 
         assert isinstance(settings.reward_weights, dict), "make_rewards names those of a list"
         self.weights = {name: settings.reward_weights.get(name, 1.0) for name in self.by_name}
         self.penalties = sorted(name for name, weight in self.weights.items() if weight < 0)
-        self._is_named = settings.success is not None
+        self._is_named, self._agent_returns_rewards = settings.success is not None, False
         self.success = settings.success or self._evident_success()
 
     def _evident_success(self) -> str | None:
         """The environment's reward, or the maths grader, or the only one. A penalty comes last."""
         evident = [name for name, x in self.by_name.items() if x is self.environment]
         evident += sorted(name for name, x in self.by_name.items() if x is self._maths)
-        evident += self.by_name if len(self.by_name) == 1 else []
+        others = self.functions if self.has_agent and self.functions else self.by_name
+        evident += others if len(others) == 1 else []
         return min(evident, key=lambda name: name in self.penalties, default=None)
+
+    def notice(self, rollouts: Iterable[Rollout]) -> None:
+        """Only a rollout shows that an agent returns a reward, which then decides success."""
+        if self.has_agent and any(not math.isnan(x.environment_reward) for x in rollouts):
+            self._agent_returns_rewards = True
+            self.success = self.success if self._is_named else AGENT
 
     def close(self) -> None:
         self._calls.close()
@@ -137,6 +162,8 @@ class Rewards:
 
     def why_answers_are_needed(self, columns: Container[str], *, from_file: bool) -> str:
         """A sentence that says which reward is given each row's final answer; empty if none is."""
+        if self.only_report:
+            return ""
         if self.has_maths_grader:
             return "The maths grader needs an answer in each row."
         for signature in self.signatures:
@@ -185,6 +212,8 @@ class Rewards:
             if not self.by_name[self.success].takes_batches:
                 ungraded |= np.isnan(given[self.success])
         reward, success = np.where(ungraded, np.nan, [total, success])
+        if self.has_agent and not self._agent_returns_rewards and self.success != AGENT:
+            del parts[AGENT]
         late = timed_out.any(axis=0)
         is_maths = self.by_name.get(self.success or "") is self._maths
         return Scores(
@@ -209,6 +238,10 @@ class Scoresheet:
 
     def add(self, rollouts: Mapping[int, Rollout]) -> None:
         self._rollouts |= rollouts
+        self._rewards.notice(rollouts.values())
+        failed = [index for index, rollout in rollouts.items() if rollout.failure]
+        for pending in self._pending.values():
+            pending |= dict.fromkeys(failed, ready(Grade(FORFEIT)))
         single = [name for name, x in self._rewards.by_name.items() if not x.takes_batches]
         self._start(single, list(rollouts))
 

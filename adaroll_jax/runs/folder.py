@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -57,7 +58,7 @@ MAY_CHANGE_ON_RESUME = (
     "Mesh.fsdp",
     "Mesh.tensor",
 )
-SCORING = ("rewards/", "environment")  # how the roles of the objects that give rewards begin
+SCORING = ("rewards/", "environment", "agent")  # how the roles of what gives rewards begin
 
 
 class Record(NamedTuple):
@@ -73,6 +74,8 @@ class Record(NamedTuple):
     revision: str | None = None  # of a hub's model
     reward_edits: int = 0  # the resumes at which a reward's code had changed
     started_from: dict[str, Any] | None = None  # a branch's `Origin`, with its "run" and "step"
+    teacher: str | None = None  # the checksum of its weights
+    taught_stops: Sequence[int] = ()  # the stop tokens that the model has from its teachers
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -148,6 +151,8 @@ class RunFolder:
         before = _as_json(Config().bindings() | record.settings)
         if saved and self.may_move_base(config):
             before["Model.source"] = config.model.source
+        if now.teacher and now.teacher == record.teacher:  # it may have moved
+            before["Teacher.source"] = config.teacher.source
         if before["Run.steps"] <= (record.started_from or {}).get("step", 0):  # it only fine-tuned
             before["Optimizer.decay_steps"] = config.optimizer.decay_steps
         if (parent := config.run.start_from) not in (None, before["Run.start_from"]):
@@ -168,6 +173,11 @@ class RunFolder:
                 f"Resume it with its own config.gin. {branch}"
             )
         self.check_base(now.base or {})
+        if now.teacher != record.teacher:
+            raise InputError(
+                f"The teacher {config.teacher.source!r} has other weights than when {self.path} "
+                f"began. Put that teacher back. {branch}"
+            )
         if now.data_fingerprint != record.data_fingerprint:
             raise InputError(
                 f"{self.path} holds a run whose questions or tokenizer have since changed. "

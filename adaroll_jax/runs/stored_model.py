@@ -39,6 +39,13 @@ def stored_config(source: str) -> Config:
     return dataclasses.replace(config, model=model, mesh=Mesh())
 
 
+def teacher_config(student: Config) -> Config:
+    """The teacher's own settings, with the student's arithmetic."""
+    config = stored_config(str(student.teacher.source))
+    attention = "plain" if student.model.attention == "plain" else "auto"
+    return config.replace({"Model.dtype": student.model.dtype, "Model.attention": attention})
+
+
 def open_stored(
     config: Config,
     run: RunFolder | None,
@@ -57,6 +64,7 @@ def open_stored(
     chosen = saved_step(run, step, config.run.keep_best)
     base = open_model(config.model, make_mesh(config.mesh), 0, reuse, *run.as_begun(config))
     run.check_base(base.description())
+    base = base.stopping_also_at(run.record().taught_stops)
     return base._replace(load_params=partial(_weights, run, chosen, base, checksum))
 
 

@@ -5,22 +5,21 @@ point that depends only on how many episodes are waiting, so a run never depends
 process works out each group's answers, and tells the others.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
-import numpy as np
 
 from adaroll_jax.base import hosts
-from adaroll_jax.base.errors import InputError
 from adaroll_jax.base.timing import Stopwatch
 from adaroll_jax.data.rollout import Rollout, TokenSequence
 from adaroll_jax.episodes.harness import UNFINISHED, Answer, Episode
 from adaroll_jax.model.chat import Turn
+from adaroll_jax.sampling.completions import Sample, decoded
 from adaroll_jax.sampling.distribution import TokenDistribution
-from adaroll_jax.sampling.engine import Completion, Engine, Job
+from adaroll_jax.sampling.engine import Engine, Job
 from adaroll_jax.sampling.settings import Sampling
 from adaroll_jax.sampling.stop_strings import StopStrings
 from adaroll_jax.tasks.task import Task
@@ -82,7 +81,8 @@ class Driver:
         due, ended = self._waiting[:], []
         if self._replying:
             with self.timed("decode"):
-                ended = list(filter(None, map(self._take_reply, self._completions())))
+                replies = decoded(self.engine, self._replying)
+                ended = list(filter(None, itertools.starmap(self._take_reply, replies)))
         staying = len(self._active) - len(ended)
         if due and len(self._waiting) >= self.settings.waiting_share * staying:
             self._waiting = self._waiting[len(due) :]  # the newest get a decode call's time too
@@ -94,6 +94,10 @@ class Driver:
                 if not self.task.rewards.reads_environments:
                     active.episode.close()
         return [active.rollout for active in ended]
+
+    def close(self) -> None:
+        if self.task.harness:
+            self.task.harness.close_episodes()
 
     def _ask_for_reply(self, active: _Active) -> None:
         sequence, in_thinking = active.rollout.sequences[-1], active.rollout.in_thinking
@@ -109,26 +113,10 @@ class Driver:
         self._jobs.append(job)
         self._replying[job.seed] = job, active
 
-    def _completions(self) -> list[Completion]:
-        given = self.engine.step()
-        if not isinstance(given, list) or not all(isinstance(x, Completion) for x in given):
-            raise InputError(f"An engine's step must give a list of Completion, not {given!r:.80}")
-        return given
-
-    def _take_reply(self, completion: Completion) -> _Active | None:
+    def _take_reply(self, active: _Active, sample: Sample) -> _Active | None:
         """Gives its rollout if that ends here, since nothing answers the reply."""
-        if not isinstance(completion.job, Job) or completion.job.seed not in self._replying:
-            raise InputError(
-                "An engine must complete each job that it is given once, and `load` must drop "
-                f"those of earlier batches. No running job is {completion.job!r:.80}"
-            )
-        job, active = self._replying.pop(completion.job.seed)
         rollout = active.rollout
-        tokens, rollout.stopped = _checked(completion, job)
-        logprobs, routes = (
-            x if x is None else np.asarray(x)[: len(tokens)]
-            for x in (completion.logprobs, completion.routes)
-        )
+        tokens, logprobs, routes, rollout.stopped = sample
         rollout.sequences[-1] = rollout.sequences[-1].with_reply(tokens, logprobs, routes)
         rollout.response = self.stops.text(tokens, rollout.in_thinking)
         rollout.cut_off |= not rollout.stopped
@@ -191,29 +179,3 @@ class Driver:
         active.rollout.events.append(UNFINISHED)
         active.rollout.environment_reward = self.task.harness.unfinished_reward
         return active
-
-
-def _checked(completion: Completion, job: Job) -> tuple[list[int], bool]:
-    """The reply's tokens, up to any stop string, and whether it ended by itself.
-
-    The engine may be a user's, and padding would be learnt as if the model had written it.
-    """
-    array, vocabulary = np.asarray(completion.tokens), range(job.distribution.vocab_size)
-
-    def require(holds: Any, what: str) -> None:
-        if not holds:
-            raise InputError(f"An engine must give {what}. It gave {array.tolist()!r:.80}")
-
-    limit = job.max_tokens
-    require(array.ndim == 1 and 0 < len(array) <= limit, f"from 1 to {limit} tokens for this job")
-    tokens = array.tolist()
-    are_ids = array.dtype.kind in "iu" and min(tokens) in vocabulary and max(tokens) in vocabulary
-    require(are_ids, f"tokens that are integers from 0 to {vocabulary[-1]}")
-    require(set(job.stop_ids).isdisjoint(tokens[:-1]), "no token after a stop token")
-    require(np.shape(completion.logprobs) == array.shape, "a log-probability for each token")
-    if completion.routes is not None:
-        require(np.shape(completion.routes) == array.shape, "a route for each token")
-    end = job.stop_length(tokens, 0) if job.stop_length else None
-    stopped = end is not None or tokens[-1] in job.stop_ids
-    require(stopped or len(tokens) == limit, f"the stop token of a reply of under {limit} tokens")
-    return tokens[:end], stopped

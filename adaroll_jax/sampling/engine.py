@@ -23,8 +23,8 @@ class Job(NamedTuple):
         stop_length: None, or a function that finds a stop string. It takes the reply's tokens and
             how many of them it has seen before, and gives the length at which the reply ends, or
             None. An engine may call it to stop early. The reply is cut there in any case.
-        cache_key: None, or a key that later jobs will share, whose tokens start with this job's and
-            its reply's. An engine may keep what it has computed until that key is released.
+        cache_key: None, or a key that other jobs will share, whose tokens often start with this
+            job's and its reply's. An engine may keep what it has computed until that is released.
     """
 
     tokens: Sequence[int]

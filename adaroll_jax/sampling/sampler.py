@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.network import Network, Params
 from adaroll_jax.rewards.protocol import TrainerState
 from adaroll_jax.rewards.scoring import Scores
+from adaroll_jax.sampling.agent_driver import AgentDriver
 from adaroll_jax.sampling.driver import Driver
 from adaroll_jax.sampling.engine import Engine
 from adaroll_jax.sampling.grading import Grading
@@ -70,20 +70,19 @@ class Sampler:
         engine: Engine | None = None,
         signals: Signals | None = None,
     ) -> None:
-        self.settings, self._signals = settings, signals or Signals()
+        self.settings, self._sizes, self._signals = settings, sizes, signals or Signals()
         self.prompts, self.most_tokens = sizes.prompt, sizes.most_tokens
         self.distribution = settings.distribution(model.tokenizer.vocab_size, temperature)
-        stops = StopStrings(settings.stop, model.tokenizer)
+        self._stops = stops = StopStrings(settings.stop, model.tokenizer)
         if engine is None:
             network, distribution = model.network, self.distribution
             programs = reuse.made(Programs, network, distribution, stops.stop_ids, settings)
             engine = PagedEngine(programs, sizes)
         self.engine = engine
-        self._driver = partial(Driver, engine, settings, self.distribution, stops, self.most_tokens)
 
     def sample(self, params: Params, task: Task, plan: Plan, state: TrainerState) -> Sampled:
         timed, engine = Stopwatch(), self.engine
-        driver = self._driver(task, plan.seed, timed)
+        driver = self._driver(task, plan, timed)
         grading = Grading(task.rewards, plan.tally, state, plan.adaptive_budget)
         in_flight = int(min(engine.capacity, plan.in_flight))
         try:
@@ -96,20 +95,29 @@ class Sampler:
                 rollouts, scores = grading.finish()
         finally:
             engine.unload()
-            if task.harness:
+            if task.harness or task.agent:
                 with self._signals.shielded():
-                    task.harness.close_episodes()
+                    driver.close()
         self._signals.stop_if_asked()  # a signal may have cut the last rewards short
         return Sampled(rollouts, scores, slot_steps, dict(timed.seconds))
 
-    def _run(self, driver: Driver, grading: Grading, plan: Plan, in_flight: int) -> None:
+    def _driver(self, task: Task, plan: Plan, timed: Stopwatch) -> Driver | AgentDriver:
+        common, batch = (self.engine, self.settings, self.distribution), (task, plan.seed, timed)
+        if not task.agent:
+            return Driver(*common, self._stops, self.most_tokens, *batch)
+        own = (self._stops.stop_ids, self._sizes, self._signals, task.agent)
+        return AgentDriver(*common, *own, *batch, is_ordered=plan.adaptive_budget > 0)
+
+    def _run(
+        self, driver: Driver | AgentDriver, grading: Grading, plan: Plan, in_flight: int
+    ) -> None:
         """Until `choose` names no more rollouts, and every one that started has been given back."""
         tally, timed, announced = plan.tally, driver.timed, 0
         while True:
             self._signals.stop_if_asked()
             with timed("allocation"):
                 chosen = plan.choose(tally, in_flight - len(driver))
-            if announced < len(tally):
+            if announced < len(tally) and not driver.task.agent:
                 prompts = [tuple(driver.task.prompts[x]) for x in tally.questions[announced:]]
                 with timed("prefill"):
                     self.engine.prefetch(prompts, (tally.planned[announced:] > 0).tolist())
@@ -129,8 +137,13 @@ class Sampler:
 
 def sizes_for(network: Network, settings: Sampling, tasks: Sequence[Task]) -> Sizes:
     """Those that fit every one of the tasks, for one slot."""
-    prompts = PromptShape.of([ids for task in tasks for ids in task.prompts])
-    positions, has_turns = network.shape.max_positions, bool(tasks[0].harness)
+    positions, first = network.shape.max_positions, tasks[0]
+    if first.agent:  # whose prompts are not known yet
+        room = min(positions // 2, positions - settings.max_new_tokens)
+        prompts = PromptShape(max(min(first.renderer.data.max_prompt_tokens, room), 1))
+    else:
+        prompts = PromptShape.of([ids for task in tasks for ids in task.prompts])
+    has_turns = bool(first.harness or first.agent)
     return Sizes(network, prompts, settings.most_tokens(positions, prompts.longest, has_turns))
 
 

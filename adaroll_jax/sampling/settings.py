@@ -27,7 +27,7 @@ class Sampling(Settings):
     decode_steps: PositiveInt = 16  # the most tokens decoded before finished slots are refilled
     # The times that the slots may halve as they drain. Each size is compiled.
     halvings: Annotated[int, Field(ge=0, le=16)] = 3
-    # The rest apply only with tools or an environment.
+    # The rest apply only with tools, an environment or an agent.
     max_turns: PositiveInt = 8  # the most replies in an episode
     max_episode_tokens: PositiveInt = 4096  # after the prompt, the other turns included
     # Decoding pauses for the tools once this share of the episodes in the slots wait for them.

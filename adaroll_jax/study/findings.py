@@ -71,7 +71,7 @@ def _logs(run: RunLog) -> Iterator[Finding]:
             "The log has a gap",
             f"metrics.jsonl lacks steps {run.gap}. Each is taken to have cost as much as most.",
         )
-    if not run.has_pass_rates:
+    if not (run.has_pass_rates or run.is_judged_by_teacher):
         yield Finding(
             "The run is judged by its reward",
             "No reward is known to tell success from failure, so there is no pass@k. If one "
@@ -123,7 +123,7 @@ def _entropy(run: RunLog) -> Iterator[Finding]:
 
 
 def _signal(run: RunLog) -> Iterator[Finding]:
-    if len(run.metrics) < LEAST_STEPS:
+    if len(run.metrics) < LEAST_STEPS or run.settings.get("Teacher.source"):
         return
     if run.has_pass_rates and not any(any(row["successes"]) for row in run.metrics):
         yield Finding(
@@ -237,6 +237,12 @@ def _tools(run: RunLog) -> Iterator[Finding]:
             "Many episodes are unfinished",
             f"In the last steps, {share:.0%} of episodes met Sampling.max_turns, or passed "
             "Sampling.max_episode_tokens, as a long result from a tool can make them.",
+        )
+    if (share := _late_per_rollout(run, "failed_agents")) > MANY:
+        yield Finding(
+            "Many agents fail",
+            f"In the last steps, {share:.0%} of the agents raised, hung, passed a limit or made no "
+            "call, and so got the lowest reward. metrics.jsonl counts each cause.",
         )
     calls = run.series("tool_calls", per_rollout=True)[1]
     if len(calls) >= LEAST_STEPS and _early(calls) > MANY and _late(calls) < _early(calls) / 10:

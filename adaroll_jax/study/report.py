@@ -33,6 +33,7 @@ CHARTS: dict[str, Chart] = {
 }
 # By their name in metrics.jsonl: a title and a unit.
 FIGURES = {
+    "teacher_kl": ("KL divergence from the teacher (teacher_kl)", "nats a token"),
     "entropy": ("Entropy", "nats a token"),
     "grad_norm": ("Gradient norm", "before clipping"),
     "clipped_tokens": ("Clipped tokens", "share of trained tokens"),
@@ -48,6 +49,7 @@ COUNTS = {  # each is drawn for a rollout
     "unknown_tools": "Calls to unknown tools",
     "tool_errors": "Tool errors",
     "tool_timeouts": "Tool timeouts",
+    "failed_agents": "Agents that failed",
     "unfinished_episodes": "Unfinished episodes",
 }
 STEPS_SHOWN = 3  # of the training rollouts: the first, one from the middle, and the last
@@ -108,6 +110,8 @@ def _overview(arms: ArmLogs) -> list[list[str]]:
         followed = [row.get("allocator", strategy) for row in runs[0].metrics[-1:]]
         strategy += "".join(f" ({rule} at the end)" for rule in followed if rule != strategy)
         figure = "pass@1" if all(run.has_pass_rates for run in evaluated) else "reward"
+        if all(run.is_judged_by_teacher for run in evaluated):
+            figure = "teacher_kl"
         scores, success = ["not evaluated", "", ""], "not known"
         if evaluated:
             ends = ([run.evaluations[at].get(figure) or 0 for run in evaluated] for at in (0, -1))

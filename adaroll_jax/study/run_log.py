@@ -95,6 +95,11 @@ class RunLog:
         return is_logged and self.weight(self.deciding) >= 0  # older logs hold a penalty's rate
 
     @property
+    def is_judged_by_teacher(self) -> bool:
+        """Whether its KL from a teacher is all that was evaluated."""
+        return any("teacher_kl" in row and row["reward"] is None for row in self.evaluations)
+
+    @property
     def deciding(self) -> str | None:
         """The name of the reward that decides success, if the logs or the settings give one."""
         named = [row.get("success") for row in self.evaluations[-1:]]

@@ -1,18 +1,24 @@
 """Turns a source's rows into questions, as its rewards need them."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from adaroll_jax.base.errors import InputError, check_name, warn_of
 from adaroll_jax.data.arithmetic import arithmetic_rows
+from adaroll_jax.data.cells import present
 from adaroll_jax.data.checks import Read
 from adaroll_jax.data.files.json_rows import with_numbers
 from adaroll_jax.data.files.rows import Rows, column_name
+from adaroll_jax.data.layouts import QUESTION_NAMES
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.reader import Reader
 from adaroll_jax.data.settings import ARITHMETIC, QUESTION
 from adaroll_jax.data.sources import Source, Split, open_splits
 from adaroll_jax.rewards.scoring import Rewards
 from adaroll_jax.tasks.settings import Data
+
+UNTITLED = "(a row with no question)"
 
 
 def read_source(
@@ -23,12 +29,12 @@ def read_source(
 ) -> dict[str, list[Question]]:
     """The questions of each split. Without `rewards`, they are read for the maths grader."""
     reader = data if isinstance(data, Reader) else Reader(data or Data())
-    rewards = rewards if rewards and rewards.reads_rows else None
+    rewards = rewards if rewards and (rewards.reads_rows or rewards.only_report) else None
     if isinstance(source, str) and source == ARITHMETIC:
         own = replace(reader, data=replace(reader.data, question_column=None, answer_column=None))
         questions = _questions(Split(source, arithmetic_rows()), own, rewards)
         return {"train": [replace(x, may_be_scraps=True) for x in questions]}
-    needed = 2 if not rewards else 0 if rewards.environment else 1
+    needed = 2 if not rewards else 0 if rewards.environment or rewards.has_agent else 1
     splits = open_splits(source, reader.header_names()[:needed], name, reader.data)
     return {split: _questions(rows, reader, rewards) for split, rows in splits.items()}
 
@@ -81,12 +87,13 @@ def _for_rewards(split: Split, reader: Reader, rewards: Rewards) -> list[Questio
     names = {name for _, row in rows for name in row}
     reason = rewards.why_answers_are_needed(names, from_file=split.from_file)
     asked, data, environment = rows, reader.data, rewards.environment
-    if environment:  # its prompt is read as if it were the row's
+    prompt_for = environment.prompt_for if environment else _title if rewards.has_agent else None
+    if prompt_for:  # its prompt is read as if it were the row's
         if QUESTION not in data.prompt:
             raise InputError(f"Data.prompt must hold {QUESTION}, for the environment's prompt")
         asked, data = [], replace(data, question_column="prompt")
         for origin, row in rows:
-            opening = environment.prompt_for(with_numbers(row) if split.from_file else row, origin)
+            opening = prompt_for(with_numbers(row) if split.from_file else row, origin)
             others = {key: x for key, x in row.items() if column_name(str(key)) != "prompt"}
             asked.append((origin, {**others, "prompt": opening}))
     reader = replace(
@@ -95,8 +102,8 @@ def _for_rewards(split: Split, reader: Reader, rewards: Rewards) -> list[Questio
         needs_answer=bool(reason),
         for_a_reward=True,
         is_read_by_a_reward=lambda column: any(x.may_read(column) for x in rewards.signatures),
-        for_the_grader=rewards.has_maths_grader,
-        for_an_environment=bool(environment),
+        for_the_grader=rewards.has_maths_grader or rewards.grades_answers,
+        for_an_environment=bool(prompt_for),
     )
     try:
         found = _read(asked, reader)
@@ -107,5 +114,11 @@ def _for_rewards(split: Split, reader: Reader, rewards: Rewards) -> list[Questio
         prompt = read.chat.cell
         row, prompt = with_numbers([row, prompt]) if split.from_file else (row, prompt)
         kept = {"row": row, "prompt": prompt, "from_file": split.from_file}
-        questions.append(replace(question, **kept, is_episode=bool(environment)))
+        questions.append(replace(question, **kept, is_episode=bool(prompt_for)))
     return questions
+
+
+def _title(row: Mapping[str, Any], origin: str) -> str:
+    """What the logs call an agent's row. The agent writes its own prompts, so it may have none."""
+    texts = (row[name] for name in present(row, QUESTION_NAMES))
+    return next((x for x in texts if isinstance(x, str) and x.strip()), UNTITLED)

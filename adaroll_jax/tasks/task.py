@@ -3,8 +3,11 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
+from adaroll_jax.agents.agent import Agent
+from adaroll_jax.agents.prompter import Prompter
 from adaroll_jax.base.errors import InputError, warn_of
 from adaroll_jax.base.thinking import is_thinking
 from adaroll_jax.data.question import Question
@@ -27,6 +30,7 @@ class Task:
     renderer: Renderer  # which also writes an episode's later turns
     harness: Harness | None  # the tools and the environment
     rewards: Rewards
+    agent: Agent | None = None  # which writes its own prompts, so these serve only a warm start
 
     @classmethod
     def of_all(
@@ -36,12 +40,14 @@ class Task:
         data: RowSettings,
         harness: Harness | None = None,
         rewards: Rewards | None = None,
+        agent: Agent | None = None,
     ) -> Self:
         """Each question also learns what its prompt asks for, and how that ends.
 
         Without `rewards`, only the replies' text is wanted, and none gets a grade.
         """
-        rewards = rewards or Rewards({}, RewardSettings())
+        if not rewards or (rewards.only_report and not any(x.answer for x in questions)):
+            rewards = Rewards({}, RewardSettings(), only_report=True)
         if harness:
             for question in questions:
                 _check_tools_can_be_called(question, harness)
@@ -58,10 +64,13 @@ class Task:
                 opens_thinking=tokenizer.opens_thinking(ids) or is_thinking(q.started_reply),
             )
 
-        return cls(list(map(as_asked, questions, prompts)), prompts, renderer, harness, rewards)
+        asked = list(map(as_asked, questions, prompts))
+        return cls(asked, prompts, renderer, harness, rewards, agent)
 
     def within_limit(self) -> Self:
         """Leaves out, and names, the questions whose prompt is too long."""
+        if self.agent:
+            return self
         lengths, most = list(map(len, self.prompts)), self.renderer.data.max_prompt_tokens
         limit = f"Data.max_prompt_tokens = {most}"
         if min(lengths, default=0) > most:
@@ -76,6 +85,10 @@ class Task:
         warn_of(too_long, f"Left out %d questions with prompts over {limit}")
         return self.select(i for i, length in enumerate(lengths) if length <= most)
 
+    @cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self.renderer.tokenizer, self.renderer.data)
+
     def __len__(self) -> int:
         return len(self.questions)
 
@@ -88,6 +101,8 @@ class Task:
         self.rewards.close()
         if self.harness:
             self.harness.close()
+        if self.agent:
+            self.agent.close()
 
 
 def _check_tools_can_be_called(question: Question, harness: Harness) -> None:

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 WAITING_WARNING = 2.0  # seconds of a step, if that is also a quarter of it
 # The figures beside the progress bar, each shown if the step logged it.
 _SHOWN = {
+    "teacher_kl": "teacher KL {:.3g}",
     "entropy": "entropy {:.3g}",
     "completion_length": "length {:.1f}",
     "grad_norm": "gradient norm {:.3g}",
@@ -25,6 +26,7 @@ _SHOWN = {
 }
 _SHOWN_UNLESS_ZERO = {
     "ungraded": "{} ungraded",
+    "failed_agents": "{} agents failed",
     "unfinished_episodes": "{} unfinished",
     "malformed_calls": "{} malformed",
     "unknown_tools": "{} to unknown tools",
@@ -95,7 +97,9 @@ class Reporting(Callback):
             self._progress.say(f'From step {step.number} the rule is "{rule}", because {reason}')
         figure = "reward" if self._own_rewards or metrics["accuracy"] is None else "accuracy"
         value = "unknown" if metrics[figure] is None else f"{metrics[figure]:.2f}"
-        status = f"{figure} {value}, groups of {min(sizes)} to {max(sizes)}"
+        status = f"groups of {min(sizes)} to {max(sizes)}"
+        if metrics[figure] is not None or "teacher_kl" not in metrics:
+            status = f"{figure} {value}, {status}"
         if "in_play" in metrics:
             status += f", {metrics['in_play']:.0%} of the questions in play"
         elif metrics.keys() & {"give_up_after", "likeness"}:
@@ -107,7 +111,7 @@ class Reporting(Callback):
 
     def on_evaluation(self, step: Step) -> None:
         row = step.evaluation or {}
-        shown = ["pass@1", "pass@8"] + ["reward"] * self._own_rewards
+        shown = ["pass@1", "pass@8", "teacher_kl"] + ["reward"] * self._own_rewards
         named = [name for name in row if "/" in name and name.rpartition("/")[2] in shown]
         named = [name for name in named if f"{name.rpartition('/')[0]}/questions" in row]
         figures = [f"{x} {row[x]:.3f}" for x in named or shown if row.get(x) is not None]

@@ -1,6 +1,7 @@
 """RL's source of rollouts: sample as the allocator says, and give the rewards their credit."""
 
 import copy
+import dataclasses
 import logging
 
 import jax
@@ -10,10 +11,11 @@ from adaroll_jax.base.randomness import Stream, uniform_draws
 from adaroll_jax.base.timing import Stopwatch
 from adaroll_jax.config.allocation import name_of
 from adaroll_jax.config.config import Config
-from adaroll_jax.data.rollout import stacked
+from adaroll_jax.data.rollout import Rollout, stacked
 from adaroll_jax.grpo.credit import Credit
 from adaroll_jax.grpo.experience import Shapes
 from adaroll_jax.grpo.update import Learnt
+from adaroll_jax.inference.accuracy import mean_or_none
 from adaroll_jax.rewards.protocol import TrainerState
 from adaroll_jax.runs.checkpoints import RunState
 from adaroll_jax.runs.logs import Row
@@ -23,7 +25,7 @@ from adaroll_jax.training.epochs import Epochs
 from adaroll_jax.training.metrics import check_allocators_names, rollout_metrics
 from adaroll_jax.training.steps import Collected
 from adaroll_jax.training.weight_sync import WeightSync
-from adaroll_solver import Allocator, Outcomes, TrainingSet
+from adaroll_solver import Allocator, Feedback, Outcomes, TrainingSet
 from adaroll_solver.allocation.adaroll import SolvedPolicy
 from adaroll_solver.allocation.driver import AllocatorStep, initial_state
 from adaroll_solver.allocation.protocol import OPENED, State
@@ -90,6 +92,10 @@ class Collector:
             allocator, feedback = allocation.finish(copy.deepcopy(outcomes))
         if feedback.baselines is None:  # its rewards may have shown that it is plain GRPO
             strategy = self.allocator.in_charge(allocator)
+        if self.task.rewards.only_report:  # so every advantage is 0, whatever the grades
+            learnt, feedback = _without_rewards(rollouts, feedback)
+        else:
+            learnt = rollouts
         if feedback.baselines is None and tally.sizes.max() == 1 and not self._has_warned:
             self._has_warned = True
             logger.warning(
@@ -100,7 +106,7 @@ class Collector:
             sampler.prompts, strategy.most_groups, strategy.most_rollouts, sampler.most_tokens
         )
         draws = uniform_draws(self._run.seed, Stream.SKIPPING, step, len(tally))
-        experience = self._credit(rollouts, feedback, draws, shapes)
+        experience = self._credit(learnt, feedback, draws, shapes)
         experience = experience._replace(schedule_count=self.epochs.schedule_count(state))
 
         fair = self._min_group if strategy.draws_evenly else 0
@@ -111,6 +117,9 @@ class Collector:
             metrics["epoch"] = int(allocator[OPENED][0]) / len(self.task)
         check_allocators_names(metrics, feedback.metrics)
         metrics |= feedback.metrics
+        if self.task.rewards.only_report:  # a row with no answer has not failed
+            success = outcomes.success[~np.isnan(outcomes.success)]
+            metrics |= {"accuracy": mean_or_none(success), "ungraded": 0}
         if not sampled.scores.tells_success:
             metrics["accuracy"] = None
 
@@ -122,6 +131,11 @@ class Collector:
 
     def metrics_of(self, learnt: Learnt) -> Row:
         return learnt.metrics
+
+
+def _without_rewards(rollouts: list[Rollout], feedback: Feedback) -> tuple[list[Rollout], Feedback]:
+    blank = [dataclasses.replace(x, reward=0.0, longest_reply=0) for x in rollouts]
+    return blank, Feedback(baselines=np.zeros(len(rollouts)), metrics=feedback.metrics)
 
 
 def cached_prompts(allocator: Allocator, slots: int) -> int:

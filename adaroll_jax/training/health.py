@@ -16,7 +16,9 @@ def failure_of(metrics: dict[str, Any]) -> str:
     rollouts = sum(metrics.get("group_sizes", [1]))  # fine-tuning logs no groups
     if metrics.get("grading_timeouts") == rollouts:
         return "the grading of every rollout passed Data.reward_seconds or turn_seconds"
-    if metrics.get("ungraded") == rollouts:
+    if metrics.get("failed_agents") == rollouts:
+        return "every agent raised, hung, passed a limit or made no call. See the warnings"
+    if metrics.get("ungraded") == rollouts and "teacher_kl" not in metrics:
         return f"every rollout was ungraded, since its reward was None. {_MISSING_RETURN}"
     if metrics.get("grad_norm", 0) is None:
         return (

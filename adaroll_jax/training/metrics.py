@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from adaroll_jax.agents.agent import HUNG, RAISED, SILENT
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.rollout import Rollout
-from adaroll_jax.episodes.harness import COUNTED
+from adaroll_jax.episodes.harness import COUNTED, UNFINISHED
 from adaroll_jax.inference.accuracy import mean_or_none, reward_metrics
 from adaroll_jax.rewards.scoring import Scores
 from adaroll_jax.sampling.sampler import Sampled
@@ -18,7 +19,7 @@ from adaroll_solver.allocation.recent import free_entropies
 
 _LOGGED_LATER = {
     *("loss", "kl", "logprob_gap", "routing_gap", "trained_tokens", "clipped_tokens", "grad_norm"),
-    *("constant_rewards", "learning_rate", "occupancy"),
+    *("constant_rewards", "learning_rate", "occupancy", "teacher_kl"),
     *("seconds", "sampling_seconds", "update_seconds", "compile_seconds", "tools_seconds"),
 }
 
@@ -77,6 +78,10 @@ def _constant_rewards(scores: Scores) -> dict[str, dict[str, float]]:
 
 
 def _episode_metrics(rollouts: list[Rollout]) -> dict[str, Any]:
+    if calls := [rollout.calls for rollout in rollouts if rollout.calls is not None]:
+        failures = collections.Counter(x.failure for x in rollouts if x.failure)
+        counts = {name: failures[name] for name in (RAISED, HUNG, SILENT, UNFINISHED)}
+        return {"turns": sum(calls) / len(calls), "failed_agents": failures.total(), **counts}
     if not (replies := sum(turn.role == "assistant" for x in rollouts for turn in x.transcript)):
         return {}
     events = collections.Counter(event for rollout in rollouts for event in rollout.events)

@@ -71,6 +71,7 @@ class Start:
         self.rows_version = record.rows_version if record else ROWS_VERSION
         # If so, fine-tuning shares the optimiser, and an epoch counts the questions opened.
         self.has_current_defaults = not record or record.defaults_version > 2
+        self._taught_stops = record.taught_stops if record else ()
         self.lineage = Lineage.read(folder.lineage) if folder else None
         # The rows that earlier runs trained on, and the demonstrations that were learnt last.
         self.inherited = set(self.lineage.inherited if self.lineage else ())
@@ -78,7 +79,8 @@ class Start:
 
     def open_model(self, config: Config, mesh: jax.sharding.Mesh, reuse: Reuse) -> BaseModel:
         as_begun = self._begun.as_begun(config) if self._begun else ()
-        return open_model(config.model, mesh, config.run.seed, reuse, *as_begun)
+        model = open_model(config.model, mesh, config.run.seed, reuse, *as_begun)
+        return model.stopping_also_at(self._taught_stops)
 
     def demonstrations(
         self, config: Config, source: Source, read: Callable[[], Demonstrations]

@@ -25,6 +25,8 @@ def record_of(trainer: Trainer) -> Record:
         if harness.environment:
             passed = objects.environment is not None
             described["environment"] = describe(harness.environment.make, passed=passed)
+    if agent := trainer.training.agent:
+        described["agent"] = describe(agent.function, passed=objects.agent is not None)
     if objects.advantage is not None:
         described["advantage"] = describe(objects.advantage, passed=True)
     if objects.allocator is not None:
@@ -37,6 +39,7 @@ def record_of(trainer: Trainer) -> Record:
     revision = trainer.model.folder.revision if trainer.model.folder else None
     versions = (trainer.model.tokenizer.text_version, trainer.start.rows_version)
     record = Record(trainer.config.bindings(), fingerprint, described, *versions)
+    record = record._replace(taught_stops=trainer.model.tokenizer.taught_stops)
     origin = trainer.origin._asdict() if trainer.origin.run else None
     return record._replace(base=trainer.model.description(), revision=revision, started_from=origin)
 

@@ -135,8 +135,7 @@ class RunBooks(Bookkeeper):
     ) -> None:
         step = self.state.step
         if self._evaluation_is_due():
-            params = self._trainer.weight_sync.weights(self.state.learner)
-            evaluation, samples = self._trainer.held_out.evaluate(params, step, self._progress)
+            evaluation, samples = self._trainer.evaluate(self.state, self._progress)
             if self._journal.reward_edits:
                 evaluation["reward_edits"] = self._journal.reward_edits
             self._journal.log_evaluation(evaluation, samples)

@@ -54,12 +54,14 @@ def train(
     eval_data: Source | None = None,
     demonstrations: Source | None = None,
     start_from: str | os.PathLike[str] | None = None,
+    teacher: str | os.PathLike[str] | None = None,
     rewards: RewardFunctions | None = None,
     reward_weights: RewardWeights | None = None,
     success: str | None = None,
     tools: Sequence[Callable[..., Any]] | None = None,
     environment: Callable[[Any], Any] | None = None,
     environment_factory: Callable[[], Any] | None = None,
+    agent: Callable[[Any, str, str], Any] | None = None,
     allocator: Allocator | type[Allocator] | Policy | None = None,
     advantage: Callable[..., Any] | None = None,
     optimizer: Any = None,
@@ -79,6 +81,8 @@ def train(
         eval_data: the held-out rows, or a dict that gives each of several sets a name.
         demonstrations: chats, or prompts with completions, to fine-tune on before RL.
         start_from: another run's folder, whose checkpoint this run starts from.
+        teacher: a hub name, or the folder of a model, an adapter or a run, to distil from. It is
+            the only signal unless there is a reward too.
         rewards: a function, a list of them, or a dict of them by name.
         reward_weights: each reward's weight in the sum, as a list in the rewards' order, or by
             name. It is 1 where left out.
@@ -88,6 +92,8 @@ def train(
         environment: a class whose instance for a row is one episode, with `prompt()` and
             `step(reply)`. Its reward is named "environment".
         environment_factory: an environment that was written for TRL, with `reset` and tools.
+        agent: a plain or async function of (row, base_url, api_key), which makes one rollout by
+            calling OpenAI's chat API there. It returns the reward, or its final answer as text.
         allocator: an `Allocator`, a subclass of it to make from `config.allocation`, or a result
             of `solve_policy()`, which then divides each step's rollouts among its questions.
         advantage: a JAX function of (rewards, groups) that gives each rollout's advantage, or each
@@ -112,11 +118,13 @@ def train(
         rewards = named_rewards(rewards)
     weights = config.data.reward_weights if reward_weights is None else reward_weights
     has_environment = bool(environment or environment_factory or config.data.environment)
+    has_environment |= bool(agent or config.data.agent)
     functions = reward_functions(config.data, rewards, has_environment=has_environment)
     plain = {
         "Data.reward_weights": named_weights(weights, functions),
         "Data.success": success,
         "Run.start_from": start_from,
+        "Teacher.source": teacher,
     }
     config = config.replace({name: x for name, x in plain.items() if x is not None})
     if config.run.start_step is not None and not config.run.start_from:
@@ -134,6 +142,7 @@ def train(
         rewards=rewards,
         tools=tools,
         environment=environment or environment_factory,
+        agent=agent,
         allocator=allocator,
         advantage=advantage,
         optimizer=optimizer,
@@ -211,6 +220,8 @@ def _run(
     callbacks: list[Callable[[Step], Any]],
 ) -> Result:
     config = trainer.config
+    if trainer.teacher:  # every process takes part in this
+        record = record._replace(teacher=trainer.teacher.checksum())
     if parent:
         origin = trainer.origin._replace(rollouts=parent.rollouts(trainer))
         record = record._replace(started_from=origin._asdict())

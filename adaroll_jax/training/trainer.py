@@ -16,13 +16,14 @@ from adaroll_jax.config.components import NO_OBJECTS, Objects, follows_schedule,
 from adaroll_jax.config.config import Config
 from adaroll_jax.config.idle_settings import idle_settings
 from adaroll_jax.config.memory import beside_learner, wanted_for_cache
-from adaroll_jax.config.rewards import make_harness, make_rewards
+from adaroll_jax.config.rewards import make_agent, make_harness, make_rewards
 from adaroll_jax.config.strategy import choose_allocator
 from adaroll_jax.data.demonstrations import Demonstrations
 from adaroll_jax.data.earlier_rules import readers_of
 from adaroll_jax.data.question import Question
 from adaroll_jax.grpo.credit import Credit
 from adaroll_jax.grpo.settings import Optimizer
+from adaroll_jax.grpo.teacher import FrozenTeacher
 from adaroll_jax.grpo.trial import check_hooks
 from adaroll_jax.grpo.update import Update
 from adaroll_jax.inference.held_out import HeldOut
@@ -32,6 +33,7 @@ from adaroll_jax.rewards.calls import Calls
 from adaroll_jax.runs.checkpoints import RunState
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.lineage import Lineage
+from adaroll_jax.runs.logs import Row
 from adaroll_jax.sampling.sampler import Sampler, made_engine, sizes_for
 from adaroll_jax.sampling.settings import USUAL_SLOTS
 from adaroll_jax.tasks.splits import split_questions
@@ -41,6 +43,7 @@ from adaroll_jax.training.epochs import Epochs
 from adaroll_jax.training.fine_tuning import FineTuning, answers_of
 from adaroll_jax.training.origin import Start
 from adaroll_jax.training.steps import LaggedSteps, Steps
+from adaroll_jax.training.teacher import check_context, open_teacher
 from adaroll_jax.training.weight_sync import WeightSync
 from adaroll_solver import Allocator
 
@@ -61,7 +64,19 @@ class Trainer:
         self._reuse, self.start = reuse or Reuse(), start or Start()
         calls = Calls(config.data.reward_workers, self.signals)
         harness = make_harness(config.data, calls, objects.tools, objects.environment)
-        self.rewards = make_rewards(config.data, objects.rewards, calls, harness)
+        agent = make_agent(config.data, objects.agent, harness)
+        self.rewards = make_rewards(
+            config.data,
+            objects.rewards,
+            calls,
+            harness,
+            has_agent=bool(agent),
+            has_teacher=bool(config.teacher.source),
+        )
+        if self.rewards.only_report and objects.allocator is None:
+            if config.allocation.strategy not in ("auto", "uniform"):
+                logger.warning("Allocation.strategy has no effect with a teacher and no reward.")
+            config = config.with_single_rollouts()
         check_hooks(config.objective, objects.advantage, list(self.rewards.by_name))
         allocator = choose_allocator(
             config.allocation,
@@ -80,12 +95,19 @@ class Trainer:
             self._reader, self.rewards, objects.data, objects.eval_data, self.start.inherited
         )
         self.model = self.start.open_model(config, make_mesh(config.mesh), self._reuse)
+        self.teacher: FrozenTeacher | None = None
+        if config.teacher.source:
+            self.teacher = open_teacher(config, self.model, self._reuse)
+            self.model = self.model.stopping_also_at(self.teacher.distillation.stop_ids)
 
         def task_of(questions: list[Question]) -> Task:
             tokenizer, data = self.model.tokenizer, self._reader.data
-            return Task.of_all(questions, tokenizer, data, harness, self.rewards).within_limit()
+            task = Task.of_all(questions, tokenizer, data, harness, self.rewards, agent)
+            return task.within_limit()
 
         self.training = task_of(training)
+        if self.rewards.only_report:  # pass@k is of the questions that have an answer, if any has
+            sets = {name: [q for q in x if q.answer] or x for name, x in sets.items()}
         held_out = {name: task_of(questions) for name, questions in sets.items()}
         self.demonstrations = self._demonstrations([x for own in sets.values() for x in own])
         self.lineage = Lineage.of(self.training.questions, self.start.inherited)._replace(
@@ -105,6 +127,11 @@ class Trainer:
         if not self.config.run.lag:
             return Steps(*parts)
         return LaggedSteps(*parts, self.weight_sync, self.collector.epochs.last_step)
+
+    def evaluate(self, state: RunState, progress: Progress) -> tuple[Row, list[Row]]:
+        params = self.weight_sync.weights(state.learner)
+        teacher_kl = partial(self.update.teacher_kl, state.learner) if self.teacher else None
+        return self.held_out.evaluate(params, state.step, progress, teacher_kl)
 
     def rows_fingerprint(self) -> str:
         tasks = [self.training, *self.held_out.sets.values()]
@@ -177,8 +204,11 @@ class Trainer:
         model, sampling = self.model, config.sampling
         if config.mesh.sampling:
             model = self.start.open_model(config, sampling_mesh(config.mesh), reuse)
+            model = model._replace(tokenizer=self.model.tokenizer)
         self.weight_sync = WeightSync(self.model.network, model.network)
         sizes = sizes_for(model.network, sampling, [self.training, *held_out.values()])
+        if self.teacher:
+            check_context(self.teacher, sizes.prompt.longest + sizes.most_tokens)
         schedule = self.origin.schedule(config.optimizer)
         self.optimizer = optimizer_of(schedule, objects.optimizer)
         self.follows_schedule = follows_schedule(schedule, objects.optimizer)
@@ -188,12 +218,13 @@ class Trainer:
             config.objective,
             schedule,
             transformation=self.optimizer,
+            teacher=self.teacher,
             is_stale=config.run.lag > 0,
             cache_bytes=wanted_for_cache(config, sizes, allocator),
             reuse=reuse,
         )
 
-        sizes = beside_learner(config, sizes, allocator, self.update.descent.resident)
+        sizes = beside_learner(config, sizes, allocator, self.update)
         most = allocator.max_in_flight
         engine = (
             None if objects.engine is None else made_engine(objects.engine, model, sampling, most)
@@ -218,6 +249,7 @@ class Trainer:
             objects.advantage,
             minibatches=config.optimizer.minibatches,
             max_new_tokens=sampling.max_new_tokens,
+            has_teacher=bool(self.teacher),
         )
         counts_opened = allocator.counts_opened and self.start.has_current_defaults
         self.collector = Collector(

@@ -4,7 +4,7 @@
 
 A step's gradient is a sum over questions. If one question's part g has the mean signal a along the
 other questions' gradient of pass@1, the variance v and the cost t, then a gradient of any given
-quality takes tokens in proportion to v·t / a². The table takes 20 minutes to make on a CPU.
+quality takes tokens in proportion to v·t / a². The table takes half an hour on a CPU.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from experiments.learning.ablations import AllocationOnly, BaselineOnly
 if TYPE_CHECKING:
     from experiments.learning.score_table import ScoreTable
 
-QUESTIONS, BUDGET, STEPS, RESAMPLES = 192, 256, 400, 2000
+QUESTIONS, BUDGET, STEPS, RESAMPLES = 128, 256, 400, 2000
 PROMPT_TOKENS = 18  # of the study `explained`, after the start that its prompts share
 ARMS = {  # the class, and G
     "groups of 4": (Uniform, 4),
@@ -65,7 +65,7 @@ def replay(allocator: Allocator, table: "ScoreTable", steps: int = STEPS) -> Rep
             is_kept = rng.random(len(step.tally))[group] < chances
             advantage = is_kept * (won - feedback.baselines) * feedback.weights
             advantage /= np.where(is_kept, chances, 1)
-        state = step.measure(outcomes, table.scores[drawn] * np.abs(advantage)[:, None])
+        state = step.measure(outcomes, table.probes[drawn] * np.abs(advantage)[:, None])
         credit[asked, drawn[1]] = advantage
         np.add.at(tokens, asked, outcomes.tokens)
 
@@ -108,7 +108,7 @@ def main() -> None:
     from experiments.learning.score_table import score_table
     from experiments.learning.studies import STUDIES
 
-    table = score_table(STUDIES["explained"].config("uniform-8"), QUESTIONS, folder)
+    table = score_table(STUDIES["explained"].config("uniform-4"), QUESTIONS, folder)
     needed = {}
     for name, (kind, size) in ARMS.items():
         replayed = replay(kind(batch_size=BUDGET // size, group_size=size), table)

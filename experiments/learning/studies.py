@@ -185,9 +185,10 @@ STUDIES = {
             "Sampling.halvings": 0,
             "Optimizer.micro_batch": 8,
             "Run.steps": 16,
-            "Run.eval_every": 4,
+            "Run.eval_every": 8,
         },
-        ["uniform-8", "uniform-4", "auto"],
+        ["uniform-4", "auto"],
         seeds=3,
+        rates={"uniform-4": 2e-4, "auto": 4e-4},
     ),
 }

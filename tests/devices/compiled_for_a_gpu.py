@@ -18,9 +18,9 @@ def write(folder, *settings):
     """Qwen2.5-1.5B with two of its layers, which are all alike. With settings, only decoding."""
 
     def only_the_large_ones(self, traced, given):
-        if traced.fun_name == "decode" or (traced.fun_name == "add_bundle" and not settings):
-            if not (file := folder / traced.fun_name).exists():  # the longest rows come first
-                file.write_text(traced.lower().compile().as_text())
+        is_large = traced.fun_name == "decode" or (traced.fun_name == "add_bundle" and not settings)
+        if is_large and not (file := folder / traced.fun_name).exists():  # the longest come first
+            file.write_text(traced.lower().compile().as_text())
         return traced.out_info, 0
 
     Rehearsal._compile = only_the_large_ones

@@ -222,6 +222,14 @@ def episodes(config, _):
     return metrics["turns"], metrics["reward"], metrics["ungraded"], metrics["occupancy"]
 
 
+def distilled(config, _):
+    return Trainer(config).teacher.distillation.weight
+
+
+def agent(config, _):
+    return list(Trainer(config).rewards.by_name)
+
+
 TOOL = "Data.tools = ['tests.episodes.test_rules:add']"
 GAME = f"Data.environment = '{__name__}:Endless'"
 FILE = "Data.source = 'rows.jsonl'"
@@ -356,6 +364,9 @@ CHANGES = [
     (episodes, "Sampling.max_episode_tokens = 12", GAME),
     (episodes, "Sampling.waiting_share = 1.0", GAME),
     (episodes, "Data.turn_seconds = 0.001", GAME.replace("Endless", "Slow"), *FEW),
+    (refusal, "Teacher.source = 'tiny'"),
+    (distilled, "Teacher.weight = 2.0", "Teacher.source = 'other'"),
+    (agent, "Data.agent = 'examples.hints_agent:play'"),
     (refusal, "Mesh.data = 2"),
     (refusal, "Mesh.fsdp = 2"),
     (refusal, "Mesh.tensor = 2"),

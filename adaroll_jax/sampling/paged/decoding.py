@@ -15,7 +15,7 @@ from adaroll_jax.model.sharding import constrain
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.paged.store import Store, laid_out, put_states, take_states
 
-NEXT_TURN = 2**31 - 1  # folded into a key, where no token has that position
+LATER_TURN = 2**31 - 1  # folded into a key, where no token has that position
 
 
 class Slots(NamedTuple):
@@ -108,4 +108,4 @@ def _states_of(slots: Slots, layer: States) -> States:
 def _key_of(seed: jax.Array) -> jax.Array:
     first, *others, turn = seed
     key = functools.reduce(jax.random.fold_in, others, jax.random.key(first))
-    return jax.lax.fori_loop(0 * turn, turn, lambda _, x: jax.random.fold_in(x, NEXT_TURN), key)
+    return jnp.where(turn > 0, functools.reduce(jax.random.fold_in, (LATER_TURN, turn), key), key)

@@ -1,0 +1,1 @@
+"""Programs that call OpenAI's chat API, and the server that answers them."""
