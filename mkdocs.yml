@@ -34,6 +34,8 @@ nav:
       - data.md
       - rewards.md
       - episodes.md
+      - agents.md
+      - teachers.md
   - The method:
       - strategies.md
       - method.md

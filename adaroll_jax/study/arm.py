@@ -60,6 +60,8 @@ class Arm(NamedTuple):
         Progress().say(f"{self.name}, seed {seed}")
         train(self.config.replace({"Run.seed": seed, **(changes or {})}), folder, **self.objects)
         log = RunLog.read(folder)
+        if log.is_judged_by_teacher:
+            raise InputError(f"{self.name} has no reward and no answers, so it has no score")
         if log.gap:
             raise InputError(f"{folder}'s log lacks steps {log.gap}, so costs cannot be added up")
         if not log.ends_as(self.config.run):

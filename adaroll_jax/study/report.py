@@ -74,7 +74,8 @@ def render_report(arms: ArmLogs, tunings: Sequence[dict[str, Any]] = ()) -> str:
         if not run.finished
     ]
     drawn = {name: finished[name] or runs for name, runs in arms.items()}
-    finished = {name: runs for name, runs in finished.items() if runs}
+    # Without a reward, there is no score for a verdict.
+    finished = {name: x for name, x in finished.items() if x and not x[0].is_judged_by_teacher}
     summary = summarise(finished) if finished else None
     settings = {name: runs[0].settings for name, runs in arms.items()}
     first = next(iter(settings.values()))

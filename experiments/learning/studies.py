@@ -95,7 +95,8 @@ class Study(NamedTuple):
         return [contrast(baseline=x) for x in (self.arms[0], *rivals)]
 
 
-PAIR, THREE = ["uniform-8", "auto"], ["uniform-8", "uniform-4", "auto"]
+# Groups of 4 did better than groups of 8 on the tuning seeds of tiny, rambling and explained.
+PAIR, THREE = ["uniform-4", "auto"], ["uniform-8", "uniform-4", "auto"]
 SMOLLM2 = {
     "Model.lora_rank": 8,
     "Data.chat": False,
@@ -141,24 +142,31 @@ HALF_DEAD = RAMBLING | DECIDED | {"Data.source": f"python:{ROWS}:half_dead"}
 IMPOSSIBLE = SHORT | DECIDED | {"Data.source": f"python:{ROWS}:half_impossible"}
 STUDIES = {
     "tiny": Study(
-        "tiny", TINY, ["uniform-4", "until-solved", "auto"], range(10, 20), (*RATES[1:], 2.8e-3), 2
+        "tiny", TINY, ["uniform-4", "until-solved", "auto"], range(10, 15), (*RATES[1:], 2.8e-3)
     ),
     "rambling": Study("tiny", RAMBLING, list(RAMBLING_RATES), range(10, 20), RAMBLING_RATES),
-    "half-dead": Study("tiny", HALF_DEAD, THREE, range(10, 20), RATES, 2),
+    "half-dead": Study("tiny", HALF_DEAD, PAIR, range(10, 20), RATES, 2),
     # Tuning cannot choose: every arm ends above 0.99 at each rate from 3.5e-4 to 2.8e-3.
-    "flipped": Study("tiny", FLIPPED, THREE, range(10, 15), dict.fromkeys(THREE, 1.4e-3)),
-    "formatted": Study("tiny", FORMATTED, THREE, range(10, 15), RAMBLING_RATES),
-    "impossible": Study("tiny", IMPOSSIBLE, THREE, range(10, 15), RATES, 2),
-    "five-rows": Study("tiny", FIVE_ROWS, THREE, range(10, 15), RATES),
+    "flipped": Study("tiny", FLIPPED, PAIR, range(10, 15), dict.fromkeys(PAIR, 1.4e-3)),
+    "formatted": Study("tiny", FORMATTED, PAIR, range(10, 15), RAMBLING_RATES),
+    "impossible": Study("tiny", IMPOSSIBLE, PAIR, range(10, 15), RATES),
+    "five-rows": Study("tiny", FIVE_ROWS, PAIR, range(10, 15), RATES),
     "lag": Study(
         "tiny",
         TINY,
-        ["auto", "auto+lag", "uniform-8", "uniform-8+lag"],
+        ["until-solved", "until-solved+lag", "uniform-8", "uniform-8+lag"],
         seeds=5,
-        rates={"auto": 1.4e-3, "auto+lag": 1.4e-3, "uniform-8": 1e-3, "uniform-8+lag": 1e-3},
+        rates={"until-solved": 1.4e-3, "until-solved+lag": 1.4e-3}
+        | {"uniform-8": 1e-3, "uniform-8+lag": 1e-3},
     ),
-    "hints": Study("examples/hints.gin", {}, [*PAIR, "curriculum"], 5, dict.fromkeys(ARMS, 5e-4)),
-    "countdown": Study("examples/countdown.gin", {}, PAIR, 3, (5e-4, 1e-3, 2e-3)),
+    "hints": Study(
+        "examples/hints.gin",
+        {},
+        ["uniform-8", "until-solved", "curriculum"],
+        seeds=5,
+        rates=dict.fromkeys(ARMS, 5e-4),
+    ),
+    "countdown": Study("examples/countdown.gin", {}, ["uniform-8", "auto"], 3, (5e-4, 1e-3, 2e-3)),
     "digits": Study(
         "smollm2-arithmetic",
         SMOLLM2

@@ -60,7 +60,7 @@ def test_the_loss_is_the_objectives_plus_the_mean_reverse_kl(
     start = [0, 4, 5, 6, 7, 8, 9, 10]  # which is computed once, by each model
     batch = naive.random_batch([3, 1, 2, 2], width=width)
     batch = batch._replace(prompts=[start + prompt for prompt in batch.prompts])
-    batch.mask[0] = True
+    batch.mask[0], batch.logprobs[0] = True, -3.3
     policy = load_reference(llama_folder)
     kl = reference(policy, load_reference(teacher_folder), batch, stops)
     (loss := naive.loss(policy, policy, batch, Objective()) + 0.5 * kl).backward()

@@ -66,9 +66,12 @@ def test_a_resume_is_exact_and_refuses_a_changed_teacher(
 
 
 def test_answers_give_accuracy_and_change_nothing_that_is_learnt(
-    llama_folder, teacher, distilled, tmp_path, unsaved
+    llama_folder, teacher, distilled, tmp_path, unsaved, monkeypatch
 ):
     rows = [{"prompt": x["question"], "answer": "7" * (n % 2)} for n, x in enumerate(ROWS)]
+    monkeypatch.setattr(
+        "adaroll_jax.rewards.maths.quick_grade", lambda text, *_, **__: len(text) % 2
+    )
     result = train(config_of(llama_folder), tmp_path, data=rows, teacher=teacher)
     for ours, theirs in zip(result.metrics, distilled[1].metrics, strict=False):
         assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-4)
