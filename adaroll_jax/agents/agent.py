@@ -14,7 +14,7 @@ import jax
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.data.question import Question
-from adaroll_jax.rewards.calls import awaited, on_event_loop
+from adaroll_jax.rewards.calls import on_event_loop
 from adaroll_jax.rewards.signature import copied
 
 if TYPE_CHECKING:
@@ -60,7 +60,10 @@ class Agent:
         def work() -> None:
             with contextlib.suppress(InvalidStateError):  # it was given up
                 try:
-                    result = awaited(run)
+                    if inspect.isawaitable(result := run()):
+                        task = on_event_loop(result)
+                        outcome.add_done_callback(lambda _: task.cancel())
+                        result = task.result()
                 except BaseException as error:
                     outcome.set_exception(error)
                 else:

@@ -14,10 +14,11 @@ from adaroll_jax.model.dialogue import Dialogue
 from adaroll_jax.model.tokenizer import Tokenizer
 
 DIALOGUES_KEPT = 64  # each is for one set of tools
+WIDE_TOKEN = 16  # characters; far above any usual text's mean
 _ORIGIN = "The request"
 # What a client may send back of a reply, or add for another provider, and no model reads.
 _ASIDES = ("refusal", "annotations", "cache_control", "parsed", "provider_specific_fields")
-_THINKING = re.compile(r"\s*<think>(.*?)(?:</think>|\Z)(.*)", re.DOTALL)
+_THINKING = re.compile(r"\s*<think>(?:(.*)</think>(.*)|(.*))", re.DOTALL)
 
 
 class Chat(NamedTuple):
@@ -48,9 +49,14 @@ class Prompter:
         text = dialogue.prompt(dialogue.introduced(shown, self._data.system_prompt))
         return Chat(turns, setup, dialogue, text)
 
-    def encode(self, chat: Chat) -> list[int]:
+    def encode(self, chat: Chat, context: int) -> list[int]:
+        """Of a text that is far too long for the `context`, only a start that is too long."""
         has_template = self._data.chat and self.tokenizer.chat_template is not None
-        return self.tokenizer.encode([chat.text], add_special_tokens=not has_template)[0]
+        for text in dict.fromkeys([chat.text[: WIDE_TOKEN * context], chat.text]):
+            (tokens,) = self.tokenizer.encode([text], add_special_tokens=not has_template)
+            if len(tokens) > context:
+                break
+        return tokens
 
     def following(self, chat: Chat, last_token: int, turns: Sequence[Turn]) -> list[int]:
         """The tokens between a reply and the next, if these turns come between them."""
@@ -60,13 +66,18 @@ class Prompter:
         """`opened` says that the prompt began the thinking. A malformed call stays text."""
         reasoning, form = None, chat.dialogue.call_format
         if found := _THINKING.match("<think>" * opened + text):
-            reasoning, text = found[1].strip("\n"), found[2].lstrip("\n")
+            thought, said, unfinished = found.groups("")
+            reasoning, text = (thought + unfinished).strip("\n"), said.lstrip("\n")
         written = form.calls(text) if request.tools and request.tool_choice == "auto" else []
         if not (calls := [call for call in written if not call.fault]):
             return Message(text, reasoning)
         calls = calls if request.parallel_tool_calls else calls[:1]
         content = form.turn(text, calls).as_message()["content"]
-        return Message(content, reasoning, calls, is_whole=calls == written)
+        # The API has no place for text between the calls, or after them.
+        later = text[len(content) :].split("</tool_call>")[1:]
+        only_calls = all(not x.strip() or x.lstrip().startswith(form.opening) for x in later)
+        only_calls &= text.rstrip().endswith(("}", "</tool_call>", "</function>"))
+        return Message(content, reasoning, calls, is_whole=only_calls and calls == written)
 
     def _escaped(self, turns: Sequence[Turn]) -> list[Turn]:
         """The model's own turns may hold the tags that it writes, such as <think>."""

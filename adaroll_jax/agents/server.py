@@ -3,10 +3,11 @@
 import asyncio
 import secrets
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from adaroll_jax.agents.api import ApiError, Request, as_completion, as_events
 from adaroll_jax.agents.call import ApiCall, wrong_key
@@ -62,14 +63,12 @@ class Server:
         return receive
 
     @web.middleware
-    async def _guarded(
-        self, http: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
-    ) -> web.StreamResponse:
+    async def _guarded(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            self._receiver(http)
-            if (http.content_length or 0) > LARGEST_REQUEST:
-                raise web.HTTPRequestEntityTooLarge(LARGEST_REQUEST, http.content_length or 0)
-            response = await handler(http)
+            self._receiver(request)
+            if (request.content_length or 0) > LARGEST_REQUEST:
+                raise web.HTTPRequestEntityTooLarge(LARGEST_REQUEST, request.content_length or 0)
+            response = await handler(request)
         except web.HTTPException as error:
             refusal = ApiError(error.text or error.reason, status=error.status)
             response = web.json_response(refusal.body, status=error.status)

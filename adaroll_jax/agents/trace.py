@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from adaroll_jax.agents.api import Reply, Request
-from adaroll_jax.agents.prompter import Chat, Prompter
+from adaroll_jax.agents.prompter import WIDE_TOKEN, Chat, Prompter
 from adaroll_jax.data.rollout import TokenSequence
 from adaroll_jax.model.chat import Turn
 
@@ -27,6 +27,14 @@ class Exchange:
         """The tokens between its parent's reply and its own."""
         earlier = self.parent and self.parent.reply
         return self.prompt[len(earlier.prompt) + len(earlier.tokens) :] if earlier else []
+
+    @property
+    def depth(self) -> int:
+        """Its prompt's tokens after that of its sequence."""
+        first = self
+        while first.parent:
+            first = first.parent
+        return len(self.prompt) - len(first.prompt)
 
     def is_continued_by(self, turns: list[Turn]) -> bool:
         """Whether they are its messages, then its reply, and then more."""
@@ -51,8 +59,8 @@ class Exchange:
 class Trace:
     """Neither a call's tokens nor its randomness depends on the order in which calls arrive."""
 
-    def __init__(self, prompter: Prompter) -> None:
-        self._prompter, self.exchanges = prompter, list[Exchange]()
+    def __init__(self, prompter: Prompter, context: int) -> None:
+        self._prompter, self._context, self.exchanges = prompter, context, list[Exchange]()
 
     def exchange_for(self, request: Request) -> Exchange:
         """Whoever accepts it adds it to `exchanges`."""
@@ -60,13 +68,15 @@ class Trace:
         if earlier := [x for x in self.exchanges if x.is_continued_by(chat.turns)]:
             latest = max(earlier, key=_place)
             known, parent = len(latest.chat.turns) + 1, latest if latest.is_shown_in(chat) else None
+        if len(chat.text) > WIDE_TOKEN * self._context:  # so it need not be encoded whole
+            parent = None
         if parent and (reply := parent.reply):
             between = self._prompter.following(chat, reply.tokens[-1], chat.turns[known:])
             prompt = [*reply.prompt, *reply.tokens, *between]
         else:
-            prompt = self._prompter.encode(chat)
+            prompt = self._prompter.encode(chat, self._context)
 
-        limits = repr((request.most_tokens, request.stop)).encode()
+        limits = repr((request.most_tokens, request.stop, request.seed)).encode()
         address = zlib.crc32(np.array(prompt, "<i4").tobytes() + limits)
         while any(x.address == address for x in self.exchanges):  # the same call, made again
             address = (address + 1) % 2**32
@@ -104,7 +114,7 @@ def _place(exchange: Exchange) -> tuple[int, int]:
     return len(exchange.chat.turns), exchange.address
 
 
-def _gist(turn: Turn) -> tuple[str, str, list[tuple[object, ...]]]:
+def _gist(turn: Turn) -> tuple[str, str, list[tuple[object, object]]]:
     """What stays the same when a client sends a message back."""
     calls = [(x["function"]["name"], x["function"]["arguments"]) for x in turn.calls]
     return turn.role, turn.content.strip(), calls

@@ -75,9 +75,11 @@ class Config(Settings):
         return self.replace(changes)
 
     def with_single_rollouts(self) -> Self:
-        """The same budget on as many rows. A teacher needs no group to compare within."""
-        sizes = {"batch_size": self.allocation.budget, "group_size": 1, "min_group": 1}
-        allocation = dataclasses.replace(self.allocation, strategy="uniform", options={}, **sizes)
+        """The same budget on as many rows, for a teacher, which needs no group to compare within.
+
+        Its strategy is the default, so that a branch with a reward chooses groups again.
+        """
+        allocation = Allocation(batch_size=self.allocation.budget, group_size=1)
         return dataclasses.replace(self, allocation=allocation)
 
     def to_gin(self) -> str:

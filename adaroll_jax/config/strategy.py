@@ -21,6 +21,8 @@ def choose_allocator(
     has_own_advantage: bool = False,
 ) -> Allocator:
     """The one that is `given`, or is made of that class or policy, or else the strategy's."""
+    if given is None and rewards.only_report:
+        return Uniform(batch_size=settings.budget, group_size=1)
     if isinstance(given, Allocator) and hasattr(given, "most_rollouts"):
         allocator = given
     elif isinstance(given, Policy):

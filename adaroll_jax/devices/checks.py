@@ -89,7 +89,7 @@ def _on_long_rows(network: Network, window: int | None) -> dict[str, Pair]:
         def attend(queries: jax.Array, *stored: jax.Array) -> jax.Array:
             prompt = Context(KeyValues(*stored[2:]), jnp.asarray(prompt_lengths), jnp.arange(rows))
             kernel = partial(on_each_device, network.kernels.causal, network.mesh)
-            own, reach = KeyValues(*stored[:2]), window and jnp.asarray(window)
+            own, reach = KeyValues(*stored[:2]), jnp.asarray(window) if window else None
             attended, _ = attend_rows(
                 queries, own, prompt=prompt, kernel=kernel, window=reach, **layout
             )
@@ -110,7 +110,7 @@ def _on_pages(network: Network, window: int | None) -> dict[str, Pair]:
     """Rows of uneven lengths, whose pages lie in no order in a pool that is partly empty."""
     rng, mesh, size = np.random.default_rng(0), network.decoding_mesh, network.shape.head_size
     replicas, rows, pages = mesh.size, 4, WIDTH // ACCELERATOR_PAGE
-    shapes = [(replicas * rows, heads, 1, size) for heads in (4, 2, 2)]
+    shapes: list[tuple[int, ...]] = [(replicas * rows, heads, 1, size) for heads in (4, 2, 2)]
     shapes += [(replicas, 2, 2 * rows * pages, ACCELERATOR_PAGE, size)] * 2
     queries, *stored = (jnp.asarray(rng.normal(size=x), jnp.bfloat16) for x in shapes)
     table = np.tile(rng.permutation(2 * rows * pages)[::2].reshape(rows, pages), (replicas, 1))

@@ -68,6 +68,7 @@ class LargestStep:
         if teacher_network:
             shared = min(x.shape.vocab_size for x in (network, teacher_network))
             distillation = Distillation(teacher_network, config.teacher.weight, shared, (0,))
+            distillation.check_context(longest + tokens)
             teacher = FrozenTeacher(distillation, dict)
             teacher.params = rehearsal.hold(teacher.shapes)
         self._update = Update(
@@ -117,7 +118,7 @@ class LargestStep:
         # The longest context is that of a rollout which is computed again just before its end.
         for tokens in (prompts[0], [0] * sizes.longest):
             engine.submit([job(tokens)])
-            engine.scheduler.end(*engine.scheduler.running, length=0)
+            engine.scheduler.end(next(iter(engine.scheduler.running)), length=0)
 
         yield self._begin("decode")
         # While the pool changes its size, one layer exists twice.
@@ -130,7 +131,10 @@ class LargestStep:
 
         yield self._begin("update")
         # Short replies are computed with a mask, which may take more memory than a long one does.
-        lengths = [min(shapes.tokens, LONGEST_MASKED), *[shapes.tokens] * (shapes.sequences - 1)]
+        # The shortest of the long ones have the most prompts in a pass.
+        lengths = [min(shapes.tokens, x) for x in (LONGEST_MASKED, LONGEST_MASKED + 1)]
+        lengths = [*lengths, *[shapes.tokens] * shapes.sequences][: shapes.sequences - 1]
+        lengths.append(shapes.tokens)
         sequences = [
             TokenSequence(prompts[n % len(prompts)]).with_reply(np.zeros(length))
             for n, length in enumerate(reversed(lengths))

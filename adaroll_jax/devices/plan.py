@@ -118,7 +118,8 @@ def _compile_for(config: Config, target: Target, mean_length: int | None) -> dic
     teacher = None
     if config.teacher.source:
         own = as_planned(teacher_config(config).model, target)
-        teacher = Network(shapes_of(own.source), own, network.mesh, target.memory, is_frozen=True)
+        its_shape = shapes_of(own.source, "Teacher.source")
+        teacher = Network(its_shape, own, network.mesh, target.memory, is_frozen=True)
     step = LargestStep(config, network, sampling if config.mesh.sampling else None, teacher)
     if (mean_length or 0) > step.shapes.tokens:
         raise InputError(f"--mean-length cannot pass the limit of {step.shapes.tokens} tokens")
@@ -159,7 +160,7 @@ def _workspace(network: Network, shapes: Shapes) -> int:
     if max(shapes.tokens, shapes.prompt.longest) <= LONGEST_MASKED:
         return 0
     parts = 1 if shape.kv_heads % tensor else tensor
-    rows = rows_that_fit(network, shapes.tokens) // row_devices(network.mesh)
+    rows = rows_that_fit(network, shapes.tokens, shapes.prompt.longest) // row_devices(network.mesh)
     width = shapes.prompt.longest + shapes.tokens
     return cudnn_calls(max(rows, 1), shape.heads // parts, shape.kv_heads // parts, width)[1]
 

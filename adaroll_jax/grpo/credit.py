@@ -13,6 +13,7 @@ from adaroll_jax.grpo.experience import Example, Experience, Shapes
 from adaroll_jax.grpo.objective import asked_of
 from adaroll_jax.grpo.settings import Objective
 from adaroll_jax.model.network import Network
+from adaroll_jax.sampling.prompts import round_up
 from adaroll_solver import Feedback, Groups, advantages
 from adaroll_solver.advantage import ADVANTAGES
 
@@ -58,6 +59,8 @@ class Credit:
         rewards, longest = np.array([(x.reward, x.longest_reply) for x in rollouts], float).T
         if margin := self._objective.overlong_tokens:
             rewards -= np.maximum(longest - (self._limit - margin), 0) / margin
+            failed = np.array([bool(x.failure) for x in rollouts])  # an agent, which must stay last
+            rewards[failed] = np.fmin.reduce(rewards)
         return rewards
 
     def __call__(
@@ -66,7 +69,10 @@ class Credit:
         """A group shares one of the `draws`, so that skipping often spares its prompt too."""
         objective, rewards = self._objective, self.rewards(rollouts)
         group_id = np.array([rollout.group for rollout in rollouts])
-        mask = stacked(rollouts, "mask", shapes.sequences, shapes.tokens)
+        # An agent's sequences may together pass the limit on each.
+        longest = max(sum(len(x.tokens) for x in rollout.sequences) for rollout in rollouts)
+        width = shapes.tokens if longest <= shapes.tokens else round_up(longest)
+        mask = stacked(rollouts, "mask", shapes.sequences, width)
         factors = np.ones(len(rollouts)) if feedback.weights is None else np.array(feedback.weights)
         if feedback.usual_tokens and objective.name == "grpo":
             # This cancels the objective's division by each rollout's own length.

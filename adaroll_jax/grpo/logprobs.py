@@ -99,7 +99,8 @@ def score_micro_batch(
         return distribution.log_prob(logits, tokens), entropy, teacher_kl
 
     scores = _in_chunks(network, score, states, targets)
-    return MicroBatch(taken, *jax.tree.map(unpacked, (*scores, routes)), accumulator)
+    logprobs, entropy, teacher_kl, routes = jax.tree.map(unpacked, (*scores, routes))
+    return MicroBatch(taken, logprobs, entropy, teacher_kl, routes, accumulator)
 
 
 def written(table: jax.Array, bundle: Bundle, at: jax.Array, values: jax.Array) -> jax.Array:

@@ -60,7 +60,7 @@ def rows_that_fit(network: Network, width: int, prompt: int = 0) -> int:
     inner, scores = shape.activations, 0 if is_long else 12 * shape.heads * (prompt + width)
     numbers = 3 * inner + scores + shape.layers * (shape.hidden_size if network.remat else inner)
     tokens = min(ACTIVATIONS_SHARE * network.memory / numbers / network.dtype.itemsize, MOST_TOKENS)
-    rows = max(int(tokens / width), 1)
+    rows = max(int(tokens / (width + prompt * is_long)), 1)  # a long row has its prompt in it
     return (rows if is_long else 2 ** int(math.log2(rows))) * devices
 
 
@@ -112,12 +112,13 @@ def _long_bundles(
     waiting = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
     while len(waiting):
         widths = [bucket(x, limit, per_doubling=2) for x in lengths[waiting].tolist()]
-        height = min(rows_that_fit(network, width := widths[0]), micro_batch or len(lengths))
+        width, longest = widths[0], prompts.prefix.shape[1]
+        height = min(rows_that_fit(network, width, longest), micro_batch or len(lengths))
         height = math.ceil(height / devices) * devices
         taken, waiting = np.split(waiting, [math.ceil(widths.count(width) / height) * height])
         # A bundle is always padded to its prompts, so it has only a few micro-batches' worth.
         most = min(len(prompts.last_token), (2 if network.on_cpu else 4) * height)
-        size = max(prompts_at_once(most, prompts.prefix.shape[1], height * width, devices), height)
+        size = max(prompts_at_once(most, longest, height * width, devices), height)
         asked, rows = batch.prompt_id[taken], batch.rows.narrowed(width)
         taken = taken[np.lexsort((asked, -prompts.prefix_length[asked]))]
         while len(taken):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adaroll_jax.base.errors import InputError
 from adaroll_jax.model.kv_cache import KVCache
 from adaroll_jax.model.lora import LARGE_NAMES
 from adaroll_jax.model.network import Network, Params
@@ -31,6 +32,14 @@ class Distillation(NamedTuple):
     vocab_size: int  # the ids that both models have
     stop_ids: tuple[int, ...]  # of either
 
+    def check_context(self, longest: int) -> None:
+        if longest > (positions := self.network.shape.max_positions):
+            raise InputError(
+                f"The teacher's context of {positions} positions is too short for a rollout, which "
+                f"may have {longest} tokens with its prompt. Lower Sampling.max_new_tokens, or for "
+                "episodes Sampling.max_episode_tokens."
+            )
+
     def after(self, prompts: Prompts, teacher: TeacherState) -> TeacherState:
         """From the cache of the prompts' shared start, to that of the prompts."""
         cache, _ = prefill(self.network, teacher.params, prompts, teacher.cache)
@@ -49,10 +58,15 @@ class Distillation(NamedTuple):
 
 
 class FrozenTeacher:
-    """Its weights load when they are first needed, and are held in the dtype that computes."""
+    """Its weights load when they are first needed, and are held in the dtype that computes.
 
-    def __init__(self, distillation: Distillation, load_params: Callable[[], Params]) -> None:
-        self.distillation, self.load_params = distillation, load_params
+    `described` is all else that gives them their meaning, as JSON.
+    """
+
+    def __init__(
+        self, distillation: Distillation, load_params: Callable[[], Params], **described: Any
+    ) -> None:
+        self.distillation, self.load_params, self._described = distillation, load_params, described
         network = distillation.network
         shapes = jax.eval_shape(lambda x: _narrowed(x, network.dtype), network.param_shapes)
         self.shapes = jax.tree.map(laid_out_as, shapes, network.param_shardings)
@@ -61,9 +75,9 @@ class FrozenTeacher:
     def params(self) -> Params:
         return _narrowed(self.load_params(), self.distillation.network.dtype)
 
-    def checksum(self) -> str:
-        """Of the weights in bfloat16, so that it is the same on any device."""
-        return checksum(self.params, rounded=True)
+    def description(self) -> dict[str, Any]:
+        """For run.json. The weights count in bfloat16, so it is the same on any device."""
+        return self._described | {"weights": checksum(self.params, rounded=True)}
 
 
 def _narrowed(params: Params, dtype: Any) -> Params:

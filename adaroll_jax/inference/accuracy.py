@@ -60,6 +60,8 @@ def evaluation_metrics(questions: list[Question], scores: Scores) -> dict[str, A
     ungraded = int(np.isnan(scores.reward).sum()) if scores.parts else 0
     metrics |= {"questions": len(questions), "ungraded": ungraded}
     metrics |= reward_metrics(scores) | {"grading_timeouts": int(scores.timed_out.sum())}
+    if scores.failed is not None:
+        metrics["failed_agents"] = int(scores.failed.sum())
     if len(scores.parts) > 1:
         metrics["success"] = None if scores.decided_by in scores.penalties else scores.decided_by
     if scores.penalties:

@@ -7,7 +7,7 @@ import numpy as np
 
 from adaroll_jax.base.errors import InputError
 from adaroll_jax.inference.accuracy import mean_with_interval
-from adaroll_jax.sampling.sampler import Sampled
+from adaroll_jax.sampling.sampler import SampledBatch
 from adaroll_solver import Beta
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Attempts(NamedTuple):
     first_success: int | None  # counted from 1, in the order in which they were started
 
 
-def attempts_by_question(batch: Sampled) -> list[Attempts]:
+def attempts_by_question(batch: SampledBatch) -> list[Attempts]:
     scores = batch.scores
     if scores.decided_by is None or scores.decided_by in scores.penalties:
         raise InputError(

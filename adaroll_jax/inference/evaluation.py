@@ -17,7 +17,7 @@ from adaroll_jax.model.base_model import BaseModel
 from adaroll_jax.model.network import Params
 from adaroll_jax.rewards.protocol import TrainerState
 from adaroll_jax.rewards.scoring import Scores
-from adaroll_jax.sampling.sampler import Plan, Sampled, Sampler, sizes_for
+from adaroll_jax.sampling.sampler import Plan, SampledBatch, Sampler, sizes_for
 from adaroll_jax.sampling.settings import Sampling
 from adaroll_jax.tasks.task import Task
 from adaroll_solver import Tally
@@ -39,7 +39,7 @@ class Evaluation:
 
     def batches(
         self, params: Params, state: TrainerState, progress: Progress, until_success: bool = False
-    ) -> Iterator[Sampled]:
+    ) -> Iterator[SampledBatch]:
         task, size = self.task, self.batch_size
         for start in progress.track("Evaluation", range(0, len(task), size)):
             tally = Tally(len(task))
@@ -77,8 +77,8 @@ class StandaloneEvaluation(Evaluation):
         self._model, self._state = model, TrainerState(run.steps, max(run.steps, 1))
         self.faults: dict[str, float] = {}  # known once all the batches are in
 
-    def run(self, *, until_success: bool = False) -> Iterator[Sampled]:
-        total = cut_off = ungraded = late = 0
+    def run(self, *, until_success: bool = False) -> Iterator[SampledBatch]:
+        total = cut_off = ungraded = late = failed = 0
         with Progress() as progress, contextlib.closing(self.task):
             params = self._model.load_params()
             for batch in self.batches(params, self._state, progress, until_success):
@@ -86,7 +86,10 @@ class StandaloneEvaluation(Evaluation):
                 cut_off += sum(rollout.cut_off for rollout in batch.rollouts)
                 ungraded += int(np.isnan(batch.scores.reward).sum())
                 late += int(batch.scores.timed_out.sum())
+                failed += sum(bool(rollout.failure) for rollout in batch.rollouts)
                 yield batch
+        if failed:
+            logger.warning("%d of the %d agents failed, and count as wrong.", failed, total)
         self.faults = {"cut_off": cut_off / total, "ungraded": ungraded, "grading_timeouts": late}
 
     def scores(self) -> Scores:

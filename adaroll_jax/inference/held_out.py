@@ -39,6 +39,7 @@ class HeldOut:
         *,
         batch_size: int,
         slots: int,
+        has_teacher: bool = False,
     ) -> None:
         self.sets, self._steps = sets, run.steps or 1
         is_graded = any(task.rewards.by_name for task in sets.values())
@@ -58,6 +59,7 @@ class HeldOut:
             figures = [f"pass@{k}" for k in reported_ks(samples)]
             rewards = next(iter(sets.values())).rewards
             figures += ["reward", *(f"rewards/{name}" for name in rewards.by_name)]
+            figures = figures * is_graded + ["teacher_kl"] * has_teacher
             named = [f"{name}/{figure}" for name in sets if name for figure in figures]
             check_name("Run.keep_best", run.keep_best, figures + named)
 

@@ -82,9 +82,9 @@ class Serving:
 
     def _job_for(self, call: ApiCall) -> tuple[Job, ChatJob]:
         request, settings, prompter = call.request, self._settings, self._prompter
-        prompt = prompter.encode(chat := prompter.chat(request))
+        prompt = prompter.encode(chat := prompter.chat(request), self.context)
         if len(prompt) >= self.context:
-            raise too_long(prompt, self.context)
+            raise too_long(self.context)
         distribution = TokenDistribution(
             prompter.tokenizer.vocab_size,
             settings.temperature if request.temperature is None else request.temperature,

@@ -51,14 +51,17 @@ class BaseModel(NamedTuple):
         return shape | {"tokenizer": self.tokenizer.fingerprint()}
 
 
-def shapes_of(source: str) -> Architecture:
-    """Finds a model's architecture. It reads no file other than config.json."""
+def shapes_of(source: str, setting: str = "Model.source") -> Architecture:
+    """Finds a model's architecture. It reads no weights."""
     if source == TINY:
         return TINY_ARCHITECTURE
     if source in KNOWN_SHAPES and not user_path(source).exists():
         return KNOWN_SHAPES[source]
-    with as_input_error(f"Model.source {source!r} cannot be loaded: "):
-        folder = ModelFolder.find(source, ["config.json"])
+    with as_input_error(f"{setting} {source!r} cannot be loaded: "):
+        folder = ModelFolder.find(source, ["config.json", CONFIG])
+        base = folder.json(CONFIG).get("base_model_name_or_path")
+        if base and not (folder.path / "config.json").exists():
+            folder = ModelFolder.find(base, ["config.json"])
         return read_architecture(folder.config())
 
 

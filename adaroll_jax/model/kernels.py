@@ -132,7 +132,8 @@ def splash_attention(queries: jax.Array, own: KeyValues, reach: Reach) -> jax.Ar
     size = next((n for n in (512, 256) if 8 * n <= width), TILE)
     arrays = _padded((queries * head_size**-0.5, *own), size)
     mask = splash.MultiHeadMask([splash.CausalMask((arrays[0].shape[2],) * 2)] * heads)
-    blocks = splash.BlockSizes(*[size] * 8)  # forwards, for keys, and for queries
+    sizes: list[Any] = [size] * 8  # forwards, for keys, and for queries
+    blocks = splash.BlockSizes(*sizes)
     kernel = splash.make_splash_mha_single_device(mask, block_sizes=blocks)
     return jnp.asarray(jax.vmap(kernel)(*arrays))[:, :, :width]
 

@@ -13,7 +13,7 @@ TINY = "tiny"
 # branches keep those that it began with. Version 1 ran on past the end of a turn, and ignored a
 # tied model's stored head. Version 2 ignored an adapter beside the weights. Version 3 gave SmolLM3
 # the plain format for tools, made a turn of each result in a prompt, and ignored the template of an
-# adapter with no tokenizer.json.
+# adapter with no tokenizer.json, and an adapter's own stop tokens.
 TEXT_VERSION = 4
 LORA_TARGETS = {  # a layer's linear maps, by PEFT's names
     **{"q_proj": "query", "k_proj": "key", "v_proj": "value", "o_proj": "output"},

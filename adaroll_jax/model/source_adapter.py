@@ -31,6 +31,7 @@ class SourceAdapter(NamedTuple):
 def companions_of(adapter: ModelFolder, base: ModelFolder) -> dict[str, bytes]:
     """An adapter's tokenizer replaces its base's. Without a vocabulary, it amends the base's."""
     files, own = base.contents(COMPANION_FILES), adapter.contents(TOKENIZER_FILES + TERMS_OF_USE)
+    own |= adapter.contents(["generation_config.json"])
     replaced = []
     if adapter.contents(["tokenizer.json", "*.model"]):
         replaced = TOKENIZER_FILES

@@ -55,10 +55,12 @@ class Tokenizer:
     def from_folder(
         cls, folder: ModelFolder, text_version: int = TEXT_VERSION, base: ModelFolder | None = None
     ) -> Self:
-        """If `folder` is an adapter's, its `base` lists the stop tokens."""
+        """If `folder` is an adapter's, its `base` may list the stop tokens."""
         (backend, template, special), base = _load(folder), base or folder
         generation = base.json("generation_config.json") or text_config(base.json("config.json"))
         listed = generation.get("eos_token_id")
+        if text_version > 3:
+            listed = folder.json("generation_config.json").get("eos_token_id", listed)
         stops = [backend.token_to_id(special.get("eos_token", ""))]
         stops += listed if isinstance(listed, list) else [listed]
         if text_version > 1:

@@ -1,7 +1,6 @@
 """From a run's rewards to scores: their weighted sum, and success for the allocator."""
 
-import math
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -45,6 +44,7 @@ class Scores(NamedTuple):
     is_named: bool = False  # whether the user or the environment said so
     penalties: Sequence[str] = ()  # the rewards whose weight is negative
     is_maths: bool = False  # whether the maths grader decides
+    failed: np.ndarray | None = None  # [N], the agents that did; None without an agent
 
     @property
     def tells_success(self) -> bool:
@@ -66,7 +66,15 @@ class Scores(NamedTuple):
     def joined(cls, batches: Sequence[Self]) -> Self:
         reward, success, timed_out = (np.concatenate([x[i] for x in batches]) for i in range(3))
         parts = {k: np.concatenate([x.parts[k] for x in batches]) for k in batches[0].parts}
-        return batches[0]._replace(reward=reward, success=success, timed_out=timed_out, parts=parts)
+        joined = batches[0]._replace(
+            reward=reward, success=success, timed_out=timed_out, parts=parts
+        )
+        if joined.failed is None:
+            return joined
+        # A failure pays no more than any rollout of any batch. If all fail, there is no figure.
+        failed = np.concatenate([x.failed for x in batches])
+        reward[failed] = np.nan if failed.all() else np.nanmin(reward)
+        return joined._replace(failed=failed)
 
 
 def success_of(values: Any) -> np.ndarray:
@@ -139,8 +147,10 @@ class Rewards:
         assert isinstance(settings.reward_weights, dict), "make_rewards names those of a list"
         self.weights = {name: settings.reward_weights.get(name, 1.0) for name in self.by_name}
         self.penalties = sorted(name for name, weight in self.weights.items() if weight < 0)
-        self._is_named, self._agent_returns_rewards = settings.success is not None, False
+        self._is_named = settings.success is not None
         self.success = settings.success or self._evident_success()
+        # Only a rollout shows whether its agent returns a reward, which then decides in its place.
+        self.may_defer = has_agent and self.success not in (None, AGENT) and not self._is_named
 
     def _evident_success(self) -> str | None:
         """The environment's reward, or the maths grader, or the only one. A penalty comes last."""
@@ -149,12 +159,6 @@ class Rewards:
         others = self.functions if self.has_agent and self.functions else self.by_name
         evident += others if len(others) == 1 else []
         return min(evident, key=lambda name: name in self.penalties, default=None)
-
-    def notice(self, rollouts: Iterable[Rollout]) -> None:
-        """Only a rollout shows that an agent returns a reward, which then decides success."""
-        if self.has_agent and any(not math.isnan(x.environment_reward) for x in rollouts):
-            self._agent_returns_rewards = True
-            self.success = self.success if self._is_named else AGENT
 
     def close(self) -> None:
         self._calls.close()
@@ -211,13 +215,17 @@ class Rewards:
             is_named |= not np.isnan(said[at]).all()
             if not self.by_name[self.success].takes_batches:
                 ungraded |= np.isnan(given[self.success])
+        decided_by = self.success
+        if self.may_defer:
+            own = success_of([Grade(*x[0]).verdict for x in grades])
+            success, ungraded = np.where(np.isnan(own), success, own), ungraded & np.isnan(own)
+            decided_by = self.success if np.isnan(own).any() else AGENT
         reward, success = np.where(ungraded, np.nan, [total, success])
-        if self.has_agent and not self._agent_returns_rewards and self.success != AGENT:
-            del parts[AGENT]
         late = timed_out.any(axis=0)
-        is_maths = self.by_name.get(self.success or "") is self._maths
+        is_maths = self.by_name.get(decided_by or "") is self._maths
+        failed = ((values == FORFEIT).all(axis=0) & ~late) if self.has_agent else None
         return Scores(
-            reward, success, late, parts, self.success, is_named, self.penalties, is_maths
+            reward, success, late, parts, decided_by, is_named, self.penalties, is_maths, failed
         )
 
 
@@ -238,7 +246,6 @@ class Scoresheet:
 
     def add(self, rollouts: Mapping[int, Rollout]) -> None:
         self._rollouts |= rollouts
-        self._rewards.notice(rollouts.values())
         failed = [index for index, rollout in rollouts.items() if rollout.failure]
         for pending in self._pending.values():
             pending |= dict.fromkeys(failed, ready(Grade(FORFEIT)))
@@ -257,7 +264,11 @@ class Scoresheet:
         successes = self._rewards.successes([self._pending[name][i].wait() for i in indices])
         # As in `Rewards.scores`, a None from one of TRL's is a failure if another reward may count.
         fails = self._rewards.by_name[name].takes_batches and len(self._pending) > 1
-        return (np.nan_to_num(successes) if fails else successes).tolist()
+        successes = np.nan_to_num(successes) if fails else successes
+        if self._rewards.may_defer:
+            own = success_of([self._pending[AGENT][i].wait().verdict for i in indices])
+            successes = np.where(np.isnan(own), successes, own)
+        return successes.tolist()
 
     def grades(self, indices: Sequence[int]) -> list[list[Grade]]:
         """Waits for every reward."""

@@ -128,6 +128,7 @@ def _write_adapter(folder: Path, model: BaseModel, params: Params, dtype: str) -
     tensors = peft_tensors(model.network, params, own or usual)
     modules = sorted({name.removeprefix(PREFIX).rpartition(".lora_")[0] for name in tensors})
     _copy_companions(folder, model)
+    _write_stop_tokens(folder, model)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -150,6 +151,14 @@ def _copy_companions(folder: Path, model: BaseModel) -> None:
         (folder / name).write_bytes(content)
 
 
+def _write_stop_tokens(folder: Path, model: BaseModel) -> None:
+    """transformers stops only at those that are listed, and the model may end its turn at any."""
+    assert model.folder
+    generation, stops = model.folder.json("generation_config.json"), model.tokenizer.stop_ids
+    if set(stops) - set(np.ravel((generation or model.folder.config()).get("eos_token_id", []))):
+        _write_json(folder / "generation_config.json", generation | {"eos_token_id": stops})
+
+
 def _write_file(path: Path, tensors: dict[str, np.ndarray], mode_of: Path) -> None:
     try:
         safetensors.numpy.save_file(tensors, path, {"format": "pt"})
@@ -163,10 +172,7 @@ def _write_description(folder: Path, model: BaseModel, dtype: str) -> None:
         config = model.folder.config()
         _copy_companions(folder, model)
         config["tie_word_embeddings"] = model.network.shape.tied_embeddings
-        # transformers stops only at these, and the model was trained to end its turn at any stop.
-        generation, stops = model.folder.json("generation_config.json"), model.tokenizer.stop_ids
-        if set(stops) - set(np.ravel((generation or config).get("eos_token_id", []))):
-            _write_json(folder / "generation_config.json", generation | {"eos_token_id": stops})
+        _write_stop_tokens(folder, model)
     else:
         backend, (end,) = model.tokenizer.backend, model.tokenizer.stop_ids
         config = TINY_CONFIG | {"bos_token_id": None, "eos_token_id": end}

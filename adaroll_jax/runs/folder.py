@@ -74,7 +74,7 @@ class Record(NamedTuple):
     revision: str | None = None  # of a hub's model
     reward_edits: int = 0  # the resumes at which a reward's code had changed
     started_from: dict[str, Any] | None = None  # a branch's `Origin`, with its "run" and "step"
-    teacher: str | None = None  # the checksum of its weights
+    teacher: dict[str, Any] | None = None  # as `FrozenTeacher.description` gives it
     taught_stops: Sequence[int] = ()  # the stop tokens that the model has from its teachers
 
     @classmethod
@@ -151,7 +151,12 @@ class RunFolder:
         before = _as_json(Config().bindings() | record.settings)
         if saved and self.may_move_base(config):
             before["Model.source"] = config.model.source
-        if now.teacher and now.teacher == record.teacher:  # it may have moved
+        if now.teacher and record.teacher:  # it may have moved
+            if name := _first_difference(record.teacher, now.teacher, "revision"):
+                raise InputError(
+                    f"The teacher {config.teacher.source!r} differs in its {name} from the one "
+                    f"that {self.path} began with. Put that teacher back. {branch}"
+                )
             before["Teacher.source"] = config.teacher.source
         if before["Run.steps"] <= (record.started_from or {}).get("step", 0):  # it only fine-tuned
             before["Optimizer.decay_steps"] = config.optimizer.decay_steps
@@ -173,11 +178,6 @@ class RunFolder:
                 f"Resume it with its own config.gin. {branch}"
             )
         self.check_base(now.base or {})
-        if now.teacher != record.teacher:
-            raise InputError(
-                f"The teacher {config.teacher.source!r} has other weights than when {self.path} "
-                f"began. Put that teacher back. {branch}"
-            )
         if now.data_fingerprint != record.data_fingerprint:
             raise InputError(
                 f"{self.path} holds a run whose questions or tokenizer have since changed. "
@@ -212,13 +212,11 @@ class RunFolder:
         return f"branch it: use a new folder, with Run.start_from = {str(self.path)!r}{step}"
 
     def check_base(self, now: dict[str, Any]) -> None:
-        """A later release may describe more of a model, so only what both describe is compared."""
-        for name, value in (self.record().base or {}).items():
-            if now.get(name, value) != value:
-                raise InputError(
-                    f"Model.source differs in its {name} from the model that {self.path} began "
-                    "with. Put that model back."
-                )
+        if name := _first_difference(self.record().base or {}, now):
+            raise InputError(
+                f"Model.source differs in its {name} from the model that {self.path} began with. "
+                "Put that model back."
+            )
 
     def has_checkpoint(self) -> bool:
         saved = saved_steps(self.checkpoints) or saved_steps(self.warm_start)
@@ -277,6 +275,11 @@ def is_whole(checkpoint: Path) -> bool:
     """Orbax renames a finished checkpoint on a disk, and marks it in a bucket."""
     marked = not in_bucket(checkpoint) or (checkpoint / "commit_success.txt").exists()
     return checkpoint.name.isdigit() and marked
+
+
+def _first_difference(before: dict[str, Any], now: dict[str, Any], but: str = "") -> str | None:
+    """A later release may describe more of a model, so only what both describe is compared."""
+    return next((name for name, x in before.items() if now.get(name, x) != x and name != but), None)
 
 
 def _listed(record: Record) -> str:

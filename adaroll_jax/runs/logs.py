@@ -86,10 +86,11 @@ def best_evaluations(evaluations: list[Row], figure: str | None) -> list[Row]:
 
 
 def _best(rows: list[Row], figure: str) -> list[Row]:
-    """The first with the highest figure, or the lowest if it is a penalty; empty if none has it."""
+    """The first with the highest figure, or the lowest if it is a cost; empty if none has it."""
     if not (known := [row for row in rows if row.get(figure) is not None]):
         return []
     is_penalty = figure.partition("rewards/")[2] in known[0].get("penalties", ())
+    is_penalty |= figure.rpartition("/")[2] == "teacher_kl"
     return [(min if is_penalty else max)(known, key=operator.itemgetter(figure))]
 
 

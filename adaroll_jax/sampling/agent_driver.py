@@ -33,6 +33,7 @@ from adaroll_jax.tasks.task import Task
 
 # An idle engine waits so long for one more call, since a batch costs little more than one job.
 GATHERING_SECONDS = 0.03
+MOST_GATHERING_SECONDS = 1.0  # in all
 
 
 @dataclass(eq=False)
@@ -45,7 +46,7 @@ class _Active:
     outcome: Future[Any] = field(default_factory=Future)
     open_calls: set[ApiCall] = field(default_factory=set)
     idle_since: float = field(default_factory=time.monotonic)
-    tokens: int = 0  # after its prompts, with all that its open calls may still sample
+    tokens: int = 0  # after its sequences' prompts
     has_ended: bool = False
     has_cache: bool = False
 
@@ -54,7 +55,7 @@ class _Active:
         return self.rollout.group, self.rollout.number
 
 
-_Asked = tuple[Job, tuple[_Active, Exchange, ChatJob, int]]  # the last is its `max_tokens`
+_Asked = tuple[Job, tuple[_Active, Exchange, ChatJob]]
 
 
 @dataclass
@@ -74,6 +75,7 @@ class AgentDriver:
     is_ordered: bool
 
     def __post_init__(self) -> None:
+        self._context = self.sizes.prompt.longest + self.sizes.most_tokens
         self._active: list[_Active] = []  # in the order of starting
         self._events = queue.SimpleQueue[tuple[_Active, ApiCall | None]]()  # None: it has returned
         self._queued = collections.deque[_Asked]()
@@ -84,7 +86,9 @@ class AgentDriver:
 
     def start(self, index: int, group: int, number: int) -> None:
         question, events = self.task.questions[index], self._events
-        active = _Active(Rollout(question, [], group, number), Trace(self.task.prompter))
+        active = _Active(
+            Rollout(question, [], group, number), Trace(self.task.prompter, self._context)
+        )
         self._active.append(active)
         with self.timed("tools"):
             active.api_key = self.agent.server.admit(lambda call: events.put((active, call)))
@@ -112,25 +116,32 @@ class AgentDriver:
                 call.refuse(wrong_key())
 
     def _listen(self) -> None:
+        deadline = time.monotonic() + MOST_GATHERING_SECONDS
         while True:
+            for _ in range(self._events.qsize()):
+                self._hear(*self._events.get())
+            if time.monotonic() > deadline or not self._should_wait():
+                return
             try:
-                waits = self._events.empty() and self._should_wait()
-                active, call = self._events.get(waits, GATHERING_SECONDS)
+                self._hear(*self._events.get(timeout=GATHERING_SECONDS))
             except queue.Empty:
                 return
-            if call and active.has_ended:
-                call.refuse(wrong_key())
-            elif call:
-                with call.refusing_on_failure():
-                    self._take(active, call)
-            elif not active.has_ended:
-                self._take_result(active)
 
     def _should_wait(self) -> bool:
         live = [x for x in self._active if not x.has_ended]
-        busy = sum(not x.open_calls for x in live)
-        allowed = self.settings.waiting_share * len(live) if self._queued else 0
-        return not self._running and busy > allowed
+        if self._running or not self._queued:
+            return bool(live) and not self._running
+        busy = sum(not (x.open_calls or x.rollout.failure) for x in live)
+        return busy > self.settings.waiting_share * len(live)
+
+    def _hear(self, active: _Active, call: ApiCall | None) -> None:
+        if call and active.has_ended:
+            call.refuse(wrong_key())
+        elif call:
+            with call.refusing_on_failure():
+                self._take(active, call)
+        elif not active.has_ended:
+            self._take_result(active)
 
     def _take(self, active: _Active, call: ApiCall) -> None:
         exchange, settings = active.trace.exchange_for(call.request), self.settings
@@ -147,21 +158,22 @@ class AgentDriver:
         self._note_sampling(call.request)
         active.trace.exchanges.append(exchange)
         active.open_calls.add(call)
-        active.tokens += len(exchange.context) + most
-        self._queued.append((job, (active, exchange, asked, most)))
+        self._queued.append((job, (active, exchange, asked)))
 
     def _room(self, active: _Active, exchange: Exchange) -> int:
-        """The tokens that a reply may have. A call that passes a limit fails its rollout."""
-        most, context = self.sizes.most_tokens, self.sizes.prompt.longest + self.sizes.most_tokens
-        left = most - active.tokens - len(exchange.context)
+        """The tokens that a reply may have. A call that passes a limit fails its rollout.
+
+        Only its own sequence shortens a reply, since other calls may end before or after it.
+        """
+        most, context = self.sizes.most_tokens, self._context
         if len(exchange.prompt) >= context:
-            error = too_long(exchange.prompt, context)
+            error = too_long(context)
         elif len(active.trace.exchanges) >= (calls := self.settings.max_turns):
             error = ApiError(f"The rollout has made its Sampling.max_turns = {calls} calls.")
-        elif left < 1:
+        elif active.tokens + len(exchange.context) >= most:
             error = ApiError(f"The rollout has used its {most} of Sampling.max_episode_tokens.")
         else:
-            return min(left, context - len(exchange.prompt))
+            return min(most - exchange.depth, context - len(exchange.prompt))
         self._fail(active, UNFINISHED, f"passed a limit. {error}")
         raise error
 
@@ -191,28 +203,25 @@ class AgentDriver:
                 for owner, sample in samples:
                     self._answer(*owner, sample)
 
-    def _answer(
-        self, active: _Active, exchange: Exchange, asked: ChatJob, most: int, sample: Sample
-    ) -> None:
+    def _answer(self, active: _Active, exchange: Exchange, asked: ChatJob, sample: Sample) -> None:
         active.open_calls.discard(asked.call)
         if active.has_ended:
             self._release(active)
             return
         exchange.reply = asked.answer(sample)  # one that the agent never gets is not learnt
-        active.tokens -= most - len(sample.tokens)
+        active.tokens += len(exchange.context) + len(sample.tokens)
         active.idle_since = time.monotonic()
 
     def _take_result(self, active: _Active) -> None:
-        try:
-            result = active.outcome.result()
-        except (Exception, CancelledError, SystemExit) as error:  # it is the user's code
+        outcome = active.outcome
+        if error := CancelledError() if outcome.cancelled() else outcome.exception():
             name = type(error).__name__
             self._fail(active, RAISED, f"raised {name} ({first_line(error)}).", kind=name)
             self._end(active)
             return
         if not any(exchange.reply for exchange in active.trace.exchanges):
             self._fail(active, SILENT, "made no call to its base_url that could be answered.")
-        self._end(active, result)
+        self._end(active, outcome.result())
 
     def _give_up_on_the_idle(self) -> None:
         since = time.monotonic() - (seconds := self.agent.seconds)

@@ -52,10 +52,10 @@ class ChatJob:
         return Reply(self.prompt, tokens, logprobs, routes, text, message, stopped, pieces)
 
 
-def too_long(prompt: list[int], context: int) -> ApiError:
+def too_long(context: int) -> ApiError:
     """In OpenAI's words, which frameworks look for."""
     message = (
-        f"This model's maximum context length is {context} tokens, and the messages have "
-        f"{len(prompt)}. It is Data.max_prompt_tokens plus Sampling.max_episode_tokens."
+        f"This model's maximum context length is {context} tokens, and the messages leave no room "
+        "for a reply. That length is Data.max_prompt_tokens plus Sampling.max_episode_tokens."
     )
     return ApiError(message, param="messages", code="context_length_exceeded")

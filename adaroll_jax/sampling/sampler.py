@@ -43,7 +43,7 @@ class Plan(NamedTuple):
     in_flight: float = math.inf  # the most rollouts at once, if that is below the engine's capacity
 
 
-class Sampled(NamedTuple):
+class SampledBatch(NamedTuple):
     """A batch."""
 
     rollouts: list[Rollout]  # ordered by group, and then by when they started
@@ -80,7 +80,7 @@ class Sampler:
             engine = PagedEngine(programs, sizes)
         self.engine = engine
 
-    def sample(self, params: Params, task: Task, plan: Plan, state: TrainerState) -> Sampled:
+    def sample(self, params: Params, task: Task, plan: Plan, state: TrainerState) -> SampledBatch:
         timed, engine = Stopwatch(), self.engine
         driver = self._driver(task, plan, timed)
         grading = Grading(task.rewards, plan.tally, state, plan.adaptive_budget)
@@ -99,14 +99,23 @@ class Sampler:
                 with self._signals.shielded():
                     driver.close()
         self._signals.stop_if_asked()  # a signal may have cut the last rewards short
-        return Sampled(rollouts, scores, slot_steps, dict(timed.seconds))
+        return SampledBatch(rollouts, scores, slot_steps, dict(timed.seconds))
 
     def _driver(self, task: Task, plan: Plan, timed: Stopwatch) -> Driver | AgentDriver:
-        common, batch = (self.engine, self.settings, self.distribution), (task, plan.seed, timed)
+        common = (self.engine, self.settings, self.distribution)
         if not task.agent:
-            return Driver(*common, self._stops, self.most_tokens, *batch)
-        own = (self._stops.stop_ids, self._sizes, self._signals, task.agent)
-        return AgentDriver(*common, *own, *batch, is_ordered=plan.adaptive_budget > 0)
+            return Driver(*common, self._stops, self.most_tokens, task, plan.seed, timed)
+        return AgentDriver(
+            *common,
+            stop_ids=self._stops.stop_ids,
+            sizes=self._sizes,
+            signals=self._signals,
+            agent=task.agent,
+            task=task,
+            seed=plan.seed,
+            timed=timed,
+            is_ordered=plan.adaptive_budget > 0,
+        )
 
     def _run(
         self, driver: Driver | AgentDriver, grading: Grading, plan: Plan, in_flight: int

@@ -1,19 +1,21 @@
 """Turns a source's rows into questions, as its rewards need them."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from adaroll_jax.base.errors import InputError, check_name, warn_of
 from adaroll_jax.data.arithmetic import arithmetic_rows
-from adaroll_jax.data.cells import present
+from adaroll_jax.data.cells import find
 from adaroll_jax.data.checks import Read
 from adaroll_jax.data.files.json_rows import with_numbers
 from adaroll_jax.data.files.rows import Rows, column_name
 from adaroll_jax.data.layouts import QUESTION_NAMES
 from adaroll_jax.data.question import Question
-from adaroll_jax.data.reader import Reader
-from adaroll_jax.data.settings import ARITHMETIC, QUESTION
+from adaroll_jax.data.reader import Reader, read_prompt
+from adaroll_jax.data.settings import ARITHMETIC, QUESTION, RowSettings
 from adaroll_jax.data.sources import Source, Split, open_splits
 from adaroll_jax.rewards.scoring import Rewards
 from adaroll_jax.tasks.settings import Data
@@ -87,7 +89,9 @@ def _for_rewards(split: Split, reader: Reader, rewards: Rewards) -> list[Questio
     names = {name for _, row in rows for name in row}
     reason = rewards.why_answers_are_needed(names, from_file=split.from_file)
     asked, data, environment = rows, reader.data, rewards.environment
-    prompt_for = environment.prompt_for if environment else _title if rewards.has_agent else None
+    prompt_for = environment.prompt_for if environment else None
+    if rewards.has_agent:
+        prompt_for, data = partial(_title, data), replace(data, prompt=QUESTION)
     if prompt_for:  # its prompt is read as if it were the row's
         if QUESTION not in data.prompt:
             raise InputError(f"Data.prompt must hold {QUESTION}, for the environment's prompt")
@@ -118,7 +122,10 @@ def _for_rewards(split: Split, reader: Reader, rewards: Rewards) -> list[Questio
     return questions
 
 
-def _title(row: Mapping[str, Any], origin: str) -> str:
-    """What the logs call an agent's row. The agent writes its own prompts, so it may have none."""
-    texts = (row[name] for name in present(row, QUESTION_NAMES))
-    return next((x for x in texts if isinstance(x, str) and x.strip()), UNTITLED)
+def _title(data: RowSettings, row: Mapping[str, Any], origin: str) -> Any:
+    """An agent writes its own prompts, so a row's question is only for the logs and the rewards."""
+    with contextlib.suppress(InputError):
+        _, asked = find(row, data.question_column, QUESTION_NAMES, origin, "question")
+        read_prompt(asked, origin, data)
+        return asked
+    return UNTITLED

@@ -117,6 +117,7 @@ class Reporting(Callback):
         figures = [f"{x} {row[x]:.3f}" for x in named or shown if row.get(x) is not None]
         figures += [f"{x} {row[x]:.3f}" for x in row if re.fullmatch("rewards/.*/pass@1", x)]
         figures += [f"{row['ungraded']} ungraded"] if row.get("ungraded") else []
+        figures += [f"{row['failed_agents']} agents failed"] if row.get("failed_agents") else []
         figures += [f"success by {row['success']!r}"] if row.get("success") else []
         self._progress.say(f"Step {step.number}: {', '.join(figures)}")
 

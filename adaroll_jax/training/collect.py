@@ -10,7 +10,6 @@ import numpy as np
 from adaroll_jax.base.randomness import Stream, uniform_draws
 from adaroll_jax.base.timing import Stopwatch
 from adaroll_jax.config.allocation import name_of
-from adaroll_jax.config.config import Config
 from adaroll_jax.data.rollout import Rollout, stacked
 from adaroll_jax.grpo.credit import Credit
 from adaroll_jax.grpo.experience import Shapes
@@ -44,17 +43,18 @@ class Collector:
         credit: Credit,
         *,
         weight_sync: WeightSync,
-        config: Config,
+        min_group: int,
         epochs: Epochs,
     ) -> None:
         self.allocator, self.sampler, self.task, self._credit = allocator, sampler, task, credit
-        self._weight_sync, self._run = weight_sync, config.run
-        limits = allocator.policy if isinstance(allocator, SolvedPolicy) else config.allocation
-        self._min_group, self._has_warned = limits.min_group, False
+        self._weight_sync, self._run = weight_sync, epochs.run
+        self._min_group, self._has_warned = min_group, False
+        if isinstance(allocator, SolvedPolicy):
+            self._min_group = allocator.policy.min_group
         self.epochs, origin = epochs, epochs.origin
         self.questions = TrainingSet(
             len(task),
-            config.run.seed,
+            epochs.run.seed,
             prompt_tokens=np.array(list(map(len, task.prompts))) - 1 - len(sampler.prompts.shared),
             rollout_tokens=max(sampler.settings.max_new_tokens / 2, 1),
             first_step=origin.rows_step,

@@ -13,7 +13,7 @@ from adaroll_jax.data.rollout import Rollout
 from adaroll_jax.episodes.harness import COUNTED, UNFINISHED
 from adaroll_jax.inference.accuracy import mean_or_none, reward_metrics
 from adaroll_jax.rewards.scoring import Scores
-from adaroll_jax.sampling.sampler import Sampled
+from adaroll_jax.sampling.sampler import SampledBatch
 from adaroll_solver import Outcomes, Tally
 from adaroll_solver.allocation.recent import free_entropies
 
@@ -25,7 +25,7 @@ _LOGGED_LATER = {
 
 
 def rollout_metrics(
-    sampled: Sampled, outcomes: Outcomes, tally: Tally, questions: list[Question], fair: int
+    sampled: SampledBatch, outcomes: Outcomes, tally: Tally, questions: list[Question], fair: int
 ) -> dict[str, Any]:
     """The first `fair` rollouts of each group were drawn whatever the outcomes before them."""
     rollouts, scores, asked = sampled.rollouts, sampled.scores, tally.sizes > 0

@@ -82,6 +82,11 @@ class Start:
         model = open_model(config.model, mesh, config.run.seed, reuse, *as_begun)
         return model.stopping_also_at(self._taught_stops)
 
+    def revision_of_teacher(self, config: Config) -> str | None:
+        record = self._begun.record() if self._begun else None
+        is_same = record and record.settings.get("Teacher.source") == config.teacher.source
+        return record.teacher["revision"] if record and record.teacher and is_same else None
+
     def demonstrations(
         self, config: Config, source: Source, read: Callable[[], Demonstrations]
     ) -> Demonstrations | None:

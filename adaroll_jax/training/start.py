@@ -221,7 +221,7 @@ def _run(
 ) -> Result:
     config = trainer.config
     if trainer.teacher:  # every process takes part in this
-        record = record._replace(teacher=trainer.teacher.checksum())
+        record = record._replace(teacher=trainer.teacher.description())
     if parent:
         origin = trainer.origin._replace(rollouts=parent.rollouts(trainer))
         record = record._replace(started_from=origin._asdict())

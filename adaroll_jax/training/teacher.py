@@ -11,8 +11,10 @@ from adaroll_jax.model.tokenizer import Tokenizer
 from adaroll_jax.runs.stored_model import find_run, open_stored, teacher_config
 
 
-def open_teacher(config: Config, student: BaseModel, reuse: Reuse) -> FrozenTeacher:
-    """On the student's mesh."""
+def open_teacher(
+    config: Config, student: BaseModel, reuse: Reuse, revision: str | None
+) -> FrozenTeacher:
+    """On the student's mesh. `revision` is the one on the hub that the run began with."""
     source = str(config.teacher.source)
     try:
         own = teacher_config(config)
@@ -20,7 +22,7 @@ def open_teacher(config: Config, student: BaseModel, reuse: Reuse) -> FrozenTeac
             model = open_stored(dataclasses.replace(own, mesh=config.mesh), run, reuse=reuse)
         else:
             mesh, seed = student.network.mesh, config.run.seed
-            model = open_model(own.model, mesh, seed, reuse, is_frozen=True)
+            model = open_model(own.model, mesh, seed, reuse, revision=revision, is_frozen=True)
     except InputError as error:
         cause = str(error).removeprefix(f"Model.source {source!r} cannot be loaded: ")
         raise InputError(f"Teacher.source {source!r} cannot be loaded: {cause}") from None
@@ -33,16 +35,8 @@ def open_teacher(config: Config, student: BaseModel, reuse: Reuse) -> FrozenTeac
     shared = min(min(x.tokenizer.vocab_size, x.network.shape.vocab_size) for x in models)
     stops = tuple(sorted({stop for x in models for stop in x.tokenizer.stop_ids}))
     distillation = Distillation(model.network, config.teacher.weight, shared, stops)
-    return FrozenTeacher(distillation, model.load_params)
-
-
-def check_context(teacher: FrozenTeacher, longest: int) -> None:
-    if longest > (positions := teacher.distillation.network.shape.max_positions):
-        raise InputError(
-            f"The teacher's context of {positions} positions is too short for a rollout, which may "
-            f"have {longest} tokens with its prompt. Lower Sampling.max_new_tokens, or for "
-            "episodes Sampling.max_episode_tokens."
-        )
+    revision = model.folder.revision if model.folder else None
+    return FrozenTeacher(distillation, model.load_params, **model.description(), revision=revision)
 
 
 def _difference(student: Tokenizer, teacher: Tokenizer) -> str:

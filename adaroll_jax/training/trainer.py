@@ -43,7 +43,7 @@ from adaroll_jax.training.epochs import Epochs
 from adaroll_jax.training.fine_tuning import FineTuning, answers_of
 from adaroll_jax.training.origin import Start
 from adaroll_jax.training.steps import LaggedSteps, Steps
-from adaroll_jax.training.teacher import check_context, open_teacher
+from adaroll_jax.training.teacher import open_teacher
 from adaroll_jax.training.weight_sync import WeightSync
 from adaroll_solver import Allocator
 
@@ -74,7 +74,7 @@ class Trainer:
             has_teacher=bool(config.teacher.source),
         )
         if self.rewards.only_report and objects.allocator is None:
-            if config.allocation.strategy not in ("auto", "uniform"):
+            if config.allocation.strategy != "auto":
                 logger.warning("Allocation.strategy has no effect with a teacher and no reward.")
             config = config.with_single_rollouts()
         check_hooks(config.objective, objects.advantage, list(self.rewards.by_name))
@@ -97,7 +97,9 @@ class Trainer:
         self.model = self.start.open_model(config, make_mesh(config.mesh), self._reuse)
         self.teacher: FrozenTeacher | None = None
         if config.teacher.source:
-            self.teacher = open_teacher(config, self.model, self._reuse)
+            self.teacher = open_teacher(
+                config, self.model, self._reuse, self.start.revision_of_teacher(config)
+            )
             self.model = self.model.stopping_also_at(self.teacher.distillation.stop_ids)
 
         def task_of(questions: list[Question]) -> Task:
@@ -208,7 +210,7 @@ class Trainer:
         self.weight_sync = WeightSync(self.model.network, model.network)
         sizes = sizes_for(model.network, sampling, [self.training, *held_out.values()])
         if self.teacher:
-            check_context(self.teacher, sizes.prompt.longest + sizes.most_tokens)
+            self.teacher.distillation.check_context(sizes.prompt.longest + sizes.most_tokens)
         schedule = self.origin.schedule(config.optimizer)
         self.optimizer = optimizer_of(schedule, objects.optimizer)
         self.follows_schedule = follows_schedule(schedule, objects.optimizer)
@@ -238,6 +240,7 @@ class Trainer:
             config.run,
             batch_size=config.allocation.batch_size,
             slots=sampling.slots or USUAL_SLOTS,
+            has_teacher=bool(self.teacher),
         )
 
         # A user's function may have changed since an earlier run, so its program is not shared.
@@ -252,14 +255,15 @@ class Trainer:
             has_teacher=bool(self.teacher),
         )
         counts_opened = allocator.counts_opened and self.start.has_current_defaults
+        pace = (config.run, config.optimizer, config.allocation.batch_size)
         self.collector = Collector(
             allocator,
             sampler(),
             self.training,
             credit,
             weight_sync=self.weight_sync,
-            config=config,
-            epochs=Epochs(counts_opened, config, self.origin, len(self.training)),
+            min_group=config.allocation.min_group,
+            epochs=Epochs(counts_opened, *pace, self.origin, len(self.training)),
         )
 
     def _warn_of_settings(self, allocator: Allocator) -> None:

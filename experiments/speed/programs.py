@@ -85,9 +85,9 @@ class Player:
             self.counts["live"] += int((slots.at + counts)[running].sum())
             self.counts["steps"] += 1
             self.counts["read"] += int(np.prod(store[0].keys.shape[2:4]))
-            idled += np.count_nonzero((slots.left > 0) & (counts == slots.left))
+            idled += int(np.count_nonzero((slots.left > 0) & (counts == slots.left)))
         self.counts["decoded"] += int(counts.sum())
-        return store, result[1]._replace(count=counts)
+        return store, result[1]._replace(added=counts)
 
     def _add_bundle(self, totals: Any, *arguments: Any) -> Any:
         """Counts the scores of the replies' tokens. A fused kernel computes whole tiles of them."""

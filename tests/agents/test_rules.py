@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -90,10 +91,63 @@ def test_returned_text_goes_to_the_rewards(chat_model, tmp_path):
     given = {"data": [{"word": x} for x in "abcde"], "rewards": right}
     changes = {"Allocation.strategy": "auto", "Run.eval_every": 1}
     result, _, (rollouts,) = run(chat_model(), tmp_path, agent, numbered, changes, **given)
-    assert [x["rewards"] for x in rollouts] == [{"right": 0}, {"right": 1}]
+    assert [x["rewards"] for x in rollouts] == [{"agent": None, "right": x} for x in (0, 1)]
     assert (result.metrics[0]["allocator"], result.evaluations[0]["pass@1"]) == ("auto", 1 / 8)
     with pytest.raises(InputError, match="no final answer for the maths grader"):
         run(chat_model(), tmp_path / "none", agent, numbered, data=given["data"])
+
+
+def test_a_number_decides_only_its_own_rollout_and_a_reward_gets_the_rows_chat(
+    chat_model, tmp_path
+):
+    def agent(row, base_url, api_key):
+        return ["right", 0, 1, "wrong"][number_of(base_url, api_key)]
+
+    def right(prompts, completions):
+        assert all(x[0]["content"].startswith("Say") for x in prompts)
+        return [x[-1]["content"] == "0" for x in completions]
+
+    given = {"data": [{"prompt": [user(f"Say {x}")]} for x in "abcde"], "rewards": right}
+    changes = {"Allocation.group_size": 4, "Run.steps": 2}
+    _, _, steps = run(chat_model(), tmp_path, agent, numbered, changes, **given)
+    assert [[x["success"] for x in rollouts] for rollouts in steps] == [[1, 0, 1, 0]] * 2
+
+
+def test_no_penalty_puts_a_wrong_answer_below_a_failure(chat_model, tmp_path, scripted):
+    def agent(row, base_url, api_key):
+        if len(ask(base_url, api_key, user("hi"))["content"]) < 9:
+            raise asyncio.CancelledError
+        return -1
+
+    def script(_, job):
+        return "x" * (1 + 120 * (job.seed[4] == 1))
+
+    changes = {"Objective.overlong_tokens": 64, "Run.eval_every": 1, "Run.eval_samples": 1}
+    result, *_ = run(chat_model(), tmp_path, agent, script, changes)
+    assert not scripted[0].rows.advantage.any()
+    evaluation = result.evaluations[0]
+    assert (evaluation["failed_agents"], evaluation["reward"]) == (evaluation["questions"], None)
+
+
+def test_an_agent_that_retries_for_ever_is_given_up(chat_model, tmp_path):
+    def agent(row, base_url, api_key):
+        is_stuck = number_of(base_url, api_key)
+        while is_stuck and post(base_url, api_key, {"messages": [user("a")]})[0] != 401:
+            pass
+        return 1
+
+    changes = {"Data.turn_seconds": 0.5, "Sampling.max_turns": 1}
+    _, _, (rollouts,) = run(chat_model(), tmp_path, agent, numbered, changes)
+    assert [x["reward"] for x in rollouts] == [1, 0]
+
+
+def test_calls_at_once_are_charged_only_the_tokens_that_they_use(chat_model, tmp_path):
+    def agent(row, base_url, api_key):
+        with ThreadPoolExecutor(4) as threads:
+            return len(list(threads.map(lambda _: number_of(base_url, api_key), range(4))))
+
+    result, *_ = run(chat_model(), tmp_path, agent, numbered, {"Sampling.max_episode_tokens": 128})
+    assert (result.metrics[0]["failed_agents"], result.metrics[0]["reward"]) == (0, 4)
 
 
 def test_what_cannot_work_is_refused(chat_model, tmp_path):

@@ -69,7 +69,9 @@ def forks(call):
     [
         ("qwen2_5", "ab", goes_on, 1, 1),  # encoded again, "ab" would be one token
         ("qwen2_5", f"ab {CALL}", uses_a_tool, 1, 1),  # the template would space its JSON
+        ("qwen2_5", f"{CALL} It gave 7.", uses_a_tool, 2, 0),  # which the agent never gets
         ("qwen3", THOUGHT + CALL, uses_a_tool, 1, 1),
+        ("qwen3", THOUGHT + "a</think>b", goes_on, 2, 0),
         ("qwen3", THOUGHT + CALL, keeps_no_thinking, 2, 0),
         ("qwen3", THOUGHT + "ab", goes_on, 2, 0),  # the template drops it after a user's turn
         ("qwen2_5", "ab", summarises, 2, 1),

@@ -8,9 +8,12 @@ import pytest
 import torch
 
 from adaroll_jax import InputError, load_config, load_model, train
+from adaroll_jax.model.base_model import shapes_of
+from adaroll_jax.runs.folder import RunFolder
+from adaroll_jax.runs.stored_model import saved_step
 from adaroll_jax.study.report import write_report
 from adaroll_jax.training.trainer import Trainer
-from tests.models import write_model
+from tests.models import load, write_model
 from tests.runs import ROWS, by_chance, quick_config, untimed
 
 PROMPTS = [{"prompt": row["question"]} for row in ROWS]
@@ -60,7 +63,12 @@ def test_a_resume_is_exact_and_refuses_a_changed_teacher(
     own.rename(moved)
     write_model(own, "qwen2", hidden_size=48, vocab_size=32, eos_token_id=3, initializer_range=0.2)
     longer = config_of(llama_folder, "Run.steps = 8")
-    with pytest.raises(InputError, match="has other weights than when"):
+    with pytest.raises(InputError, match="differs in its weights from the one"):
+        train(longer, run, data=PROMPTS, teacher=own)
+    config = json.loads((teacher / "config.json").read_text()) | {"rms_norm_eps": 0.1}
+    shutil.copytree(teacher, own, dirs_exist_ok=True)
+    (own / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="differs in its norm_eps"):
         train(longer, run, data=PROMPTS, teacher=own)
     assert untimed(train(longer, run, data=PROMPTS, teacher=moved)) == untimed(distilled[1])
 
@@ -90,6 +98,13 @@ def test_with_a_reward_every_rollout_has_the_kl(llama_folder, teacher, tmp_path,
     assert all(row["trained_tokens"] == row["tokens"] for row in (first, second))
 
 
+def test_its_config_goes_on_with_a_reward_under_the_default_strategy(distilled, tmp_path, scripted):
+    config = load_config(distilled[0] / "config.gin", ["Teacher.source = None", "Run.steps = 10"])
+    rows = train(config, tmp_path, rewards=by_chance, data=ROWS, start_from=distilled[0]).metrics
+    assert [row["allocator"] for row in rows] == ["auto", "auto"]
+    assert scripted[0].rows.advantage.any()
+
+
 def test_a_run_teaches_its_own_branch_nothing(distilled, llama_folder, tmp_path, unsaved):
     config = config_of(llama_folder, "Run.steps = 9", "Run.eval_every = 0")
     run = distilled[0]
@@ -100,11 +115,16 @@ def test_a_run_teaches_its_own_branch_nothing(distilled, llama_folder, tmp_path,
 @pytest.mark.slow
 def test_adapters_learn_under_a_lag_and_can_teach(llama_folder, teacher, tmp_path):
     config = config_of(llama_folder, "Model.lora_rank = 2", "Run.lag = 1", "Run.steps = 6")
+    config = config.replace({"Run.keep_best": "teacher_kl", "Run.keep_checkpoints": 1})
     result = train(config, tmp_path / "run", data=PROMPTS, teacher=teacher)
     assert result.evaluations[-1]["teacher_kl"] < 0.9 * result.evaluations[0]["teacher_kl"]
     result.model.export(tmp_path / "adapter", adapter=True)
+    assert sorted(load(tmp_path / "adapter")[0].tokenizer.stop_ids) == [1, 2, 3]
+    assert shapes_of(str(tmp_path / "adapter")) == shapes_of(str(llama_folder))
+    best = min(result.evaluations, key=lambda row: row["teacher_kl"])["step"]
+    assert saved_step(RunFolder(tmp_path / "run"), "best") == best > 0
     checksums = {
-        Trainer(config.replace({"Teacher.source": source})).teacher.checksum()
+        Trainer(config.replace({"Teacher.source": source})).teacher.description()["weights"]
         for source in (tmp_path / "run", tmp_path / "adapter", llama_folder)
     }
     assert len(checksums) == 2
@@ -117,7 +137,7 @@ def test_in_bfloat16_it_is_held_narrow_and_is_the_same_teacher(llama_folder, tea
     )
     assert narrow.load_params()["layers"]["up"]["kernel"].dtype.name == "bfloat16"
     assert wide.params["layers"]["up"]["kernel"].dtype == np.float32
-    assert narrow.checksum() == wide.checksum()
+    assert narrow.description() == wide.description()
 
 
 def test_a_teacher_that_cannot_serve_is_refused_at_the_start(llama_folder, tmp_path):

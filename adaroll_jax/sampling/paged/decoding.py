@@ -33,8 +33,8 @@ class Slots(NamedTuple):
 class Decoded(NamedTuple):
     """What one call adds to each slot's reply."""
 
-    count: jax.Array  # [S]
-    tokens: jax.Array  # [steps, S], of which a slot's first `count` are real
+    added: jax.Array  # [S]
+    tokens: jax.Array  # [steps, S], of which a slot's first `added` are real
     logprobs: jax.Array
     routes: jax.Array | None  # in a mixture of experts
 

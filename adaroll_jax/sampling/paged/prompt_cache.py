@@ -40,7 +40,7 @@ class PromptCache:
             self._prefill([Piece(start, shared) for start in self._starts], 1)
 
     def use(self, prompt: Prompt) -> Cached:
-        self._used[prompt] = self._used.pop(prompt, None) or self._ahead.pop(prompt)
+        self._used[prompt] = self._taken(prompt)
         return self._used[prompt]
 
     def compute(self, prompt: Prompt, replica: int, others: Iterable[Prompt], spare: int) -> None:
@@ -80,8 +80,11 @@ class PromptCache:
                 return True
         return False
 
+    def _taken(self, prompt: Prompt) -> Cached:
+        return (self._used if prompt in self._used else self._ahead).pop(prompt)
+
     def _drop(self, prompt: Prompt) -> None:
-        cached = self._used.pop(prompt, None) or self._ahead.pop(prompt)
+        cached = self._taken(prompt)
         self._counts[cached.replica] -= 1
         self._pool.release(cached)
 
