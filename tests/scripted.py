@@ -13,6 +13,7 @@ import numpy as np
 
 from adaroll_jax import Completion, Engine
 from adaroll_jax.cli.main import main
+from adaroll_jax.grpo.gradient import Computed
 
 DIGITS = range(7, 17)  # in the tokenizer of tests/models.py
 
@@ -64,7 +65,7 @@ class ScriptedGradient:
         self.batches.append(batch)
         mean = np.abs(batch.rows.advantage).mean() + batch.rows.tokens.mean() / 10
         gradient = jax.tree.map(lambda x: np.full(x.shape, mean, np.float32), params)
-        return (
+        return Computed(
             dict.fromkeys(["loss", "logprob_gap", "clipped_tokens", "trained_tokens"], 0),
             gradient,
             np.full(batch.rows.tokens.shape, -1.0),

@@ -68,13 +68,14 @@ def joined(arguments: argparse.Namespace) -> Iterator[None]:
     except Preempted:
         hosts.gather(0)
         raise
-    except OSError as error:
-        _exit_at_once(str(error))
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "Gloo" not in str(error):
+    except (OSError, jax.errors.JaxRuntimeError, ValueError) as error:
+        if "Gloo" in str(error):
+            cause = first_line(error)[:120]
+            remedy = "The same commands resume the run."
+            _exit_at_once(f"another process has stopped ({cause}). {remedy}")
+        if not isinstance(error, OSError):
             raise
-        cause = first_line(error)[:120]
-        _exit_at_once(f"another process has stopped ({cause}). The same commands resume the run.")
+        _exit_at_once(str(error))
 
 
 def _exit_at_once(cause: str) -> None:

@@ -84,7 +84,7 @@ class LargestStep:
         )
         self.descent = descent = self._update.descent
         if descent.moments_on_host:  # an absent device has no host to move them to
-            descent.fetch = lambda _: rehearsal.hold(descent.shapes.optimizer)
+            descent.fetch = lambda _: rehearsal.hold(descent.fetched)
             descent.put_away = lambda _: rehearsal.hold(descent.resident.optimizer)
         self.sizes = beside_learner(config, sizes, allocator, self._update)
         fields = {x.name: getattr(self.sizes, x.name) for x in dataclasses.fields(self.sizes)}

@@ -67,7 +67,7 @@ class Descent:
         self.resident = self.shapes  # what stays on the devices between updates
         self.moments_on_host = _lack_room(self.shapes, network.memory, cache_bytes, teacher_bytes)
         if self.moments_on_host:  # counters and hyperparameters stay where they are
-            moments = self.shapes.optimizer
+            self.fetched = moments = self.shapes.optimizer  # as they are during an update
             waiting = jax.tree.map(
                 lambda x: _on_host(x.sharding) if x.ndim else x.sharding, moments
             )

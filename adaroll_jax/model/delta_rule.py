@@ -5,10 +5,12 @@
 Shapes: R rows, H heads, T tokens, N chunks of C tokens, K a key's size, V a value's.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from adaroll_jax.model.products import product
 
@@ -32,6 +34,36 @@ def one_token(inputs: Inputs, state: jax.Array) -> tuple[jax.Array, jax.Array]:
     asked, known = ((x * state).sum(axis=2, keepdims=True) for x in (query, key))
     written = inputs.rate * (inputs.values - known)
     return asked + (query * key).sum(axis=2, keepdims=True) * written, state + key * written
+
+
+@jax.custom_jvp
+def _inverse(matrix: jax.Array) -> jax.Array:
+    """Of I plus the part below the diagonal, by blocks that double in size.
+
+    With X the inverse of the diagonal blocks and C the blocks between pairs of them, the pairs'
+    inverse is X − XCX. LAPACK's batched solve would deadlock when a CPU's threads all call it.
+    """
+    index, size = np.arange(matrix.shape[-1]), 1
+    inverse = jnp.broadcast_to(jnp.eye(len(index)), matrix.shape)
+    while size < len(index):
+        block = index // size
+        between = jnp.where((block[:, None] == block + 1) & (block % 2 == 0), matrix, 0)
+        inverse -= between if size == 1 else _sandwiched(inverse, between)
+        size *= 2
+    return inverse
+
+
+@_inverse.defjvp
+def _inverse_slope(
+    given: tuple[jax.Array], slopes: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    inverse = _inverse(*given)
+    return inverse, -_sandwiched(inverse, jnp.tril(slopes[0], -1))
+
+
+def _sandwiched(outer: jax.Array, inner: jax.Array) -> jax.Array:
+    exactly = partial(jnp.matmul, precision="highest")
+    return exactly(exactly(outer, inner), outer)
 
 
 def in_chunks(
@@ -59,10 +91,7 @@ def in_chunks(
     own_decay = jnp.where(reaches, log_decay.mT, 0).sum(axis=-1, keepdims=True)  # log g
     between = jnp.exp(jnp.where(reaches, own_decay - own_decay.mT, -jnp.inf))
     key_keys, query_keys = (between * times("nrhik,nrhjk->nrhij", x, keys) for x in (keys, queries))
-    identity = jnp.broadcast_to(jnp.eye(size), key_keys.shape)
-    solver = rate.mT * jax.lax.linalg.triangular_solve(
-        rate * key_keys, identity, left_side=True, lower=True, unit_diagonal=True
-    )
+    solver = rate.mT * _inverse(rate * key_keys)
 
     def chunk(state: jax.Array, sliced: Any) -> tuple[jax.Array, jax.Array]:
         queries, keys, values, solver, query_keys, decay, to_end, is_new = sliced

@@ -91,7 +91,7 @@ class Player:
 
     def _add_bundle(self, totals: Any, *arguments: Any) -> Any:
         """Counts the scores of the replies' tokens. A fused kernel computes whole tiles of them."""
-        rows, bundle, _ = arguments[-3:]
+        rows, bundle = arguments[3:5]
         members, width = bundle.members[: bundle.used], rows.mask.shape[1]
         lengths = rows.mask.sum(axis=1)[members] * (members >= 0)
         before = bundle.prompts.context_length[bundle.prompt[: bundle.used]]
@@ -131,11 +131,9 @@ def rehearse(config: Config, mean_length: float, steps: int) -> Player:
         Sizes(whole, shapes.prompt, shapes.tokens),
         (distribution, config.objective, config.optimizer),
     )
-    held = Update(
-        whole, *parts, cache_bytes=wanted_for_cache(config, sizes, allocator)
-    ).descent.resident
+    planned = Update(whole, *parts, cache_bytes=wanted_for_cache(config, sizes, allocator))
     programs = Programs(network, distribution, (-1,), sampling, player.jit)
-    engine = PagedEngine(programs, beside_learner(config, sizes, allocator, held))
+    engine = PagedEngine(programs, beside_learner(config, sizes, allocator, planned))
     update, rng = Update(network, *parts, jit=player.jit), np.random.default_rng(0)
     learner = update.descent.init(network.param_shapes)
     for player.step in range(1, steps + 1):

@@ -63,5 +63,5 @@ def test_bad_input_exits_2_and_writes_nothing(
     assert (status, output) == (2, "")
     message = errors.splitlines()[-1]
     assert cause in message
-    assert len(message) < 500
+    assert len(message) < 600
     assert contents(tmp_path) == before

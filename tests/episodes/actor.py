@@ -8,9 +8,9 @@ from adaroll_jax import Completion, Engine
 class Actor(Engine):
     """`script(turn, number)` gives the text of each reply, which takes `delay(number)` steps."""
 
-    def __init__(self, script, tokenizer, settings, delay=lambda number: 1):
+    def __init__(self, script, tokenizer, sizes, delay=lambda number: 1):
         self.script, self.tokenizer, self.delay = script, tokenizer, delay
-        self.capacity, self.jobs = settings.slots, []
+        self.capacity, self.jobs = sizes.slots, []
 
     def load(self, params):
         self.running, self.held, self.slot_steps = [], set(), 0

@@ -79,11 +79,11 @@ def act(scripted, monkeypatch, tmp_path_factory):
     monkeypatch.setattr(Network, "random_params", lambda *x: jax.tree.map(jnp.copy, drawn_once(*x)))
 
     def act(replies, *settings, delay=lambda number: 1, folder=None, **objects):
-        def make(programs, *_):
+        def make(_, sizes):
             script = replies if callable(replies) else lambda turn, _: replies[turn % len(replies)]
-            return Actor(script, Tokenizer.of_bytes(), programs.settings, delay)
+            return Actor(script, Tokenizer.of_bytes(), sizes, delay)
 
-        monkeypatch.setattr("adaroll_jax.sampling.sampler.SlotEngine", make)
+        monkeypatch.setattr("adaroll_jax.sampling.sampler.PagedEngine", make)
         config, steps = load_config("tiny", [*SETTINGS, *settings]), []
         objects = {"data": ROWS, "callbacks": [steps.append]} | objects
         with contextlib.nullcontext() if folder else without_checkpoints():

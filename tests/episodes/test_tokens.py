@@ -63,7 +63,7 @@ def stepped(folder, llama_folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(programs, "write", write)
         collected = trainer.collector.collect(state)
-    (examples,), shapes = collected.experience
+    (examples,), shapes, _ = collected.experience
     batch = Minibatch.pad(examples, shapes)
     seen["metrics"], seen["gradient"], *_ = trainer.update.gradient(
         state.learner.params, None, batch

@@ -240,7 +240,7 @@ def test_an_engine_is_passed_as_an_object_or_as_what_makes_one(run, monkeypatch)
 
     temperatures, greedy = set(), "Run.eval_temperature = 0"
     expected = untimed(run(greedy, rewards=length))
-    monkeypatch.setattr("adaroll_jax.sampling.sampler.SlotEngine", None)
+    monkeypatch.setattr("adaroll_jax.sampling.sampler.PagedEngine", None)
     for engine in (make, Watched(8)):
         assert untimed(run(greedy, rewards=length, engine=engine)) == expected
     assert temperatures == {0, 1}

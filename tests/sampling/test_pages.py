@@ -14,7 +14,7 @@ from adaroll_jax.model.network import Network
 from adaroll_jax.model.paged_attention import over_the_pool
 from adaroll_jax.sampling.distribution import TokenDistribution
 from adaroll_jax.sampling.paged import sizes
-from adaroll_jax.sampling.paged.pool import Pool
+from adaroll_jax.sampling.paged.pool import Pool, _Numbers
 from adaroll_jax.sampling.paged.scheduler import Scheduler
 from adaroll_jax.sampling.prompts import PromptShape
 from tests.models import WORDS, engine_of, job_of, load, make_programs, sample
@@ -37,7 +37,11 @@ def small_pages(monkeypatch):
 def calls(monkeypatch):
     """Counts the preemptions, and the pool's changes of size."""
     calls = collections.Counter()
-    for owner, method in ((Scheduler, Scheduler._preempt), (Pool, Pool._resize)):
+    for owner, method in (
+        (Scheduler, Scheduler._preempt),
+        (Pool, Pool._resize),
+        (_Numbers, _Numbers.compact),
+    ):
 
         def counted(*arguments, method=method):
             calls[method.__name__] += 1
@@ -66,16 +70,17 @@ def test_a_pool_that_grows_while_its_slots_halve_equals_whole_sequences(llama, l
 
 @pytest.mark.parametrize("reads_all", [False, True], ids=["live pages", "the whole pool"])
 def test_a_preempted_reply_keeps_its_tokens_and_ends_as_it_would_have(
-    llama, llama_folder, programs, calls, reads_all
+    llama, llama_folder, programs, calls, reads_all, monkeypatch
 ):
     expected, cramped = sample(programs, llama[1], PROMPTS, 3, limits=LIMITS), programs
     if reads_all:
+        monkeypatch.setattr(sizes, "POOL_STEP", 1.1)
         network = (model := load(llama_folder)[0]).network
         network.kernels, cramped = network.kernels._replace(paged=over_the_pool), programs_of(model)
     calls.clear()
     replies = sample(cramped, llama[1], PROMPTS, 3, limits=LIMITS, pages=FEWEST_PAGES + 5)
     assert calls["_preempt"] > 2
-    assert not reads_all or calls["_resize"] > 1
+    assert not reads_all or calls["compact"] > 0
     np.testing.assert_array_equal(replies.tokens, expected.tokens)
     np.testing.assert_allclose(replies.logprobs, expected.logprobs, atol=1e-5)
 

@@ -85,7 +85,7 @@ def test_prompts_of_unplanned_groups_are_computed_a_pass_ahead_and_kept_for_a_re
     def choose(_, count):
         return next(turns, []) if count == 2 else []
 
-    plan = Plan(tally, choose, (0, 0, 0), cached_prompts=2, in_flight=2)
+    plan = Plan(tally, choose, (0, 0, 0), cached_prompts=3, in_flight=2)
     sequences = planned(llama, plain, prompts, plan)
     assert tally.sizes[:8].tolist() == [4, 1, 1, 1, 1, 1, 1, 0]
     assert sorted(computed) == sorted(tuple(ids[:-1]) for ids in prompts[: len(computed)])

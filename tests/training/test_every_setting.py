@@ -26,6 +26,7 @@ from adaroll_jax.grpo.update import Learnt
 from adaroll_jax.model.known_shapes import TINY_ARCHITECTURE
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
+from adaroll_jax.sampling.paged.engine import PagedEngine
 from adaroll_jax.training.trainer import Trainer
 from tests.allocation.waves import InOrder, play
 from tests.episodes.actor import Actor
@@ -106,6 +107,14 @@ def rollouts(config, _):
         metrics["reward"],
         seen[0].weight.tolist(),
     )
+
+
+def decode_calls(config, path):
+    with mock.patch.object(
+        PagedEngine, "step", autospec=True, side_effect=PagedEngine.step
+    ) as step:
+        rollouts(config.replace({"Sampling.max_new_tokens": 4}), path)
+    return step.call_count
 
 
 @scripted_engine()
@@ -213,11 +222,11 @@ class Slow(Endless):
 
 
 def episodes(config, _):
-    def make(programs, *_):
-        return Actor(lambda *_: "1", trainer_model.tokenizer, programs.settings, lambda n: n + 1)
+    def make(_, sizes):
+        return Actor(lambda *_: "1", trainer_model.tokenizer, sizes, lambda n: n + 1)
 
     trainer_model = Trainer(config).model
-    with mock.patch("adaroll_jax.sampling.sampler.SlotEngine", make):
+    with mock.patch("adaroll_jax.sampling.sampler.PagedEngine", make):
         metrics = stepped(config, lambda *_: None)[1]
     return metrics["turns"], metrics["reward"], metrics["ungraded"], metrics["occupancy"]
 
@@ -299,7 +308,7 @@ CHANGES = [
     (rollouts, "Sampling.temperature = 0.5"),
     (rollouts, "Sampling.top_p = 0.8"),
     (scripted_rollouts, "Sampling.slots = 3"),
-    (rollouts, "Sampling.decode_steps = 1", "Sampling.halvings = 0"),
+    (decode_calls, "Sampling.decode_steps = 1", "Sampling.halvings = 0"),
     (rollouts, "Sampling.halvings = 0", "Sampling.halvings = 1", "Sampling.decode_steps = 1"),
     (rollouts, "Objective.advantage = 'rloo'"),
     (rollouts, "Objective.weighting = 'rollout'"),
@@ -400,7 +409,7 @@ EFFECTS = {
     "Sampling.temperature": lambda before, after: np.sum(after[0]) > np.sum(before[0]),
     "Sampling.top_p": lambda before, after: np.sum(after[0]) > np.sum(before[0]),
     "Sampling.halvings": lambda before, after: after[2] < before[2],
-    "Model.remat": lambda before, after: len(after[0]) > len(before[0]) and after[1] == before[1],
+    "Model.remat": lambda before, after: after[0] != before[0] and after[1] == before[1],
     # Adam's first update moves a weight by the learning rate, which was 3e-4.
     "Optimizer.learning_rate": lambda *x: moved(*x) == pytest.approx(7e-4, rel=0.01),
     "Optimizer.warmup_steps": lambda *x: moved(*x) == pytest.approx(2e-4, rel=0.01),

@@ -62,7 +62,7 @@ def test_the_loss_and_gradient_equal_those_of_sft_trainer(llama_folder, tmp_path
     trainer = Trainer(config, Objects(demonstrations=CHATS))
     model, shown = trainer.model, trainer.demonstrations
     tuning = FineTuning(model, shown, config.warm_start, config.run, config.optimizer, None, REUSE)
-    (examples,), shapes = tuning.collect(RunState(0, None, None)).experience
+    (examples,), shapes, _ = tuning.collect(RunState(0, None, None)).experience
     batch = Minibatch.pad(examples, shapes)
     _, gradient, logprobs, _ = tuning.update.gradient(model.load_params(), None, batch, first=True)
     assert len(shown.training) == len(CHATS)
