@@ -98,8 +98,8 @@ def read_outcome(value: Any, who: str, text: str, origin: str) -> str | tuple[fl
     if isinstance(value, Mapping) and value.keys() == {"reward", "success"}:
         if np.ndim(said := value["success"]) or said not in (True, False):
             raise InputError(
-                f"{who} gave a success that must be True or False, and was {said!r:.80} for "
-                f"{origin}"
+                f"{who} returned a dict whose success must be True or False, and was "
+                f"{said!r:.80} for {origin}"
             )
         value, success = value["reward"], float(said)
     value = value.item() if getattr(value, "shape", None) == () else value

@@ -91,7 +91,7 @@ class Player:
 
     def _add_bundle(self, totals: Any, *arguments: Any) -> Any:
         """Counts the scores of the replies' tokens. A fused kernel computes whole tiles of them."""
-        rows, bundle = arguments[3:5]
+        rows, bundle = arguments[4:6]
         members, width = bundle.members[: bundle.used], rows.mask.shape[1]
         lengths = rows.mask.sum(axis=1)[members] * (members >= 0)
         before = bundle.prompts.context_length[bundle.prompt[: bundle.used]]

@@ -96,6 +96,7 @@ def test_log_probabilities_and_the_gradient_equal_a_naive_pass(stepped, folder, 
 def test_only_the_given_tokens_are_prefilled_and_each_of_them_once(stepped):
     trainer, rollouts, seen = stepped
     given = sum((~rollout.sequences[0].mask).sum() for rollout in rollouts)
+    given += sum(len(x) - 1 for x in {tuple(x.sequences[0].prompt) for x in rollouts})
     if trainer.model.network.shape.delta:  # but for the replies that ran past a stop string
         assert given < seen["prefilled"]
     else:

@@ -89,7 +89,7 @@ def test_prompts_of_unplanned_groups_are_computed_a_pass_ahead_and_kept_for_a_re
     sequences = planned(llama, plain, prompts, plan)
     assert tally.sizes[:8].tolist() == [4, 1, 1, 1, 1, 1, 1, 0]
     assert sorted(computed) == sorted(tuple(ids[:-1]) for ids in prompts[: len(computed)])
-    assert len(computed) > 7
+    assert tuple(prompts[2][:-1]) in computed[:2]  # in the first pass, before it was asked
     check_against_whole_sequences(sequences, llama_folder)
 
 

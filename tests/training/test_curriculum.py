@@ -90,7 +90,8 @@ def test_it_learns_what_is_hopeless_skips_rollouts_and_compiles_once(
     for _ in range(60):
         state, metrics, _ = take_step(trainer, state)
         log.append(metrics)
-    assert compilations == []
+    # A step with more prompts takes the next size of the two programs that prefill.
+    assert sum("backend_compile" in event for event in compilations) <= 2
     assert all(sum(row["group_sizes"]) == 32 for row in log)
     assert sum(row["trained_tokens"] for row in log) < 0.9 * sum(row["tokens"] for row in log)
     # Half of the questions are never earned, and the rest half of the time.
