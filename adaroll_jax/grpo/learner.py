@@ -64,6 +64,7 @@ class Descent:
             donate_argnums=0,
             compiler_options=network.compiler_options,
         )
+        self._start = jit(self._init, out_shardings=layout, donate_argnums=0)
         self.resident = self.shapes  # what stays on the devices between updates
         self.moments_on_host = _lack_room(self.shapes, network.memory, cache_bytes, teacher_bytes)
         if self.moments_on_host:  # counters and hyperparameters stay where they are
@@ -77,14 +78,15 @@ class Descent:
             self.resident = self.shapes._replace(optimizer=counters)
             layout = layout._replace(optimizer=waiting)
             self.shapes = jax.tree.map(laid_out_as, shapes, layout)
-        self.init = jit(self._init, out_shardings=layout, donate_argnums=0)
+
+    def init(self, params: Params) -> Learner:
+        return self._at_rest(self._start(params))
 
     def apply(self, learner: Learner, gradient: Params) -> tuple[Learner, jax.Array]:
-        if not self.moments_on_host:
-            return self._step(learner, gradient)
-        learner = learner._replace(optimizer=self.fetch(learner.optimizer))
+        if self.moments_on_host:
+            learner = learner._replace(optimizer=self.fetch(learner.optimizer))
         learner, norm = self._step(learner, gradient)
-        return learner._replace(optimizer=self.put_away(learner.optimizer)), norm
+        return self._at_rest(learner), norm
 
     def rate(self, learner: Learner) -> dict[str, float]:
         """That of the next update, as a metric. A user's optimiser has none."""
@@ -92,6 +94,11 @@ class Descent:
             return {}
         count = optax.tree.get(learner.optimizer, "ScaleByScheduleState").count
         return {"learning_rate": float(self._rates(np.asarray(count)))}
+
+    def _at_rest(self, learner: Learner) -> Learner:
+        if not self.moments_on_host:
+            return learner
+        return learner._replace(optimizer=self.put_away(learner.optimizer))
 
     def _init(self, params: Params) -> Learner:
         params, frozen = lora.split(params)

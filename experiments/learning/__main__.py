@@ -8,11 +8,19 @@ python -m experiments.learning   # only prints what results/ holds
 import argparse
 import json
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from adaroll_jax.cli import cluster
 
 RESULTS = Path(__file__).parent / "results"
+
+
+def store(name: str, comparisons: Sequence[Mapping[str, Any]]) -> None:
+    rounded = json.loads(json.dumps(comparisons), parse_float=lambda x: float(f"{float(x):.5g}"))
+    RESULTS.mkdir(exist_ok=True)
+    (RESULTS / f"{name}.json").write_text(json.dumps(rounded) + "\n")
 
 
 def main() -> None:
@@ -33,11 +41,8 @@ def main() -> None:
         parser.error(f"there is no study {min(unknown)!r}: choose from {', '.join(known)}")
     with cluster.joined(arguments):
         for name in arguments.studies:
-            text = json.dumps(known[name].run(f"{arguments.workdir.rstrip('/')}/{name}"))
-            rounded = json.loads(text, parse_float=lambda x: float(f"{float(x):.5g}"))
-            RESULTS.mkdir(exist_ok=True)
-            (RESULTS / f"{name}.json").write_text(json.dumps(rounded) + "\n")
-    for name in arguments.studies or [x for x in known if (RESULTS / f"{x}.json").exists()]:
+            store(name, known[name].run(f"{arguments.workdir.rstrip('/')}/{name}"))
+    for name in arguments.studies or sorted(x.stem for x in RESULTS.glob("*.json")):
         for figures in json.loads((RESULTS / f"{name}.json").read_text()):
             print(f"# {name}, against {figures['baseline']}\n\n{Comparison(figures)}\n")
 

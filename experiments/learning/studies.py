@@ -197,6 +197,8 @@ STUDIES = {
         },
         ["uniform-4", "auto"],
         seeds=3,
+        # On a tuning seed at 2e-4, 4e-4 and 8e-4, groups of 4 ended at a pass@1 of 0.535, 0.529
+        # and 0.426, and "auto" at 0.449, 0.504 and 0.396. Groups of 8 ended at 0.508, at 4e-4.
         rates={"uniform-4": 2e-4, "auto": 4e-4},
     ),
 }

@@ -19,6 +19,7 @@ from experiments.speed.race import Figures, WorkerFailedError, race
 from experiments.tables import print_table, spread
 
 LONG = {"new_tokens": 4096, "micro_batch": 1}  # on the model of long_model.py
+DISTIL = {"questions": 32, "group_size": 1, "new_tokens": 128}  # as in smollm2-gsm8k-distil
 # How each entrant's Job differs from the standard one. The others are timed against the first.
 RACES: dict[str, dict[str, dict[str, Any]]] = {
     # On two cores TRL is as fast with 2 as with 4 and smaller, and slower with 8 or a static cache.
@@ -34,6 +35,7 @@ RACES: dict[str, dict[str, dict[str, Any]]] = {
         "ours, at ten times the limit": LONG | {"micro_batch": None, "new_tokens": 40_960},
         "TRL": LONG | {"worker": "trl"},
     },
+    "teacher": {"ours": DISTIL, "TRL": DISTIL | {"worker": "trl", "micro_batch": 2}},
     "scaling": {"32 rollouts": {}, "320 rollouts": {"questions": 40}},
 }
 
@@ -75,6 +77,10 @@ def run(name: str, given: argparse.Namespace, folder: Path) -> Iterator[list[str
         "steps": given.rounds + 1,
         "dtype": "bfloat16" if given.accelerator else "float32",
     }
+    if name == "teacher":
+        standard["teacher"] = str(ModelFolder.find(given.teacher).path.absolute())
+        for row in standard["pool"]:
+            row["question"] += "\nAnswer briefly."
     entrants = {k: x for k, x in RACES[name].items() if k != "TRL" or not given.without_trl}
     if given.earlier and name in ("trl", "long"):
         entrants["earlier"] = (LONG if name == "long" else {}) | {"checkout": given.earlier}
@@ -91,6 +97,7 @@ def main() -> None:
     add("races", nargs="*", metavar="RACE", help=f"of {', '.join(RACES)}; all if none")
     add("--gsm8k", metavar="FILE", required=True, help="GSM8K's train.jsonl")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for the race of teachers")
     add("--rounds", type=int, choices=range(1, 8), default=3, help="timed steps of each entrant")
     add("--memory-cap", type=float, default=17, metavar="GB", help="of each worker, on a CPU")
     add("--earlier", metavar="FOLDER", help="a checkout of another commit, for trl and long")

@@ -76,6 +76,7 @@ def main() -> None:
         "Sampling.max_new_tokens": job.new_tokens,
         "Optimizer.learning_rate": LEARNING_RATE,
         "Optimizer.micro_batch": job.micro_batch,
+        "Teacher.source": job.teacher,
     }
     # Undoes the run's shuffle, so that its steps take `job.rows` in order, as TRL's do.
     order = np.argsort(TrainingSet(len(job.rows)).shuffled(1, len(job.rows)))
@@ -85,7 +86,7 @@ def main() -> None:
         f"{sys.argv[1]}.run",  # beside the job, so that the race removes it
         data=[job.rows[n] for n in order],
         eval_data=[{"question": "1 + 1?", "answer": "2"}],
-        rewards=reward,
+        rewards=None if job.teacher else reward,
         callbacks=[report],
     )
 

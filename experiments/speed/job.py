@@ -30,6 +30,7 @@ class Job:
     group_size: int = 8
     new_tokens: int = 64
     micro_batch: int | None = 4
+    teacher: str | None = None  # a folder. It takes the place of the reward.
     strategy: str = "uniform"  # this and the next are for our trainer alone
     slots: int = 32
     checkout: str | None = None  # whose worker and trainer run, if not this one's

@@ -33,6 +33,8 @@ def race(jobs: Sequence[Job], turns: int, memory_cap: float | None) -> list[list
             file, log = Path(folder, f"{number}.json"), Path(folder, f"{number}.log")
             given = dataclasses.asdict(job)
             root = Path(given.pop("checkout") or ROOT).absolute()
+            if not job.teacher:
+                del given["teacher"]  # which another commit's Job may lack
             file.write_text(json.dumps(given))
             process = subprocess.Popen(
                 [sys.executable, "-m", f"experiments.speed.{job.worker}_worker", file],

@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer, a step at a time."""
+"""TRL's GRPOTrainer or DistillationTrainer, a step at a time."""
 
 import tempfile
 from typing import Any
@@ -14,10 +14,9 @@ from experiments.speed.job import LEARNING_RATE, Baton, Job, MixedRewards
 def main() -> None:
     job, baton = Job.given(), Baton()
     assert job.micro_batch
-    mixed, lengths = MixedRewards(job), list[int]()
+    mixed = MixedRewards(job)
 
-    def reward(completion_ids: list[list[int]], answer: list[str], **_: Any) -> list[float]:
-        lengths[:] = map(len, completion_ids)
+    def reward(answer: list[str], **_: Any) -> list[float]:
         return [mixed(gold) for gold in answer]
 
     class TakeTurns(transformers.TrainerCallback):
@@ -27,7 +26,9 @@ def main() -> None:
         def on_step_end(self, *_: Any, **__: Any) -> None:
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            baton.hand_back(tokens=sum(lengths), version=trl.__version__)
+            mean_length = trainer._metrics["train"]["completions/mean_length"][-1]
+            tokens = round(mean_length * job.questions * job.group_size)
+            baton.hand_back(tokens=tokens, version=trl.__version__)
 
     rows = [row | {"prompt": [{"role": "user", "content": row["question"]}]} for row in job.rows]
     with tempfile.TemporaryDirectory() as folder:
@@ -40,10 +41,7 @@ def main() -> None:
             "optim": "adamw_torch_fused",
             "per_device_train_batch_size": job.micro_batch,
             "gradient_accumulation_steps": job.questions * job.group_size // job.micro_batch,
-            "num_generations": job.group_size,
             "max_completion_length": job.new_tokens,
-            "loss_type": "grpo",
-            "beta": 0.0,
             "learning_rate": LEARNING_RATE,
             "max_steps": job.steps,
             "shuffle_dataset": False,
@@ -52,13 +50,20 @@ def main() -> None:
             "report_to": "none",
             "disable_tqdm": True,
         }
-        trl.GRPOTrainer(
-            job.model,
-            reward,
-            trl.GRPOConfig(**settings),
-            datasets.Dataset.from_list(rows),
-            callbacks=[TakeTurns()],
-        ).train()
+        dataset, callbacks = datasets.Dataset.from_list(rows), [TakeTurns()]
+        trainer: Any
+        if job.teacher:
+            dtype = {"dtype": job.dtype}
+            own = trl.DistillationConfig(**settings, beta=1.0, teacher_model_init_kwargs=dtype)
+            trainer = trl.DistillationTrainer(
+                job.model, job.teacher, own, dataset, callbacks=callbacks
+            )
+        else:
+            grpo = trl.GRPOConfig(
+                **settings, num_generations=job.group_size, loss_type="grpo", beta=0.0
+            )
+            trainer = trl.GRPOTrainer(job.model, reward, grpo, dataset, callbacks=callbacks)
+        trainer.train()
 
 
 if __name__ == "__main__":
