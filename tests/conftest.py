@@ -13,11 +13,15 @@ os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # its older emitters compile faster
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
+import contextlib
 import gc
+import itertools
 from pathlib import Path
 
 import jax
 import pytest
+
+from tests.own_rows import NO_EVALUATION, ROWS
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,7 +39,7 @@ def _compile_each_program_once(tmp_path_factory):
 def _trace_each_program_once():
     """Runs share one `Reuse`, unless a test passes its own, and their policy."""
     from adaroll_solver import solve_policy
-    from tests.runs import REUSE
+    from tests.quick_runs import REUSE
 
     policies = {}
 
@@ -67,10 +71,45 @@ def scripted(monkeypatch):
 
 @pytest.fixture
 def unsaved():
-    from tests.runs import without_checkpoints
+    from tests.quick_runs import without_checkpoints
 
     with without_checkpoints():
         yield
+
+
+@pytest.fixture
+def run(llama_folder, tmp_path, scripted):
+    """`train` on the scripted engine, in a new folder and with no save unless one is named.
+
+    The charts of any report are not rendered.
+    """
+    from adaroll_jax import train
+    from tests.cli.commands import without_pictures
+    from tests.quick_runs import quick_config, without_checkpoints
+
+    numbers = itertools.count()
+
+    def run(*changes, folder=None, data=ROWS, **objects):
+        config = quick_config(
+            llama_folder, "Data.reward = None", "Run.checkpoint_every = 0", *changes
+        )
+        with contextlib.nullcontext() if folder else without_checkpoints():
+            return train(config, tmp_path / (folder or str(next(numbers))), data=data, **objects)
+
+    with without_pictures():
+        yield run
+
+
+@pytest.fixture
+def seen(run):
+    """The rollouts of a run's one step."""
+
+    def seen(*changes, **objects):
+        steps = []
+        run("Run.steps = 1", NO_EVALUATION, *changes, callbacks=[steps.append], **objects)
+        return steps[0].rollouts
+
+    return seen
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ import pytest
 
 from adaroll_jax import load_config, train
 from examples import countdown, own_allocator
-from tests.runs import untimed
+from tests.quick_runs import untimed
 
 
 @pytest.mark.parametrize(

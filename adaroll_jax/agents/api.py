@@ -24,7 +24,7 @@ _IGNORED = {
 # These can be honoured only at the value that asks for nothing.
 _ONLY_VALUES = {
     **dict.fromkeys(["frequency_penalty", "presence_penalty", "top_logprobs"], 0),
-    **dict.fromkeys(["min_p", "min_tokens", "echo", "ignore_eos", "prompt_logprobs"], 0),
+    **dict.fromkeys(["min_tokens", "echo", "ignore_eos", "prompt_logprobs"], 0),
     "n": 1,
     "repetition_penalty": 1,
     "logit_bias": {},
@@ -63,6 +63,7 @@ class Request(pydantic.BaseModel, extra="forbid", frozen=True):
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: int | None = None
     stream: bool = False
     stream_options: dict[str, Any] = {}

@@ -25,6 +25,7 @@ OUR_NAMES = {
     "epsilon_high": "Objective.clip_high",
     "mask_truncated_completions": "Objective.mask_cut_off",
     "num_iterations": "Optimizer.updates",
+    "warmup_ratio": "Optimizer.warmup_steps, which counts updates",
     "lr_scheduler_type": "Optimizer.schedule",
     "adam_beta1": "Optimizer.beta1",
     "adam_beta2": "Optimizer.beta2",

@@ -90,6 +90,7 @@ class Serving:
             settings.temperature if request.temperature is None else request.temperature,
             request.top_p or settings.top_p,
             settings.top_k if request.top_k is None else max(request.top_k, 0),
+            settings.min_p if request.min_p is None else request.min_p,
         )
         own = (0, next(self._numbers) % 2**32, 0)
         if request.seed is not None:

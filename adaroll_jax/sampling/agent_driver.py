@@ -178,12 +178,12 @@ class AgentDriver:
         raise error
 
     def _note_sampling(self, request: Request) -> None:
-        for name in ("temperature", "top_p", "top_k"):
+        for name in ("temperature", "top_p", "top_k", "min_p"):
             if getattr(request, name) not in (None, getattr(self.distribution, name)):
                 self.agent.warn_once(
                     "sampling",
-                    "The agent asks for its own temperature, top_p or top_k. The run's apply "
-                    "instead, since the update must score the distribution that was sampled.",
+                    "The agent asks for its own temperature, top_p, top_k or min_p. The run's "
+                    "apply instead, since the update must score the distribution that was sampled.",
                 )
 
     def _decode(self) -> None:

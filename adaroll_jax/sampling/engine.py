@@ -17,7 +17,7 @@ class Job(NamedTuple):
         max_tokens: the most tokens that the reply may have.
         seed: the address of its randomness, as six numbers of 32 bits. No two jobs of a batch have
             the same one, and a reply should depend on nothing but its job and the weights.
-        distribution: the `temperature`, `top_p` and `top_k` to sample at, over the first
+        distribution: the `temperature`, `top_p`, `top_k` and `min_p` to sample at, over the first
             `vocab_size` ids. A temperature of 0 is greedy.
         stop_ids: the tokens that end the reply, and are a part of it.
         stop_length: None, or a function that finds a stop string. It takes the reply's tokens and

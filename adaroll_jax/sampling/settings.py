@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from adaroll_jax.base.errors import InputError
-from adaroll_jax.base.settings import AS_TUPLE, Settings, satisfying
+from adaroll_jax.base.settings import AS_TUPLE, Settings, Share, satisfying
 from adaroll_jax.sampling.distribution import TokenDistribution
 
 USUAL_SLOTS = 64  # where the memory does not decide
@@ -21,6 +21,7 @@ class Sampling(Settings):
     temperature: Annotated[float, satisfying(lambda x: x > 0, "above 0, so rollouts differ")] = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: NonNegativeInt = 0  # only so many of the likeliest tokens are drawn from; 0: all
+    min_p: Share = 0.0  # a token must be at least this share as likely as the likeliest
     stop: Annotated[tuple[StopString, ...], AS_TUPLE] = ()  # a completion ends with any of these
     # The most rollouts that are decoded together. None: as many as an accelerator's memory holds.
     slots: PositiveInt | None = None
@@ -35,7 +36,7 @@ class Sampling(Settings):
 
     def distribution(self, vocab_size: int, temperature: float | None = None) -> TokenDistribution:
         temperature = self.temperature if temperature is None else temperature
-        return TokenDistribution(vocab_size, temperature, self.top_p, self.top_k)
+        return TokenDistribution(vocab_size, temperature, self.top_p, self.top_k, self.min_p)
 
     def most_tokens(self, positions: int, longest_prompt: int, has_turns: bool) -> int:
         """How many may follow a prompt, in a model of so many positions."""

@@ -10,7 +10,7 @@ import pytest
 from adaroll_jax import train
 from tests.agents.runs import ROWS, ask, config_of, run, user
 from tests.agents.test_api import ADD, CALL, ONE
-from tests.runs import untimed
+from tests.quick_runs import untimed
 
 THOUGHT = "<think>\nhm\n</think>\n\n"
 

@@ -7,7 +7,7 @@ import pytest
 
 from adaroll_jax.runs.folder import RunFolder
 from tests.cli.commands import adaroll, without_pictures
-from tests.runs import contents, quick_settings
+from tests.quick_runs import contents, quick_settings
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from scipy import stats
 from adaroll_jax import fit_prior, load_config, train
 from adaroll_jax.inference.accuracy import mean_with_interval, pass_at_k
 from tests.cli.commands import adaroll
-from tests.runs import quick_config
+from tests.quick_runs import quick_config
 from tests.scripted import scripted_gradient
 
 FIRST_SUCCESS = [1, 1, 3, 8, 9, 99]

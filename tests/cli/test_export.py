@@ -15,7 +15,7 @@ from adaroll_jax.runs.checkpoints import Checkpoints
 from adaroll_jax.runs.stored_model import find_run, open_stored, stored_config
 from tests.cli.commands import adaroll
 from tests.models import encode_prompts, load, load_reference, logits_of, write_model
-from tests.runs import contents, quick_config
+from tests.quick_runs import contents, quick_config
 from tests.scripted import scripting
 
 TOKENS = np.random.default_rng(0).integers(24, size=(2, 40))

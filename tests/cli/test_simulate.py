@@ -5,7 +5,7 @@ import pytest
 
 from adaroll_jax import Beta, solve_policy
 from tests.cli.commands import adaroll
-from tests.solver.brute_force import UTILITIES
+from tests.solver.bamdp.brute_force import UTILITIES
 
 
 def write_counts(path, successes, attempts):

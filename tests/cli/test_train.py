@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from tests.cli.commands import adaroll
-from tests.runs import contents, quick_settings
+from tests.quick_runs import contents, quick_settings
 
 
 def run(config, folder, settings):

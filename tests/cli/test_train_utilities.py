@@ -2,8 +2,8 @@ import json
 
 from adaroll_jax import Utility
 from tests.cli.commands import adaroll
-from tests.runs import quick_settings
-from tests.solver.brute_force import UTILITIES
+from tests.quick_runs import quick_settings
+from tests.solver.bamdp.brute_force import UTILITIES
 
 EQUAL_GROUPS = Utility(lambda successes, failures: -((successes + failures) ** 2))
 

@@ -9,7 +9,7 @@ from adaroll_jax.model.tokenizer import Tokenizer
 from adaroll_jax.sampling.paged.engine import PagedEngine
 from tests.data.templates import tokenizers_for
 from tests.episodes.test_rules import ROWS, SETTINGS, Game, add, call, says_5
-from tests.runs import untimed
+from tests.quick_runs import untimed
 from tests.scripted import scripted_gradient
 
 BYTES = Tokenizer.of_bytes()

@@ -17,7 +17,7 @@ from adaroll_jax.model.tokenizer import Tokenizer
 from adaroll_jax.study.report import write_report
 from tests.cli.commands import without_pictures
 from tests.episodes.actor import Actor
-from tests.runs import untimed, without_checkpoints
+from tests.quick_runs import untimed, without_checkpoints
 
 ROWS = [{"prompt": f"{n}+1", "secret": n + 1} for n in range(10)]
 SETTINGS = [

@@ -13,7 +13,7 @@ from adaroll_jax.training.trainer import Trainer
 from tests.grpo import naive
 from tests.model.families import rounding, write_family
 from tests.models import WORDS, load_reference
-from tests.runs import quick_config, untimed
+from tests.quick_runs import quick_config, untimed
 
 ROWS = [{"n": n} for n in range(10)]
 SETTINGS = [

@@ -9,7 +9,7 @@ import pytest
 from adaroll_jax import Config, InputError, load_config, train
 from adaroll_jax.config.trl_names import OUR_NAMES
 from tests.episodes.test_rules import act, call  # noqa: F401
-from tests.runs import quick_config
+from tests.quick_runs import quick_config
 
 # ruff: noqa: F811 (the fixture)
 CHATS = [{"prompt": [{"role": "user", "content": f"Count to {n}."}], "goal": n} for n in range(10)]

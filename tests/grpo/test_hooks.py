@@ -8,7 +8,7 @@ import torch
 from adaroll_jax import Completion, Engine, InputError, Rule, train
 from tests.grpo import naive
 from tests.models import load_reference
-from tests.runs import quick_config
+from tests.quick_runs import quick_config
 
 
 class Unpadded(Engine):

@@ -19,7 +19,7 @@ from adaroll_jax.sampling.prompts import PromptShape
 from tests.grpo import formulas, naive
 from tests.grpo.naive import Batch
 from tests.models import WORDS, load_reference
-from tests.runs import REUSE
+from tests.quick_runs import REUSE
 
 DISTRIBUTION = TokenDistribution(len(WORDS), naive.TEMPERATURE)
 

@@ -8,7 +8,7 @@ from tests.grpo import naive
 from tests.grpo.test_loss import DISTRIBUTION
 from tests.grpo.test_update import update_of
 from tests.models import load_reference
-from tests.runs import REUSE
+from tests.quick_runs import REUSE
 
 
 def test_only_the_models_own_tokens_are_scored_as_transformers_scores_them(llama, llama_folder):

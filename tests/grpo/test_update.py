@@ -16,7 +16,7 @@ from adaroll_jax.runs.checkpoints import Checkpoints, RunState
 from adaroll_jax.sampling.distribution import TokenDistribution
 from tests.grpo import naive
 from tests.models import WORDS, load, load_reference, write_model
-from tests.runs import REUSE
+from tests.quick_runs import REUSE
 
 DISTRIBUTION = TokenDistribution(len(WORDS), naive.TEMPERATURE)
 

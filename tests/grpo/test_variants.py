@@ -14,7 +14,7 @@ from adaroll_jax.grpo.credit import Credit
 from adaroll_jax.grpo.objective import OBJECTIVES
 from adaroll_solver.advantage import ADVANTAGES
 from tests.grpo import formulas, naive
-from tests.runs import replied
+from tests.quick_runs import replied
 
 
 @cache

@@ -7,7 +7,7 @@ import torch
 
 from adaroll_jax import InputError, export, train
 from tests.models import WORDS, load, load_reference, logits_of
-from tests.runs import quick_config
+from tests.quick_runs import quick_config
 
 TOKENS = np.random.default_rng(0).integers(len(WORDS), size=(2, 9))
 

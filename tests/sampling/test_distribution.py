@@ -20,19 +20,29 @@ def draw(distribution, logits, count=20_000):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_p", "top_k"),
-    [(1, 1, 0), (0.5, 1, 0), (1, 0.8, 0), (1.3, 0.5, 0), (1, 1, 5), (1, 0.8, 6)],
+    ("temperature", "top_p", "top_k", "min_p"),
+    [
+        (1, 1, 0, 0),
+        (0.5, 1, 0, 0),
+        (1, 0.8, 0, 0),
+        (1.3, 0.5, 0, 0),
+        (1, 1, 5, 0),
+        (1, 0.8, 6, 0),
+        (0.7, 1, 0, 0.1),
+        (1, 0.9, 20, 0.3),
+    ],
 )
-def test_draws_and_scores_follow_the_distribution_of_transformers(temperature, top_p, top_k):
+def test_draws_and_scores_follow_the_distribution_of_transformers(temperature, top_p, top_k, min_p):
     logits = np.random.default_rng(0).normal(size=30).astype(np.float32)
     warped = transformers.TopKLogitsWarper(top_k or 30)(
         None, torch.tensor(logits)[None] / temperature
     )
     warped = transformers.TopPLogitsWarper(top_p)(None, warped)
+    warped = transformers.MinPLogitsWarper(min_p)(None, warped)
     expected = warped[0].double().log_softmax(0).numpy()
     kept = np.isfinite(expected)
 
-    distribution = TokenDistribution(30, temperature, top_p, top_k)
+    distribution = TokenDistribution(30, temperature, top_p, top_k, min_p)
     tokens, logprobs = draw(distribution, logits)
     np.testing.assert_allclose(logprobs, expected[tokens], atol=1e-5)
     np.testing.assert_allclose(all_log_probs(distribution, logits)[kept], expected[kept], atol=1e-5)

@@ -4,7 +4,7 @@ from scipy import stats
 
 from adaroll_jax import Beta, Mixture, fit_prior, solve_policy
 from adaroll_solver.priors import as_rows
-from tests.solver import brute_force
+from tests.solver.bamdp import brute_force
 
 TWO_HUMPS = Mixture([3, 1], [Beta(2, 12), Beta(9, 2)])
 

@@ -6,7 +6,7 @@ import pytest
 
 from experiments.learning import __main__ as command
 from experiments.learning import paper, studies
-from tests.runs import quick_config
+from tests.quick_runs import quick_config
 
 STUDIES = studies.STUDIES | paper.STUDIES
 

@@ -9,7 +9,7 @@ from adaroll_jax.study.tuning import FIRST_TUNING_SEED, tune
 from adaroll_jax.study.wording import tuning_results
 from adaroll_jax.training.health import CannotLearn
 from tests.cli.commands import adaroll, without_pictures
-from tests.runs import contents, quick_config
+from tests.quick_runs import contents, quick_config
 
 
 def test_each_arm_gets_the_rate_with_its_best_mean_and_a_rate_may_fail(tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 from adaroll_jax import InputError, train
 from adaroll_jax.cli import cluster
-from tests.runs import REUSE, process_arguments, quick_config
+from tests.quick_runs import REUSE, process_arguments, quick_config
 from tests.scripted import scripted_gradient, scripting
 
 # Prompts of one length, since each width is another program to compile.

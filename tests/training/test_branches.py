@@ -7,7 +7,7 @@ from adaroll_jax.runs.checkpoints import Checkpoints
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.study.report import write_report
 from adaroll_jax.training.branch import Parent
-from tests.runs import ROWS, contents, quick_config, untimed
+from tests.quick_runs import ROWS, contents, quick_config, untimed
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from tests.grpo import naive
 from tests.grpo.naive import Batch
 from tests.grpo.test_loss import gradient_of
 from tests.models import load_reference
-from tests.runs import quick_config, untimed, without_checkpoints
+from tests.quick_runs import quick_config, untimed, without_checkpoints
 from tests.training.test_trainer import start, take_step
 
 CURRICULUM = ["Allocation.strategy = 'curriculum'", "Objective.skip_below = 0.5"]

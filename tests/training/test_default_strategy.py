@@ -18,7 +18,7 @@ from adaroll_jax.study.run_log import RunLog
 from tests.grpo import naive
 from tests.grpo.test_loss import gradient_of
 from tests.models import load_reference
-from tests.runs import ROWS, by_chance, quick_config, untimed, without_checkpoints
+from tests.quick_runs import ROWS, by_chance, quick_config, untimed, without_checkpoints
 from tests.training.test_trainer import start
 
 AUTO = "Allocation.strategy = 'auto'"

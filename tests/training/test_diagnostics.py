@@ -27,7 +27,7 @@ from adaroll_jax.training.diagnostics import (
     rollout_row,
 )
 from adaroll_jax.training.trackers import trackers
-from tests.runs import quick_config
+from tests.quick_runs import quick_config
 
 ROWS = [{"question": f"{n}+0", "answer": str(n)} for n in range(12)]
 ROWS[5]["answer"] = "a wrong gold " + "9" * 2 * LONGEST_TEXT + " end"

@@ -14,7 +14,7 @@ from adaroll_jax.runs.stored_model import saved_step
 from adaroll_jax.study.report import write_report
 from adaroll_jax.training.trainer import Trainer
 from tests.models import load, write_model
-from tests.runs import ROWS, by_chance, quick_config, untimed
+from tests.quick_runs import ROWS, by_chance, quick_config, untimed
 
 PROMPTS = [{"prompt": row["question"]} for row in ROWS]
 

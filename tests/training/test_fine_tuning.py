@@ -18,7 +18,7 @@ from adaroll_jax.training.fine_tuning import FineTuning
 from adaroll_jax.training.trainer import Trainer
 from tests.grpo import naive
 from tests.models import load_reference
-from tests.runs import REUSE, ROWS, quick_config
+from tests.quick_runs import REUSE, ROWS, quick_config
 from tests.scripted import ScriptedGradient
 
 MARKED = (

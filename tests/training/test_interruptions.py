@@ -17,9 +17,9 @@ from adaroll_jax.runs.checkpoints import Checkpoints
 from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.training.trainer import Trainer
 from experiments.robustness.kill_and_resume import command, differences, kill_repeatedly
-from tests import runs
+from tests import quick_runs
 from tests.cli.test_train import run
-from tests.runs import quick_config, quick_settings
+from tests.quick_runs import quick_config, quick_settings
 from tests.scripted import scripted_command, scripting
 
 
@@ -68,7 +68,7 @@ def test_a_run_that_is_killed_ends_as_an_unbroken_one(
 def test_sigterm_saves_the_last_whole_step(
     unbroken, llama_folder, tmp_path, scripted, monkeypatch, graded, saved
 ):
-    reward, calls = runs.by_chance, []
+    reward, calls = quick_runs.by_chance, []
 
     def signalling(response, answer):
         calls.append(response)
@@ -76,7 +76,7 @@ def test_sigterm_saves_the_last_whole_step(
             signal.raise_signal(signal.SIGTERM)
         return reward(response, answer)
 
-    monkeypatch.setattr(runs, "by_chance", signalling)
+    monkeypatch.setattr(quick_runs, "by_chance", signalling)
     with pytest.raises(SystemExit, match="143"):
         train(quick_config(llama_folder), tmp_path)
     assert saved_steps(tmp_path)[-1] == str(saved)

@@ -18,7 +18,7 @@ from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.sampling.distribution import TokenDistribution
 from tests.grpo import naive
 from tests.models import WORDS, load_reference
-from tests.runs import by_chance, quick_config, untimed, without_checkpoints
+from tests.quick_runs import by_chance, quick_config, untimed, without_checkpoints
 from tests.scripted import ScriptedEngine, ScriptedGradient
 from tests.training import in_two_processes, with_a_lag
 from tests.training.test_processes import ends, outcomes, pair

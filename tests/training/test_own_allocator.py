@@ -7,7 +7,7 @@ from adaroll_jax import Allocator, Feedback, InputError, TrainingSet, train
 from adaroll_jax.config.gin_loader import load_config
 from adaroll_solver import Outcomes
 from adaroll_solver.allocation.driver import AllocatorStep, initial_state
-from tests.runs import quick_config
+from tests.quick_runs import quick_config
 from tests.scripted import scripted_engine
 from tests.training.test_trainer import start, take_step
 

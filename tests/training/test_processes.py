@@ -18,7 +18,7 @@ from adaroll_jax.cli.cluster import joined
 from adaroll_jax.runs.folder import RunFolder
 from experiments.robustness.kill_and_resume import command, started
 from tests.cli.commands import adaroll
-from tests.runs import quick_config, quick_settings
+from tests.quick_runs import quick_config, quick_settings
 from tests.scripted import scripted_command
 from tests.training import in_two_processes
 

@@ -16,7 +16,7 @@ import pytest
 from adaroll_jax import InputError, Result, export, load_config, load_model, train
 from adaroll_jax.model.lora import split as lora_split
 from adaroll_jax.runs.folder import RunFolder
-from tests.runs import ROWS, contents, quick_config, untimed
+from tests.quick_runs import ROWS, contents, quick_config, untimed
 from tests.scripted import ScriptedGradient
 
 PEAK, BATCH = 3e-4, 4

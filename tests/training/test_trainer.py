@@ -13,7 +13,7 @@ from adaroll_jax.inference.accuracy import pass_at_k
 from adaroll_jax.sampling.prompts import PromptShape
 from adaroll_jax.training.trainer import Trainer
 from adaroll_solver.allocation.protocol import batch_at
-from tests.runs import quick_config
+from tests.quick_runs import quick_config
 from tests.scripted import scripted_engine, scripted_gradient
 
 

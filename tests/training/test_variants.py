@@ -9,7 +9,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from adaroll_jax import InputError, Objective, train
 from adaroll_jax.training.trainer import Trainer
-from tests.runs import quick_config, untimed
+from tests.quick_runs import quick_config, untimed
 from tests.training.test_trainer import start, take_step
 
 
@@ -74,7 +74,9 @@ def test_a_rival_is_charged_for_every_rollout_and_resumes(
         return train(quick_config(llama_folder, *changes), tmp_path / folder)
 
     with mock.patch(
-        "tests.runs.by_chance", autospec=True, side_effect=sys.modules["tests.runs"].by_chance
+        "tests.quick_runs.by_chance",
+        autospec=True,
+        side_effect=sys.modules["tests.quick_runs"].by_chance,
     ) as graded:
         unbroken = run("unbroken", 200)
     spent = np.cumsum([sum(row["group_sizes"]) for row in unbroken.metrics])

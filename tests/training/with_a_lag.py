@@ -5,7 +5,7 @@ import shutil
 from adaroll_jax import Reuse, train
 from adaroll_jax.base import hosts
 from adaroll_jax.cli import cluster
-from tests.runs import process_arguments, quick_config
+from tests.quick_runs import process_arguments, quick_config
 from tests.training.in_two_processes import SOURCE
 
 # Replies are short and micro-batches small, since each shape is another program to compile.
