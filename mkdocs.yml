@@ -29,6 +29,7 @@ plugins:
 nav:
   - index.md
   - training.md
+  - long_replies.md
   - before_and_after.md
   - The task:
       - data.md

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--utility", metavar="U", default="mixed", help=f"{options.UTILITY_HELP} (default: mixed)")
     add("--method", default="auto", help="exact, index or lowest_first (default: chosen by cost)")
-    add("--out", metavar="FILE", help="store the policy, for load_policy")
+    add("--out", metavar="FILE", help="store the allocation policy, for load_policy")
     add("--plot", metavar="FILE", help=f"draw it: {', '.join(options.PICTURES)}")
 
 

@@ -163,7 +163,7 @@ class Allocation(Settings):
                 "super().__init__(batch_size=batch_size, group_size=group_size)"
             )
         if isinstance(made, AdaRoll) and made.policy.method == "uniform" and not made.policy.exact:
-            logger.warning("Groups will be equal: these settings give no better policy.")
+            logger.warning("Groups will be equal: these settings give no better allocation.")
         return made
 
     def allocator_class(self) -> type[Allocator]:

@@ -129,7 +129,7 @@ def _signal(run: RunLog) -> Iterator[Finding]:
         yield Finding(
             "No rollout has succeeded",
             "The reward that defines success never reached 1, so the allocator and pass@k have "
-            "nothing to go on. Compare the rollouts with their golds, or use easier questions.",
+            "nothing to go on. Compare the rollouts with the answers, or use easier questions.",
         )
         return
     norms = run.series("grad_norm")[1]
@@ -312,7 +312,7 @@ def _unsolved(run: RunLog) -> Iterator[Finding]:
                 "A few questions are never solved",
                 f"{record['count']:,} of the {record['asked']:,} questions asked have no success. "
                 f"The most tried, {most['origin']}, failed {most['attempts']} times. Check their "
-                "golds, since a wrong one can never be matched.",
+                "answers, since a wrong one can never be matched.",
             )
 
 

@@ -58,7 +58,7 @@ def tables(summary: Summary) -> list[Table]:
     if len(arms) == 1:  # there is no difference or verdict to make room for
         return [table(figures, lambda arm: [describe(arm[x]) for x in figures]), costs]
     return [
-        table([f"times fewer rollouts to {goal}", "times sooner", "seconds a run"], headline),
+        table([f"speed-up to {goal}, in rollouts", "in time", "seconds a run"], headline),
         *(
             table([x, "paired difference", "verdict"], partial(_against_baseline, x))
             for x in figures
@@ -90,11 +90,11 @@ def verdicts(summary: Summary) -> list[str]:
         if all(arm[x]["mean"] for x in _HEADLINES):
             fewer, sooner = (_times(arm[x]) for x in _HEADLINES)
             sentences.append(
-                f"It reaches the target from {fewer} times fewer rollouts, "
-                f"and {sooner} times sooner."
+                f"To reach the target, {baseline} needs {fewer} times as many rollouts, "
+                f"and takes {sooner} times as long."
             )
             if (tokens := arm.get("times_fewer_tokens", {})).get("mean"):
-                sentences.append(f"That is {_times(tokens)} times fewer generated tokens.")
+                sentences.append(f"It generates {_times(tokens)} times as many tokens.")
         for figure in (x for x in _figures(summary) if x != by):
             if (other := arm[f"{figure}_verdict"]) not in (None, "undecided"):
                 difference = describe(arm[f"{figure}_difference"], "+.3f")

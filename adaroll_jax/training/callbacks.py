@@ -93,19 +93,19 @@ class Reporting(Callback):
     def __call__(self, step: Step) -> None:
         metrics, sizes = step.metrics, step.metrics["group_sizes"]
         if (reason := metrics.get("allocator_reason", "")) != self._reason:
-            self._reason, rule = reason, metrics["allocator"]
-            self._progress.say(f'From step {step.number} the rule is "{rule}", because {reason}')
+            self._reason, name = reason, metrics["allocator"]
+            self._progress.say(f'From step {step.number} the strategy is "{name}", since {reason}')
         figure = "reward" if self._own_rewards or metrics["accuracy"] is None else "accuracy"
         value = "unknown" if metrics[figure] is None else f"{metrics[figure]:.2f}"
-        status = f"groups of {min(sizes)} to {max(sizes)}"
+        status = f"groups of {min(sizes)}" + f" to {max(sizes)}" * (max(sizes) > min(sizes))
         if metrics[figure] is not None or "teacher_kl" not in metrics:
             status = f"{figure} {value}, {status}"
         if "in_play" in metrics:
-            status += f", {metrics['in_play']:.0%} of the questions in play"
+            status += f", {metrics['in_play']:.0%} of the questions partly solved"
         elif metrics.keys() & {"give_up_after", "likeness"}:
             status += f" on {len(sizes)} questions"
         elif max(sizes) > 1:
-            status += f", {metrics['mixed_groups']:.0%} mixed"
+            status += f", {metrics['mixed_groups']:.0%} with a gradient"
         self._progress.statuses["Training"] = ", ".join([status, *_diagnostic_figures(metrics)])
         self._warn(metrics)
 

@@ -73,7 +73,7 @@ def test_the_headline_divides_the_costs_of_one_accuracy_on_paired_seeds():
     assert low < 2 < mean == pytest.approx(2.5, rel=0.02)
     assert 3 < high < 4
     assert (plain["times_sooner"]["mean"], stuck["times_sooner"]["mean"]) == (1, 0)
-    assert "4.00 (4.00 to 4.00) times fewer rollouts" in verdicts(summary)[0]
+    assert "4.00 (4.00 to 4.00) times as many rollouts" in verdicts(summary)[0]
     assert tables(summary)[0][4][2] == "never reached"
     for unknown in (0, 0.9):  # the baseline starts there, or never gets there
         assert summarise(arms, unknown)["arms"]["fast"]["times_sooner"]["mean"] is None

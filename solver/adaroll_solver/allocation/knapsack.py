@@ -1,4 +1,8 @@
-"""Knapsack RL (arXiv 2509.25849): group sizes follow from each question's last pass rate."""
+"""Knapsack RL (arXiv 2509.25849): group sizes follow from each question's last pass rate.
+
+The authors' code (liziniu/KnapsackRL) takes the pass rate from a question's last 16 rewards, clips
+advantages at ±5, and allows groups of 128. Ours takes it from the last visit, and allows 4·G.
+"""
 
 import numpy as np
 

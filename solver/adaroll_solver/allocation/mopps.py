@@ -1,4 +1,7 @@
-"""Model Predictive Prompt Selection (arXiv 2507.04632)."""
+"""Model Predictive Prompt Selection (arXiv 2507.04632).
+
+For MATH, the authors' code (thu-rllab/MoPPS) has a `candidate_ratio` of 16 and a `discount` of 1.
+"""
 
 import numpy as np
 

@@ -1,4 +1,8 @@
-"""Reinforce-Ada (arXiv 2510.04996): sample until a group is balanced, and train on a few."""
+"""Reinforce-Ada (arXiv 2510.04996): sample until a group is balanced, and train on a few.
+
+The authors' code, read in forks of its repository, has `group_size = 4`, `max_group = 32`, a
+`round_size` of 8 and the `centered` advantage.
+"""
 
 import numpy as np
 

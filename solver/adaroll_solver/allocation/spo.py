@@ -1,4 +1,8 @@
-"""Single-stream Policy Optimization (arXiv 2509.13232)."""
+"""Single-stream Policy Optimization (arXiv 2509.13232).
+
+The authors' code (verl-recipe) starts each tracker from 8 extra rollouts, and adapts its discount.
+Ours starts at Beta(½, ½), so that every method spends the same rollouts.
+"""
 
 import numpy as np
 
