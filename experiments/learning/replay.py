@@ -24,7 +24,7 @@ from experiments.learning.ablations import AllocationOnly, BaselineOnly
 if TYPE_CHECKING:
     from experiments.learning.score_table import ScoreTable
 
-QUESTIONS, BUDGET, STEPS, RESAMPLES = 96, 256, 400, 2000
+QUESTIONS, BUDGET, STEPS, RESAMPLES = 80, 256, 400, 2000
 PROMPT_TOKENS = 18  # of the study `explained`, after the start that its prompts share
 ARMS = {  # the class, and G
     "groups of 4": (Uniform, 4),

@@ -119,6 +119,7 @@ RAMBLING = TINY | {
 # 4 at 0.513, 0.531 and 0.510, and "auto" at 0.545, 0.549 and 0.560. It is run at GRPO's best rate,
 # and at its own.
 RAMBLING_RATES = dict.fromkeys(THREE, 7e-4) | {"auto+faster": 1.4e-3}
+RAMBLING_RATES |= dict.fromkeys(["baseline-only", "allocation-only"], 7e-4)
 SHORT = TINY | {"Run.steps": 100}
 DECIDED = {"Data.reward": {"right": f"{ROWS}:unless_decided"}}
 FLIPPED = SHORT | {
@@ -145,7 +146,7 @@ STUDIES = {
         "tiny", TINY, ["uniform-4", "until-solved", "auto"], range(10, 15), (*RATES[1:], 2.8e-3)
     ),
     "rambling": Study("tiny", RAMBLING, list(RAMBLING_RATES), range(10, 20), RAMBLING_RATES),
-    "half-dead": Study("tiny", HALF_DEAD, PAIR, range(10, 20), RATES, 2),
+    "half-dead": Study("tiny", HALF_DEAD, PAIR, range(10, 20), RAMBLING_RATES),
     # Tuning cannot choose: every arm ends above 0.99 at each rate from 3.5e-4 to 2.8e-3.
     "flipped": Study("tiny", FLIPPED, PAIR, range(10, 15), dict.fromkeys(PAIR, 1.4e-3)),
     "formatted": Study("tiny", FORMATTED, PAIR, range(10, 15), RAMBLING_RATES),
