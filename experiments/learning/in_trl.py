@@ -142,7 +142,7 @@ def main() -> None:
         figures = [f"{x:.2f}" for x in ratios] + [describe(estimate(x), "+.3f") for x in changes]
         return [arm, f"{rates[arm]:g}", *figures]
 
-    heading = ["Arm", "Rate", "Times fewer rollouts", "Times sooner", "pass@1", "pass@8"]
+    heading = ["Arm", "Rate", "Speed-up in rollouts", "In time", "pass@1", "pass@8"]
     print_table(heading, map(cells, ARMS))
 
 

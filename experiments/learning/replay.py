@@ -114,7 +114,7 @@ def main() -> None:
         replayed = replay(kind(batch_size=BUDGET // size, group_size=size), table)
         needed[name] = tokens_needed(replayed, table, resamples(QUESTIONS))
     best = min(list(ARMS)[:2], key=lambda name: needed[name][0])
-    print(f"Times fewer tokens than {best}, with 95% intervals over the questions")
+    print(f"Speed-up in tokens over {best}, with 95% intervals over the questions")
     for name, own in needed.items():
         ratio, *resampled = needed[best] / own
         low, high = np.percentile(resampled, [2.5, 97.5])

@@ -1,6 +1,6 @@
 """The game of examples/hints.py, as an environment and through the chat API, on Linux.
 
-python -m experiments.speed.agents --seeds 3
+python -m experiments.speed.agents
 
 Each step has 256 rollouts at once. The two runs of a seed come one after the other.
 """
@@ -47,7 +47,7 @@ def figures(name: str, seed: int, steps: int, reuse: Reuse) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.speed.agents")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--steps", type=int, default=300)
     given, reuse = parser.parse_args(), Reuse()
     rows = [figures(x, seed, given.steps, reuse) for seed in range(given.seeds) for x in CONFIGS]
