@@ -46,7 +46,7 @@ def choose_allocator(
 def _following(policy: Policy, settings: Allocation) -> Allocator:
     if (policy.batch_size, policy.budget) != (settings.batch_size, settings.budget):
         raise InputError(
-            f"`allocator` divides {policy.budget} rollouts among {policy.batch_size} questions, and "
+            f"The policy divides {policy.budget} rollouts among {policy.batch_size} questions, and "
             f"a step has {settings.budget} for {settings.batch_size}. Solve it for those, or "
             "change Allocation.batch_size and Allocation.group_size."
         )
