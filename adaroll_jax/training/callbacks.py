@@ -93,8 +93,8 @@ class Reporting(Callback):
     def __call__(self, step: Step) -> None:
         metrics, sizes = step.metrics, step.metrics["group_sizes"]
         if (reason := metrics.get("allocator_reason", "")) != self._reason:
-            self._reason, name = reason, metrics["allocator"]
-            self._progress.say(f'From step {step.number} the strategy is "{name}", since {reason}')
+            self._reason, strategy = reason, f'the strategy is "{metrics["allocator"]}"'
+            self._progress.say(f"From step {step.number} {strategy}, because {reason}")
         figure = "reward" if self._own_rewards or metrics["accuracy"] is None else "accuracy"
         value = "unknown" if metrics[figure] is None else f"{metrics[figure]:.2f}"
         status = f"groups of {min(sizes)}" + f" to {max(sizes)}" * (max(sizes) > min(sizes))

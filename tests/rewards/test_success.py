@@ -60,7 +60,7 @@ def test_reordering_the_rewards_changes_no_figure(run, success):
 
 
 def test_no_allocator_acts_on_a_guess(run):
-    with pytest.raises(InputError, match=r"tidy, correct could decide success.*Data.success"):
+    with pytest.raises(InputError, match=r"correct, tidy could decide success.*Data.success"):
         run(rewards=[tidy, correct])
 
 

@@ -136,7 +136,7 @@ def test_a_stored_run_that_names_a_moved_reward_resumes_under_either_name(
     format_1, scripted, monkeypatch, changes
 ):
     for name in ("config.gin", "run.json"):
-        rewrite(Path("run", name), "tests.quick_runs:by_chance", "adaroll_jax.tasks.grading:grade")
+        rewrite(Path("run", name), "tests.runs:by_chance", "adaroll_jax.tasks.grading:grade")
     stored = RunFolder("run").metrics.rows()
     monkeypatch.setattr("adaroll_jax.rewards.maths.quick_grade", lambda *_: 1)
     *earlier, new = train(load_config("run/config.gin", ["Run.steps = 3", *changes]), "run").metrics
