@@ -50,6 +50,22 @@ def test_every_config_loads_and_every_command_parses(tmp_path, monkeypatch):
     assert len(parsed) == len(lines) > 15
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["long_replies", "method", "strategies", "teachers"])
+def test_a_recipes_command_trains_a_small_model(page, llama_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("small.gin").write_text("".join(blocks(page := f"docs/{page}.md", "gin")))
+    commands = "".join(blocks(page, "sh")).replace("\\\n", " ")
+    words = shlex.split(re.findall(r"^adaroll (train .*)", commands, re.MULTILINE)[-1])
+    smaller = {"Model.source": str(llama_folder), "Sampling.max_new_tokens": 4}
+    smaller |= {"WarmStart.steps": 0, "Run.steps": 1, "Run.eval_every": 0}
+    if "teachers" in page:
+        smaller |= {"Teacher.source": str(llama_folder), "Data.source": "arithmetic"}
+    status, _, errors = adaroll(*words, *(f"--gin_param={k} = {x!r}" for k, x in smaller.items()))
+    assert status == 0, errors
+    assert len(RunFolder(words[words.index("--workdir") + 1]).metrics.rows()) == 1
+
+
 def test_every_setting_that_a_page_names_exists():
     text = "".join((ROOT / page).read_text("utf-8") for page in PAGES)
     settings = Config().bindings().keys()

@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from tests.agents.runs import post, user
+
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
@@ -110,7 +112,7 @@ def test_the_solver_runs_with_its_own_requirements_alone(tmp_path, project, venv
     assert 'pip install "trl' in training
 
 
-def test_the_installed_command_trains_tiny(tmp_path, project, venv):
+def test_the_installed_command_trains_tiny_and_serves_it(tmp_path, project, venv):
     venv, packages = venv
     (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
     python = venv / "bin" / "python"
@@ -122,3 +124,12 @@ def test_the_installed_command_trains_tiny(tmp_path, project, venv):
     short = [f"--gin_param={x}" for x in ("WarmStart.steps=0", "Run.steps=1", "Run.eval_every=0")]
     run(venv / "bin" / "adaroll", "train", "tiny", "--workdir", "run", *short, cwd=tmp_path)
     assert json.loads((tmp_path / "run/metrics.jsonl").read_text())["tokens"] > 0
+
+    serve = [venv / "bin" / "adaroll", "serve", "run", "--port", "0"]
+    with subprocess.Popen(serve, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            _, url, key = (server.stdout.readline().split()[-1] for _ in range(3))
+            status, answer = post(url, key, {"messages": [user("1+1=")]})
+        finally:
+            server.terminate()
+    assert (status, answer["usage"]["completion_tokens"] > 0) == (200, True)

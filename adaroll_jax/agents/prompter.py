@@ -35,9 +35,11 @@ class Prompter:
 
     def __init__(self, tokenizer: Tokenizer, data: RowSettings) -> None:
         self.tokenizer, self._data = tokenizer, data
+        self._has_template = data.chat and tokenizer.chat_template is not None
         self._dialogue = functools.lru_cache(DIALOGUES_KEPT)(self._new_dialogue)
 
-    def chat(self, request: Request) -> Chat:
+    def chat(self, request: Request, own_stops: tuple[str, ...] = ()) -> Chat:
+        """`own_stops` are the run's stop strings."""
         turns = [x.turn for x in read_messages(request.messages, "messages", _ORIGIN, _ASIDES)]
         tools = read_tools(request.tools, "tools", _ORIGIN) if request.tools else []
         variables = dict(request.chat_template_kwargs)
@@ -46,21 +48,26 @@ class Prompter:
             variables["reasoning_effort"] = request.reasoning_effort
         dialogue = self._dialogue(setup := json.dumps([tools, variables]))
         shown = dialogue.as_shown(self._escaped(turns))
-        text = dialogue.prompt(dialogue.introduced(shown, self._data.system_prompt))
+        shown = dialogue.introduced(shown, self._data.system_prompt)
+        text = dialogue.prompt(shown) if self._has_template else self._as_sampled(shown, own_stops)
         return Chat(turns, setup, dialogue, text)
 
     def encode(self, chat: Chat, context: int) -> list[int]:
         """Of a text that is far too long for the `context`, only a start that is too long."""
-        has_template = self._data.chat and self.tokenizer.chat_template is not None
         for text in dict.fromkeys([chat.text[: WIDE_TOKEN * context], chat.text]):
-            (tokens,) = self.tokenizer.encode([text], add_special_tokens=not has_template)
+            (tokens,) = self.tokenizer.encode([text], add_special_tokens=not self._has_template)
             if len(tokens) > context:
                 break
         return tokens
 
-    def following(self, chat: Chat, last_token: int, turns: Sequence[Turn]) -> list[int]:
-        """The tokens between a reply and the next, if these turns come between them."""
-        return chat.dialogue.following(last_token, self._escaped(turns))
+    def following(self, chat: Chat, last_token: int, turns: Sequence[Turn]) -> list[int] | None:
+        """The tokens between a reply and the next, if these turns come between them.
+
+        None if the template writes them otherwise in this chat, as a system message may tell it to.
+        """
+        text = chat.dialogue.after_a_reply(self._escaped(turns))
+        is_alike = chat.text.endswith(text.removeprefix(chat.dialogue.closing))
+        return chat.dialogue.encode_after(last_token, text) if is_alike else None
 
     def message(self, request: Request, chat: Chat, text: str, opened: bool) -> Message:
         """`opened` says that the prompt began the thinking. A malformed call stays text."""
@@ -78,6 +85,14 @@ class Prompter:
         only_calls = all(not x.strip() or x.lstrip().startswith(form.opening) for x in later)
         only_calls &= text.rstrip().endswith(("}", "</tool_call>", "</function>"))
         return Message(content, reasoning, calls, is_whole=only_calls and calls == written)
+
+    def _as_sampled(self, turns: Sequence[Turn], own_stops: tuple[str, ...]) -> str:
+        """With no template, a reply comes straight after its prompt, and keeps its stop token."""
+        stop = self.tokenizer.backend.id_to_token(self.tokenizer.stop_ids[0]) or ""
+        return turns[0].content + "".join(
+            text + stop * (not text.endswith(own_stops)) if role == "assistant" else f"\n\n{text}"
+            for role, text, _ in turns[1:]
+        )
 
     def _escaped(self, turns: Sequence[Turn]) -> list[Turn]:
         """The model's own turns may hold the tags that it writes, such as <think>."""

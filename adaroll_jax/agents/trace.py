@@ -51,30 +51,32 @@ class Exchange:
         message, rest = self.reply.message, chat.text[len(self.chat.text) :]
         if not (message.is_whole and chat.setup == self.chat.setup):
             return False
-        thinking = [] if message.reasoning is None else [message.reasoning.strip(), "</think>"]
+        said = [message.content.strip()]
+        said += [] if message.reasoning is None else [message.reasoning.strip(), "</think>"]
         rest = chat.dialogue.tokenizer.without_marks(rest)
-        return chat.text.startswith(self.chat.text) and all(x in rest for x in thinking)
+        return chat.text.startswith(self.chat.text) and all(x in rest for x in said)
 
 
 class Trace:
     """Neither a call's tokens nor its randomness depends on the order in which calls arrive."""
 
-    def __init__(self, prompter: Prompter, context: int) -> None:
-        self._prompter, self._context, self.exchanges = prompter, context, list[Exchange]()
+    def __init__(self, prompter: Prompter, context: int, own_stops: tuple[str, ...]) -> None:
+        self._prompter, self._context, self._own_stops = prompter, context, own_stops
+        self.exchanges: list[Exchange] = []
 
     def exchange_for(self, request: Request) -> Exchange:
         """Whoever accepts it adds it to `exchanges`."""
-        chat, known, parent = self._prompter.chat(request), 0, None
+        chat, known, parent = self._prompter.chat(request, self._own_stops), 0, None
         if earlier := [x for x in self.exchanges if x.is_continued_by(chat.turns)]:
             latest = max(earlier, key=_place)
             known, parent = len(latest.chat.turns) + 1, latest if latest.is_shown_in(chat) else None
         if len(chat.text) > WIDE_TOKEN * self._context:  # so it need not be encoded whole
             parent = None
-        if parent and (reply := parent.reply):
-            between = self._prompter.following(chat, reply.tokens[-1], chat.turns[known:])
+        reply, later = parent and parent.reply, chat.turns[known:]
+        if reply and (between := self._prompter.following(chat, reply.tokens[-1], later)):
             prompt = [*reply.prompt, *reply.tokens, *between]
         else:
-            prompt = self._prompter.encode(chat, self._context)
+            prompt, parent = self._prompter.encode(chat, self._context), None
 
         limits = repr((request.most_tokens, request.stop, request.seed)).encode()
         address = zlib.crc32(np.array(prompt, "<i4").tobytes() + limits)

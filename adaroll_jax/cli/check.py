@@ -11,7 +11,14 @@ from adaroll_jax.base.machine import prepare_jax
 from adaroll_jax.cli import bench
 
 # Each with its deadline in seconds, which only a hang should reach.
-CHECKS = {"devices": 120, "kernels": 300, "learning": 900, "resuming": 600, "speed": 1200}
+CHECKS = {
+    "devices": 120,
+    "kernels": 300,
+    "offloading": 300,
+    "learning": 900,
+    "resuming": 600,
+    "speed": 1200,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -65,7 +65,8 @@ def make_rewards(
         has_turns=has_agent or bool(harness),
         environment=harness.environment if harness else None,
         has_agent=has_agent,
-        grades_answers=has_agent and not (is_named or has_teacher),
+        grades_answers=has_agent and not is_named,
+        has_teacher=has_teacher,
         only_report=has_teacher and not (is_named or has_environment),
     )
     if not rewards.by_name:

@@ -55,10 +55,7 @@ def _following(policy: Policy, settings: Allocation) -> Allocator:
 
 def _why_plain(objective: Objective, rewards: Rewards, has_own_advantage: bool) -> str:
     """Why the default strategy must be plain GRPO, as far as the settings show; else empty."""
-    if (
-        has_own_advantage
-        or objective.advantage_name != Objective(name=objective.name).advantage_name
-    ):
+    if has_own_advantage or objective.advantage != "auto":
         return "the chosen advantage compares the rollouts of a group"
     return _unknown_success(rewards) if rewards.success is None else ""
 

@@ -169,7 +169,7 @@ def _call(call: Any, origin: str) -> dict[str, Any]:
     function = _function_of(call) if isinstance(call, Mapping) else {}
     if not isinstance(function.get("name"), str):
         raise InputError(f"{origin}: a tool call must be an object with a name, not {call!r:.60}")
-    known = {"name", "arguments", "parameters", "args", "type", "id", "index"}
+    known = {"name", "arguments", "parsed_arguments", "parameters", "args", "type", "id", "index"}
     if unknown := [key for key, x in function.items() if key not in known and x is not None]:
         raise InputError(f"{origin}: a tool call has {unknown[0]!r}, and takes only 'arguments'")
     given = _one_of(function, ("arguments", "parameters", "args"), origin)

@@ -12,7 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from adaroll_jax.config.gin_loader import load_config
+from adaroll_jax.grpo.learner import Descent
+from adaroll_jax.grpo.settings import Optimizer
 from adaroll_jax.model.attention import (
+    CausalKernel,
     Context,
     KeyValues,
     Span,
@@ -21,7 +24,7 @@ from adaroll_jax.model.attention import (
     plain_attention,
 )
 from adaroll_jax.model.decoder import attend_pages
-from adaroll_jax.model.kernels import on_each_device
+from adaroll_jax.model.kernels import CUDNN, cudnn_attention, on_each_device
 from adaroll_jax.model.known_shapes import TINY_ARCHITECTURE
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
@@ -69,15 +72,17 @@ def kernels() -> Verdict:
 
 def kernel_errors(network: Network) -> dict[str, float]:
     """Plain attention is in float32. Each kernel is tried without a window, and with one."""
-    errors = {}
+    pairs, causal = dict[str, Pair](), network.kernels.causal
     for window, label in ((None, ""), (WINDOW, " in a window")):
-        for compared in (_on_long_rows, _on_pages):
-            for name, (found, exact) in compared(network, window).items():
-                errors[name + label] = float(jnp.abs(found - exact).max() / jnp.abs(exact).max())
-    return errors
+        found = _on_long_rows(network, causal, window) | _on_pages(network, window)
+        pairs |= {name + label: pair for name, pair in found.items()}
+    if CUDNN in network.kernels.names:  # as it is called on rows of many thousand tokens
+        found = _on_long_rows(network, partial(cudnn_attention, calls=2), None)
+        pairs |= {f"{name} in two calls": pair for name, pair in found.items()}
+    return {name: float(jnp.abs(x - y).max() / jnp.abs(y).max()) for name, (x, y) in pairs.items()}
 
 
-def _on_long_rows(network: Network, window: int | None) -> dict[str, Pair]:
+def _on_long_rows(network: Network, causal: CausalKernel, window: int | None) -> dict[str, Pair]:
     """Rows of uneven lengths, after prompts of uneven lengths."""
     rng, rows, size = np.random.default_rng(0), 2 * network.mesh.size, network.shape.head_size
     shapes = [(rows, heads, WIDTH, size) for heads in (4, 2, 2, 2, 2, 4)]
@@ -88,7 +93,7 @@ def _on_long_rows(network: Network, window: int | None) -> dict[str, Pair]:
     def results(layout: dict[str, Any], arrays: list[jax.Array]) -> list[jax.Array]:
         def attend(queries: jax.Array, *stored: jax.Array) -> jax.Array:
             prompt = Context(KeyValues(*stored[2:]), jnp.asarray(prompt_lengths), jnp.arange(rows))
-            kernel = partial(on_each_device, network.kernels.causal, network.mesh)
+            kernel = partial(on_each_device, causal, network.mesh)
             own, reach = KeyValues(*stored[:2]), jnp.asarray(window) if window else None
             attended, _ = attend_rows(
                 queries, own, prompt=prompt, kernel=kernel, window=reach, **layout
@@ -125,6 +130,30 @@ def _on_pages(network: Network, window: int | None) -> dict[str, Pair]:
     ends = jnp.asarray(at[:, None] + 1)
     span = Span(own, between(ends - (window or WIDTH), ends, WIDTH))
     return {"decoding": (found, plain_attention(queries.astype(jnp.float32), [span]))}
+
+
+def offloading() -> Verdict:
+    """Two updates, with the optimiser's moments on the host between them and without."""
+    network = Network(TINY_ARCHITECTURE, Model(), make_mesh(Mesh()))
+
+    def ends_as(memory: int | None) -> str:
+        network.memory, rng = memory, np.random.default_rng(0)
+        start, *gradients = (
+            jax.tree.map(lambda x: rng.random(x.shape, np.float32), network.param_shapes)
+            for _ in range(3)
+        )
+        descent = Descent(network, Optimizer(learning_rate=0.1), None, keeps_reference=False)
+        assert descent.moments_on_host == bool(memory)
+        learner = descent.init(start)
+        for gradient in gradients:
+            learner, _ = descent.apply(learner, gradient)
+        return checksum(learner.params)
+
+    is_exact = ends_as(None) == ends_as(1)
+    return (
+        is_exact,
+        f"with the moments on the host, the weights {'agree' if is_exact else 'differ'}",
+    )
 
 
 def learning() -> Verdict:

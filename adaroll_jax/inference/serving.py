@@ -82,7 +82,7 @@ class Serving:
 
     def _job_for(self, call: ApiCall) -> tuple[Job, ChatJob]:
         request, settings, prompter = call.request, self._settings, self._prompter
-        prompt = prompter.encode(chat := prompter.chat(request), self.context)
+        prompt = prompter.encode(chat := prompter.chat(request, settings.stop), self.context)
         if len(prompt) >= self.context:
             raise too_long(self.context)
         distribution = TokenDistribution(

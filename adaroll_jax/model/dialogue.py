@@ -69,10 +69,10 @@ class Dialogue:
         Only the new turns are rendered, so the tokens that were sampled are never encoded again.
         """
         escaped = [Turn(x.role, self.tokenizer.as_foreign_text(x.content)) for x in turns]
-        return self.following(last_token, escaped)
+        return self.encode_after(last_token, self.after_a_reply(escaped))
 
-    def following(self, last_token: int, turns: Sequence[Turn]) -> list[int]:
-        """As `between`, for turns whose text has been marked already."""
+    def after_a_reply(self, turns: Sequence[Turn]) -> str:
+        """The text from a reply's last word to the next reply, for turns that have been marked."""
         shown = []
         for are_results, group in itertools.groupby(turns, lambda turn: turn.role == "tool"):
             if are_results:
@@ -80,16 +80,23 @@ class Dialogue:
             else:
                 shown += self.as_shown(list(group))
         if self._template is None:
-            return self.tokenizer.encode_piece("".join(f"\n\n{x.content}" for x in shown))
-        ids = self.tokenizer.encode_piece(self._template.after_a_reply(shown))
-        stops = self.tokenizer.stop_ids
-        return ids[1:] if last_token in stops and ids[0] in stops else ids  # closed only once
+            return "".join(f"\n\n{x.content}" for x in shown)
+        return self._template.after_a_reply(shown)
+
+    def encode_after(self, last_token: int, text: str) -> list[int]:
+        ids, stops = self.tokenizer.encode_piece(text), self.tokenizer.stop_ids
+        is_closed_twice = ids and last_token in stops and ids[0] in stops
+        return ids[1:] if is_closed_twice else ids
+
+    @cached_property
+    def closing(self) -> str:
+        """What the template writes after a chat's last reply."""
+        return self._template.after_a_reply() if self._template else ""
 
     @cached_property
     def end_of_reply(self) -> int:
         """The stop token that the template writes. A tokenizer's own may end a document instead."""
-        after = self._template.after_a_reply().lstrip() if self._template else ""
-        ids, stops = self.tokenizer.encode_piece(after), self.tokenizer.stop_ids
+        ids, stops = self.tokenizer.encode_piece(self.closing.lstrip()), self.tokenizer.stop_ids
         return ids[0] if ids and ids[0] in stops else stops[0]
 
     @cached_property

@@ -94,8 +94,10 @@ def _unless_windowed(
     return jax.lax.cond(reach.windows[0] < NO_WINDOW, _in_blocks, fused, queries, own, reach)
 
 
-def cudnn_attention(queries: jax.Array, own: KeyValues, reach: Reach) -> jax.Array:
-    """cuDNN skips what lies past each row's end. It takes so many heads as bound its workspace."""
+def cudnn_attention(
+    queries: jax.Array, own: KeyValues, reach: Reach, *, calls: int | None = None
+) -> jax.Array:
+    """cuDNN skips what lies past a row's end. Several `calls` share the heads, to save memory."""
     (rows, heads, width, _), kv_heads = queries.shape, own.keys.shape[1]
     ends = jnp.maximum(reach.ends, 1)
     arrays = _padded((queries, *own), TILE)
@@ -110,7 +112,7 @@ def cudnn_attention(queries: jax.Array, own: KeyValues, reach: Reach) -> jax.Arr
         )
         return jnp.where(is_real, attended, 0).swapaxes(1, 2)
 
-    if (calls := cudnn_calls(rows, heads, kv_heads, width)[0]) == 1:
+    if (calls := calls or cudnn_calls(rows, heads, kv_heads, width)[0]) == 1:
         return attend(arrays)[:, :, :width]
     parts = tuple(x.reshape(rows, calls, -1, *x.shape[2:]).swapaxes(0, 1) for x in arrays)
     return jax.lax.map(attend, parts).swapaxes(0, 1).reshape(arrays[0].shape)[:, :, :width]

@@ -2,97 +2,95 @@
 
 The functions here see one device's part: R rows, and a pool [K, N, P, D] of N pages of P positions.
 A row of the table [R, M] lists a sequence's pages in order, and `ends` [R] counts its positions.
+G queries share each key-value head.
 """
 
-import math
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from adaroll_jax.model.attention import HIDDEN, KeyValues, Span, between, plain_attention
 from adaroll_jax.model.products import product
 
-BYTES_AT_ONCE = 2**19  # of keys, on a CPU, whose own cache should hold them
-
 # (queries [R, H, D], the pool, the table, the ends) → the queries' shape. An idle row ends at 0.
 PagedKernel = Callable[[jax.Array, KeyValues, jax.Array, jax.Array], jax.Array]
-
-
-class _Softmax(NamedTuple):
-    """Each query's running sums, with G queries for each key-value head."""
-
-    queries: jax.Array  # [K, R, G, D], scaled
-    peak: jax.Array  # [K, R, G], the highest score so far
-    total: jax.Array  # [K, R, G], of the weights, which are exp(score − peak)
-    mixed: jax.Array  # [K, R, G, D], of the values times their weights
-
-    @classmethod
-    def of(cls, queries: jax.Array, kv_heads: int) -> Self:
-        rows, _, head_size = queries.shape
-        grouped = queries.reshape(rows, kv_heads, -1, head_size).swapaxes(0, 1) * head_size**-0.5
-        nothing = jnp.zeros(grouped.shape[:-1])
-        return cls(grouped, nothing + HIDDEN, nothing, jnp.zeros(grouped.shape))
-
-    def after(self, pages: KeyValues, owner: jax.Array, filled: jax.Array) -> Self:
-        """Each of C pages meets the queries of the row `owner` [C], at its `filled` positions."""
-        dtype, is_own = self.queries.dtype, owner == jnp.arange(self.queries.shape[1])[:, None]
-        visible = jnp.arange(pages.width) < filled[:, None, None]
-        scores = product("kcgd,kcpd->kcgp", self.queries[:, owner], pages.keys)
-        scores = jnp.where(visible, scores, HIDDEN)
-
-        def by_row(x: jax.Array, elsewhere: float) -> jax.Array:
-            return jnp.where(is_own[:, :, None], x[:, None], elsewhere)  # [K, R, C, G]
-
-        peak = jnp.maximum(self.peak, by_row(scores.max(axis=-1), HIDDEN).max(axis=2))
-        weights = jnp.where(visible, jnp.exp(scores - peak[:, owner, :, None]), 0)
-        parts = product("kcgp,kcpd->kcgd", weights.astype(dtype), pages.values)
-        # A product adds up each row's pages, since a deterministic GPU scatters one at a time.
-        new = product("rc,kcgd->krgd", is_own.astype(dtype), parts.astype(dtype))
-        kept, total = jnp.exp(self.peak - peak), by_row(weights.sum(axis=-1), 0).sum(axis=2)
-        return self._replace(
-            peak=peak, total=kept * self.total + total, mixed=kept[..., None] * self.mixed + new
-        )
-
-    def attended(self) -> jax.Array:
-        attended = (self.mixed / jnp.maximum(self.total, 1)[..., None]).swapaxes(0, 1)
-        return jax.lax.collapse(attended, 1, 3).astype(self.queries.dtype)
+_at = partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
 
 def over_the_pool(
     queries: jax.Array, pool: KeyValues, table: jax.Array, ends: jax.Array
 ) -> jax.Array:
-    """Reads every page where it lies, even an empty one. No two rows may share a page."""
-    (heads, count, size, _), (rows, most) = pool.keys.shape, table.shape
+    """Each page meets its owner's queries where it lies, even if empty. No rows may share one."""
+    (heads, count, size, head_size), (rows, most) = pool.keys.shape, table.shape
     filled = jnp.clip(ends[:, None] - size * jnp.arange(most), 0, size)
     pages = jnp.where(filled > 0, table, count + jnp.arange(table.size).reshape(rows, most))
 
     def by_page(x: jax.Array) -> jax.Array:
         return jnp.zeros(count, jnp.int32).at[pages].set(x, mode="drop", unique_indices=True)
 
-    owner = by_page(jnp.arange(rows)[:, None])
-    return _Softmax.of(queries, heads).after(pool, owner, by_page(filled)).attended()
+    dtype, owner = queries.dtype, by_page(jnp.arange(rows)[:, None])
+    is_own = owner == jnp.arange(rows)[:, None]
+
+    def by_row(x: jax.Array, elsewhere: float) -> jax.Array:
+        return jnp.where(is_own[:, :, None], x[:, None], elsewhere)  # [K, R, N, G]
+
+    grouped = queries.reshape(rows, heads, -1, head_size).swapaxes(0, 1) * head_size**-0.5
+    visible = jnp.arange(size) < by_page(filled)[:, None, None]
+    scores = jnp.where(visible, product("kngd,knpd->kngp", grouped[:, owner], pool.keys), HIDDEN)
+    peak = by_row(scores.max(axis=-1), HIDDEN).max(axis=2)
+    weights = jnp.where(visible, jnp.exp(scores - peak[:, owner, :, None]), 0)
+    parts = product("kngp,knpd->kngd", weights.astype(dtype), pool.values)
+    # A product adds up each row's pages, since a deterministic GPU scatters one at a time.
+    mixed = product("rn,kngd->krgd", is_own.astype(dtype), parts.astype(dtype))
+    total = by_row(weights.sum(axis=-1), 0).sum(axis=2)
+    attended = (mixed / jnp.maximum(total, 1)[..., None]).swapaxes(0, 1)
+    return attended.reshape(queries.shape).astype(dtype)
 
 
 def over_live_pages(
     queries: jax.Array, pool: KeyValues, table: jax.Array, ends: jax.Array
 ) -> jax.Array:
-    """Gathers the pages that are in use, a few at a time. The pool's size changes no result."""
-    heads, _, size, head_size = pool.keys.shape
-    page_bytes = heads * size * head_size * pool.keys.itemsize
-    at_once, counts = min(math.ceil(BYTES_AT_ONCE / page_bytes), table.size), -(-ends // size)
-    lasts = counts.cumsum()
+    """Walks through each row's pages, for a CPU, where a gather would copy them all first."""
+    heads, _, _, head_size = pool.keys.shape
+    grouped = queries.astype(jnp.float32).reshape(len(table), heads, -1, head_size)
+    attended = _of_each_row(grouped * head_size**-0.5, pool, table, ends)
+    # This compiles the loops as one kernel. Otherwise each page takes a dozen dispatches.
+    # It needs `Network.compiler_options`, which keep the sums out of the products' library.
+    attended = set_xla_metadata(attended, xla_cpu_small_call="true", inlineable="false")
+    return attended.reshape(queries.shape).astype(queries.dtype)
 
-    def add(turn: jax.Array, sums: _Softmax) -> _Softmax:
-        entry = turn * at_once + jnp.arange(at_once)  # in all the rows' lists, joined
-        row = (entry[:, None] >= lasts[:-1]).sum(axis=1)
-        place = entry - (lasts - counts)[row]
-        pages = _gathered(pool, table.at[row, place].get(mode="clip"))
-        return sums.after(pages, row, ends[row] - place * size)
 
-    first = _Softmax.of(queries, heads)
-    return jax.lax.fori_loop(0, -(-lasts[-1] // at_once), add, first).attended()
+@jax.jit
+def _of_each_row(
+    queries: jax.Array, pool: KeyValues, table: jax.Array, ends: jax.Array
+) -> jax.Array:
+    return jax.lax.map(lambda row: _of_one_row(pool, *row), (queries, table, ends))
+
+
+def _of_one_row(pool: KeyValues, queries: jax.Array, pages: jax.Array, end: jax.Array) -> jax.Array:
+    """An online softmax, for queries [K, G, D]."""
+    size = pool.width
+
+    def add_page(place: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        earlier_peak, total, mixed = sums
+        keys, values = (_at(x, _at(pages, place), 1).astype(jnp.float32) for x in pool)
+        # A query at a time: XLA can put a product with a vector in that kernel, but no other.
+        scores = jnp.stack(
+            [product("kd,kpd->kp", x, keys) for x in jnp.unstack(queries, axis=1)], 1
+        )
+        scores = jnp.where(jnp.arange(size) < end - place * size, scores, HIDDEN)
+        peak = jnp.maximum(earlier_peak, scores.max(axis=-1))
+        weights, kept = jnp.exp(scores - peak[..., None]), jnp.exp(earlier_peak - peak)
+        new = (weights[..., None] * values[:, None]).sum(axis=2)
+        return peak, kept * total + weights.sum(axis=-1), kept[..., None] * mixed + new
+
+    nothing = jnp.zeros(queries.shape[:-1])
+    first = (nothing + HIDDEN, nothing, jnp.zeros_like(queries))
+    _, total, mixed = jax.lax.fori_loop(0, -(-end // size), add_page, first)
+    return mixed / jnp.maximum(total, 1)[..., None]
 
 
 def over_a_window(

@@ -113,6 +113,7 @@ class Rewards:
         environment: EnvironmentReward | None = None,
         has_agent: bool = False,
         grades_answers: bool = False,
+        has_teacher: bool = False,
         only_report: bool = False,
     ) -> None:
         """With `grades_answers`, the maths grader grades any text that the agent returns."""
@@ -129,7 +130,8 @@ class Rewards:
         if has_agent:
             if AGENT in functions:
                 raise InputError(f"{AGENT!r} names the reward that the agent returns")
-            self.by_name[AGENT] = AgentReward(self._maths if self.grades_answers else None)
+            grader = self._maths if grades_answers else None
+            self.by_name[AGENT] = AgentReward(grader, only_report=has_teacher)
 
         self.signatures: list[Signature] = []  # of the user's functions
         for name, function in functions.items():
@@ -140,9 +142,7 @@ class Rewards:
                 self.by_name[name] = FunctionReward(function, signature, settings, self._calls)
         self.reads_environments = any(x.takes_environments for x in self.signatures)
         self.has_maths_grader = len(self.signatures) < len(functions)
-        self.reads_rows = bool(
-            self.signatures or self.environment or has_agent
-        )  # a user's code does
+        self.reads_rows = bool(self.signatures or self.environment or has_agent)
 
         assert isinstance(settings.reward_weights, dict), "make_rewards names those of a list"
         self.weights = {name: settings.reward_weights.get(name, 1.0) for name in self.by_name}
@@ -181,6 +181,8 @@ class Rewards:
     def check_rows(self, questions: Sequence[Question]) -> None:
         for signature in self.signatures:
             signature.check_rows(questions)
+        if isinstance(returned := self.by_name.get(AGENT), AgentReward):
+            returned.has_answers |= any(question.answer for question in questions)
 
     def successes(self, grades: Sequence[Grade]) -> np.ndarray:
         """From the grades of the reward that decides: 1, 0, or NaN where it gave no value.

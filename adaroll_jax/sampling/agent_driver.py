@@ -22,6 +22,7 @@ from adaroll_jax.base.timing import Stopwatch
 from adaroll_jax.data.rollout import Rollout, TokenSequence
 from adaroll_jax.episodes.environment import read_outcome
 from adaroll_jax.episodes.harness import UNFINISHED
+from adaroll_jax.model.chat import Turn
 from adaroll_jax.rewards.calls import drop_loop_if_stuck
 from adaroll_jax.sampling.chat_job import ChatJob, too_long
 from adaroll_jax.sampling.completions import Sample, decoded
@@ -86,9 +87,8 @@ class AgentDriver:
 
     def start(self, index: int, group: int, number: int) -> None:
         question, events = self.task.questions[index], self._events
-        active = _Active(
-            Rollout(question, [], group, number), Trace(self.task.prompter, self._context)
-        )
+        trace = Trace(self.task.prompter, self._context, self.settings.stop)
+        active = _Active(Rollout(question, [], group, number), trace)
         self._active.append(active)
         with self.timed("tools"):
             active.api_key = self.agent.server.admit(lambda call: events.put((active, call)))
@@ -258,10 +258,11 @@ class AgentDriver:
         rollout.response, rollout.stopped = replies[-1].message.content, replies[-1].stopped
         if result is not None:
             value = read_outcome(result, "The agent", "its final answer", rollout.question.origin)
-            if isinstance(value, str):
-                rollout.response = value
-            else:
+            if not isinstance(value, str):
                 rollout.environment_reward, rollout.environment_success = value
+            elif value.strip() != rollout.response.strip():  # so it is not what was cut off
+                rollout.response, rollout.stopped = value, True
+                rollout.transcript.append(Turn("assistant", value))
 
     def _dismiss(self, active: _Active) -> None:
         active.has_ended = True

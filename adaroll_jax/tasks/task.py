@@ -60,7 +60,7 @@ class Task:
             return replace(
                 q,
                 may_be_scraps=q.may_be_scraps and is_tiny,
-                asks_for_a_mark=any(map(_MARK.search, instructions)),
+                asks_for_a_mark=not agent and any(map(_MARK.search, instructions)),
                 opens_thinking=tokenizer.opens_thinking(ids) or is_thinking(q.started_reply),
             )
 

@@ -8,6 +8,7 @@ from adaroll_jax.runs.fingerprints import Described, describe
 from adaroll_jax.runs.folder import Record
 from adaroll_jax.runs.logs import Row
 from adaroll_jax.training.trainer import Trainer
+from adaroll_solver import Policy
 
 
 def record_of(trainer: Trainer) -> Record:
@@ -31,6 +32,10 @@ def record_of(trainer: Trainer) -> Record:
         described["advantage"] = describe(objects.advantage, passed=True)
     if objects.allocator is not None:
         described["allocator"] = describe(trainer.collector.allocator, passed=True)
+    if isinstance(policy := objects.allocator, Policy):  # every policy has the same class
+        limits = f"groups of {policy.min_group} to {policy.max_group}"
+        name = f"({policy.method} for {policy.utility}, {policy.prior}, {limits})"
+        described["allocator"]["name"] = name
     if trainer.optimizer is not None:
         optimizer = describe(trainer.optimizer, passed=objects.optimizer is not None)
         described["optimizer"] = optimizer | {"name": _kinds_of_state(trainer)}

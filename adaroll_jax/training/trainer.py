@@ -232,11 +232,13 @@ class Trainer:
             None if objects.engine is None else made_engine(objects.engine, model, sampling, most)
         )
         sampler = partial(
-            Sampler, model, sampling, sizes, reuse, engine=engine, signals=self.signals
+            Sampler, model, sampling, reuse=reuse, engine=engine, signals=self.signals
         )
+        # An allocator may wait for each outcome, but an evaluation need not.
+        evaluating = sizes.with_slots(sampling.slots, max(most, allocator.budget))
         self.held_out = HeldOut(
             held_out,
-            sampler(temperature=config.run.eval_temperature),
+            sampler(evaluating, temperature=config.run.eval_temperature),
             config.run,
             batch_size=config.allocation.batch_size,
             slots=sampling.slots or USUAL_SLOTS,
@@ -258,7 +260,7 @@ class Trainer:
         pace = (config.run, config.optimizer, config.allocation.batch_size)
         self.collector = Collector(
             allocator,
-            sampler(),
+            sampler(sizes),
             self.training,
             credit,
             weight_sync=self.weight_sync,

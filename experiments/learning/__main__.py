@@ -1,6 +1,6 @@
 """Runs the comparisons that are named, and stores their figures. The same command resumes.
 
-python -m experiments.learning tiny letters --workdir runs/learning
+python -m experiments.learning tiny rambling --workdir runs/learning
 python -m experiments.learning llama-math --accelerator --workdir gs://BUCKET/learning
 python -m experiments.learning   # only prints what results/ holds
 """

@@ -19,7 +19,8 @@ from experiments.speed.race import Figures, WorkerFailedError, race
 from experiments.tables import print_table, spread
 
 LONG = {"new_tokens": 4096, "micro_batch": 1}  # on the model of long_model.py
-DISTIL = {"questions": 32, "group_size": 1, "new_tokens": 128}  # as in smollm2-gsm8k-distil
+# As in the preset smollm2-gsm8k-distil.
+DISTIL = {"questions": 32, "group_size": 1, "new_tokens": 128, "strategy": "auto"}
 # How each entrant's Job differs from the standard one. The others are timed against the first.
 RACES: dict[str, dict[str, dict[str, Any]]] = {
     # On two cores TRL is as fast with 2 as with 4 and smaller, and slower with 8 or a static cache.
@@ -81,9 +82,12 @@ def run(name: str, given: argparse.Namespace, folder: Path) -> Iterator[list[str
         standard["teacher"] = str(ModelFolder.find(given.teacher).path.absolute())
         for row in standard["pool"]:
             row["question"] += "\nAnswer briefly."
-    entrants = {k: x for k, x in RACES[name].items() if k != "TRL" or not given.without_trl}
+    entrants = dict(RACES[name])
     if given.earlier and name in ("trl", "long"):
-        entrants["earlier"] = (LONG if name == "long" else {}) | {"checkout": given.earlier}
+        entrants["earlier"] = entrants["ours"] | {"checkout": given.earlier}
+        if name == "long":
+            entrants["earlier, a row at a time"] = LONG | {"checkout": given.earlier}
+    entrants = {label: x for label, x in entrants.items() if label not in given.without}
     jobs = [Job(**standard | changes) for changes in entrants.values()]
     cap = None if given.accelerator else given.memory_cap * 1e9
     taken = race(jobs, given.rounds + 1, cap)
@@ -101,7 +105,7 @@ def main() -> None:
     add("--rounds", type=int, choices=range(1, 8), default=3, help="timed steps of each entrant")
     add("--memory-cap", type=float, default=17, metavar="GB", help="of each worker, on a CPU")
     add("--earlier", metavar="FOLDER", help="a checkout of another commit, for trl and long")
-    add("--without-trl", action="store_true", help="leave TRL out, since it takes longest")
+    add("--without", action="append", default=[], metavar="ENTRANT", help="leave it out")
     add("--accelerator", action="store_true", help="use a GPU or a TPU, in bfloat16")
     arguments = parser.parse_args()
     names = arguments.races or list(RACES)

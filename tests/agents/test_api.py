@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import openai
+import pydantic
 import pytest
 import torch
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -106,6 +107,22 @@ def test_a_stream_adds_up_to_the_same_reply(chat_model, tmp_path, is_async):
         completions[1].job.tokens,
         completions[1].tokens,
     )
+
+
+def test_a_tool_call_that_the_client_has_parsed_may_be_sent_back(chat_model, tmp_path):
+    class Add(pydantic.BaseModel):
+        a: int
+
+    def agent(row, base_url, api_key):
+        options = {"model": "any", "tools": [openai.pydantic_function_tool(Add, name="add")]}
+        with openai.OpenAI(base_url=base_url, api_key=api_key) as client:
+            said = client.chat.completions.parse(messages=[user("1")], **options).choices[0].message
+            result = {"role": "tool", "tool_call_id": said.tool_calls[0].id, "content": "2"}
+            client.chat.completions.parse(messages=[user("1"), said, result], **options)
+        return said.tool_calls[0].function.parsed_arguments.a
+
+    result, completions, _ = run(chat_model(), tmp_path, agent, lambda *_: CALL, ONE)
+    assert (result.metrics[0]["reward"], len(completions)) == (1, 2)
 
 
 def test_the_agents_sdk_runs_its_tool_and_its_answer_is_graded(chat_model, tmp_path, scripted):

@@ -4,14 +4,17 @@ import asyncio
 import itertools
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import openai
 import pytest
 
 from adaroll_jax import InputError
 from adaroll_jax.study.report import write_report
 from tests.agents.runs import ask, post, run, user
+from tests.agents.test_api import ONE
 
 pytestmark = pytest.mark.usefixtures("scripted", "unsaved")
 
@@ -97,6 +100,24 @@ def test_returned_text_goes_to_the_rewards(chat_model, tmp_path):
         run(chat_model(), tmp_path / "none", agent, numbered, data=given["data"])
 
 
+def knows_the_answer(row, base_url, api_key):
+    ask(base_url, api_key, user("Yes or no?"), max_tokens=1)
+    return row.get("known", row["answer"])
+
+
+def test_a_returned_answer_needs_no_box_and_a_row_without_one_is_ungraded(chat_model, tmp_path):
+    rows = [{"question": f"\\boxed{{}} {x}?", "answer": x, "known": "1"} for x in ("1", "2", "")]
+    given = {"data": rows, "eval_data": [{"question": "5", "answer": "5"}]}
+    changes = {"Allocation.batch_size": 3}
+    _, _, (rollouts,) = run(chat_model(), tmp_path, knows_the_answer, changes=changes, **given)
+    assert sorted(str(x["success"]) for x in rollouts) == ["0", "0", "1", "1", "None", "None"]
+
+
+def test_beside_a_teacher_the_grader_only_reports_on_a_returned_answer(chat_model, tmp_path):
+    result, *_ = run(chat_model(), tmp_path, knows_the_answer, teacher=chat_model())
+    assert (result.metrics[0]["accuracy"], result.metrics[0]["reward"]) == (1, 0)
+
+
 def test_a_number_decides_only_its_own_rollout_and_a_reward_gets_the_rows_chat(
     chat_model, tmp_path
 ):
@@ -105,7 +126,7 @@ def test_a_number_decides_only_its_own_rollout_and_a_reward_gets_the_rows_chat(
 
     def right(prompts, completions):
         assert all(x[0]["content"].startswith("Say") for x in prompts)
-        return [x[-1]["content"] == "0" for x in completions]
+        return [x[-1]["content"] == "right" for x in completions]
 
     given = {"data": [{"prompt": [user(f"Say {x}")]} for x in "abcde"], "rewards": right}
     changes = {"Allocation.group_size": 4, "Run.steps": 2}
@@ -148,6 +169,28 @@ def test_calls_at_once_are_charged_only_the_tokens_that_they_use(chat_model, tmp
 
     result, *_ = run(chat_model(), tmp_path, agent, numbered, {"Sampling.max_episode_tokens": 128})
     assert (result.metrics[0]["failed_agents"], result.metrics[0]["reward"]) == (0, 4)
+
+
+def test_a_client_that_leaves_during_decoding_harms_no_other_call(chat_model, tmp_path, scripted):
+    has_left = threading.Event()
+
+    def script(prompt, job):
+        assert has_left.wait(60)
+        return "lost" if "first" in prompt else "ok"
+
+    def agent(row, base_url, api_key):
+        with (
+            openai.OpenAI(base_url=base_url, api_key=api_key, timeout=0.5, max_retries=0) as client,
+            pytest.raises(openai.APITimeoutError),
+        ):
+            client.chat.completions.create(model="any", messages=[user("first")])
+        time.sleep(0.5)  # for the server to notice
+        has_left.set()
+        return ask(base_url, api_key, user("second"))["content"] == "ok"
+
+    _, _, (rollouts,) = run(chat_model(), tmp_path, agent, script, ONE)
+    assert [x["reward"] for x in rollouts] == [1]
+    assert scripted[0].rows.mask.sum() == len("ok") + 1
 
 
 def test_what_cannot_work_is_refused(chat_model, tmp_path):

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 from adaroll_jax import train
+from adaroll_jax.agents.api import Request
+from adaroll_jax.agents.prompter import Prompter
 from tests.agents.runs import ROWS, ask, config_of, run, user
 from tests.agents.test_api import ADD, CALL, ONE
+from tests.data.templates import tokenizers_for
 from tests.quick_runs import untimed
 
 THOUGHT = "<think>\nhm\n</think>\n\n"
@@ -96,6 +99,38 @@ def test_each_sampled_token_is_learnt_once_in_the_context_that_it_had(
     assert len({x.job.seed for x in completions}) == len(completions)
     first = completions[0].job.tokens + completions[0].tokens
     assert sum(x.job.tokens[: len(first)] == first for x in completions) == continuations
+
+
+NO_THINKING = {"role": "system", "content": "/no_think"}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "opening", "later", "reply", "sequences"),
+    [
+        ("qwen2_5", {}, [], user("two"), "xy", 1),
+        ("smollm3", {}, [NO_THINKING], user("two"), "xy", 2),
+        ("qwen2_5", {}, [], {"role": "tool", "content": "2"}, "xy", 2),
+        ("qwen3", {}, [], user("two"), "So <think>hm</think>xy", 2),
+        ("qwen2_5", {"Data.chat": False}, [], user("two"), "xy", 1),
+        ("qwen2_5", {"Data.chat": False, "Sampling.stop": ["y"]}, [], user("two"), "xy", 1),
+    ],
+)
+def test_training_shows_the_model_what_serving_will(
+    chat_model, tmp_path, scripted, unsaved, family, changes, opening, later, reply, sequences
+):
+    sent, changes = [*opening, user("one")], ONE | changes
+
+    def agent(row, base_url, api_key):
+        sent.extend([ask(base_url, api_key, *sent), later])
+        ask(base_url, api_key, *sent)
+        return 1
+
+    _, completions, _ = run(chat_model(family), tmp_path, agent, lambda *_: reply, changes)
+    config = config_of(chat_model(family), changes)
+    prompter = Prompter(tokenizers_for(family, ["ab"])[0], config.data)
+    served = prompter.chat(Request(messages=sent), config.sampling.stop)
+    assert completions[1].job.tokens == prompter.encode(served, 4096)
+    assert scripted[0].rows.mask.any(axis=1).sum() == sequences
 
 
 def jittery(row, base_url, api_key):

@@ -1,9 +1,13 @@
 import json
 import subprocess
 
+import jax
+import numpy as np
+
 from adaroll_jax import Mesh, Model
 from adaroll_jax.cli import check
 from adaroll_jax.devices import checks
+from adaroll_jax.grpo import learner
 from adaroll_jax.model.known_shapes import TINY_ARCHITECTURE
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
@@ -19,6 +23,17 @@ def test_right_kernels_pass_and_one_that_reads_past_the_live_cache_fails():
     assert [name for name, x in errors.items() if x > checks.TOLERANCE] == ["decoding"]
 
 
+def test_moments_that_come_back_from_the_host_changed_are_noticed(monkeypatch):
+    assert checks.offloading()[0]
+    moved = learner._moved
+
+    def zeros(x):
+        return jax.device_put(np.zeros(x.shape, x.dtype), x.sharding)
+
+    monkeypatch.setattr(learner, "_moved", lambda layout, x: moved(layout, jax.tree.map(zeros, x)))
+    assert not checks.offloading()[0]
+
+
 def test_the_command_goes_on_past_a_crash_and_a_hang(monkeypatch):
     def run(words, **_):
         if words[-1] == "learning":
@@ -29,6 +44,6 @@ def test_the_command_goes_on_past_a_crash_and_a_hang(monkeypatch):
     monkeypatch.setattr(check.subprocess, "run", run)
     status, output, errors = adaroll("check", "--json")
     assert (status, "kernels, learning" in errors) == (1, True)
-    assert [x["holds"] for x in json.loads(output).values()] == [True, False, False, True, True]
+    assert [k for k, x in json.loads(output).items() if not x["holds"]] == ["kernels", "learning"]
     assert "illegal address" in adaroll("check")[1]
     assert adaroll("check", "devices", "speed")[0] == 0

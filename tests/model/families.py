@@ -45,6 +45,7 @@ FAMILIES = {
         },
     },
 }
+PLAIN_FAMILIES = {"llama": {}, "qwen2": {}, "qwen3": {"head_dim": 16}}
 
 
 def rounding(model):
@@ -53,7 +54,7 @@ def rounding(model):
 
 
 def write_family(folder, family, **changes):
-    return write_model(folder, family, **FAMILIES[family] | changes)
+    return write_model(folder, family, **(FAMILIES | PLAIN_FAMILIES)[family] | changes)
 
 
 class Stepped:

@@ -26,6 +26,7 @@ from tests.model import on_eight_devices
 from tests.model.families import (
     DELTA,
     FAMILIES,
+    PLAIN_FAMILIES,
     PROMPTS,
     TOKENS,
     Stepped,
@@ -49,7 +50,7 @@ PARTIAL = {"partial_rotary_factor": 0.5}
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     parent = tmp_path_factory.mktemp("families")
-    return {name: write_family(parent / name, name) for name in FAMILIES}
+    return {name: write_family(parent / name, name) for name in FAMILIES | PLAIN_FAMILIES}
 
 
 loaded = functools.cache(load)
@@ -85,6 +86,7 @@ def test_logits_and_greedy_text_equal_those_of_transformers(family):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES | PLAIN_FAMILIES, indirect=True)
 def test_the_sampler_the_update_and_transformers_agree_on_packed_unequal_groups(family, tmp_path):
     (folder, model, params), own_step = family, stepped(family[0])
     rollouts, batch, metrics = own_step.rollouts, own_step.batch, own_step.metrics

@@ -14,6 +14,7 @@ from jax.experimental import pallas
 from adaroll_jax.model import kernels, paged_attention
 from adaroll_jax.model.attention import NO_WINDOW, Context, KeyValues, attend_rows
 from adaroll_jax.model.blocked_attention import blocked_attention
+from adaroll_jax.model.network import _CPU_OPTIONS
 from tests.model.stand_ins import interpreted, through_xla
 
 WIDTH, LENGTHS, PROMPT_LENGTHS = 260, np.array([260, 31, 130]), np.array([0, 70, 9])
@@ -105,7 +106,6 @@ PAGED = {
 @pytest.mark.parametrize("name", PAGED)
 def test_a_kernel_over_pages_equals_a_loop_over_the_live_positions(name, monkeypatch):
     monkeypatch.setattr(pallas, "pallas_call", partial(pallas.pallas_call, interpret=True))
-    monkeypatch.setattr(paged_attention, "BYTES_AT_ONCE", 2**16)  # four pages
     rng, ends = np.random.default_rng(0), np.array([1, 0, 50, 96, 33], np.int32)
     pool = KeyValues(*rng.normal(size=(2, 2, 40, 16, 128)).astype(np.float32))
     queries = rng.normal(size=(5, 4, 128)).astype(np.float32)
@@ -113,7 +113,7 @@ def test_a_kernel_over_pages_equals_a_loop_over_the_live_positions(name, monkeyp
     table[1] = table[0]  # an idle row's entries are any pages
     if name == "window":  # which must not read the pages before it
         pool.values[:, table[3, :4]] = np.nan
-    found = jax.jit(PAGED[name])(queries, pool, table, ends)
+    found = jax.jit(PAGED[name], compiler_options=_CPU_OPTIONS)(queries, pool, table, ends)
     assert np.isfinite(found).all()
     for row, head in itertools.product(np.flatnonzero(ends), range(4)):
         start = max(ends[row] - 20, 0) if name == "window" else 0

@@ -259,6 +259,18 @@ def test_a_solved_policy_decides_each_rollout(llama_folder, tmp_path, scripted, 
     assert len({size for step in steps for size in step.metrics["group_sizes"]}) > 2
 
 
+def test_a_resume_refuses_another_policy(llama_folder, tmp_path, scripted):
+    def run(steps, **options):
+        changes = (AUTO, NO_EVALUATION, "Allocation.group_size = 4", f"Run.steps = {steps}")
+        policy = solve_policy(4, 16, min_group=1, **options)
+        return train(quick_config(llama_folder, *changes), tmp_path, allocator=policy)
+
+    run(1)
+    with pytest.raises(InputError, match=r"for mixed.* cannot take over"):
+        run(2, utility="U6")
+    assert len(run(2).metrics) == 2
+
+
 def test_the_papers_preset_follows_the_exact_policy_one_rollout_at_a_time():
     allocator = load_config("llama3.1-8b-math-paper").allocation.allocator()
     assert (allocator.policy.exact, allocator.budget, allocator.max_in_flight) == (True, 16, 1)
