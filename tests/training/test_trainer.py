@@ -34,6 +34,7 @@ def test_groups_fill_the_budget_follow_the_rewards_and_compile_nothing(llama_fol
     jax.jit(lambda: 0)()
     assert compilations
     state, _, _ = take_step(trainer, state)
+    trainer.held_out.evaluate(state.learner.weights, state.step, Progress())  # it has more slots
 
     compilations.clear()
     sizes, unsolvable = [], []
