@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from adaroll_jax.model.attention import HIDDEN, NO_WINDOW, KeyValues, Reach
-from adaroll_jax.model.products import product
+from adaroll_jax.model.products import entry_at, product
 
 KEPT = "attended"  # names what a rematerialised layer should keep, since it is small and slow
 
@@ -78,14 +78,14 @@ def _forward(row: _Row) -> tuple[jax.Array, jax.Array]:
     _, heads, count, head_size = row.queries.shape
 
     def of_queries(block: jax.Array, results: Any) -> Any:
-        queries = _at(row.queries, block)
+        queries = entry_at(row.queries, block)
 
         def add_keys(other: jax.Array, sums: Any) -> Any:
             earlier_peak, total, mixed = sums
-            scores = row.scores(queries, block - other, _at(row.keys, other))
+            scores = row.scores(queries, block - other, entry_at(row.keys, other))
             peak = jnp.maximum(earlier_peak, scores.max(axis=1))
             weights, kept = jnp.exp(scores - peak[:, None]), jnp.exp(earlier_peak - peak)
-            values = _at(row.values, other).swapaxes(1, 2)
+            values = entry_at(row.values, other).swapaxes(1, 2)
             new = product("kdb,kbq->kdq", values, weights.astype(values.dtype))
             return peak, kept * total + weights.sum(axis=1), kept[:, None] * mixed + new
 
@@ -107,17 +107,19 @@ def _backward(given: tuple[_Row, jax.Array, jax.Array, jax.Array]) -> tuple[jax.
 
     def of_queries(block: jax.Array, gradients: Any) -> Any:
         arrays = (row.queries, cotangents, normalisers, means)
-        queries, cotangent, normaliser, mean = (_at(x, block) for x in arrays)
+        queries, cotangent, normaliser, mean = (entry_at(x, block) for x in arrays)
 
         def add_keys(other: jax.Array, sums: Any) -> Any:
             own, for_keys, for_values = sums
-            keys, values = _at(row.keys, other), _at(row.values, other)
+            keys, values = entry_at(row.keys, other), entry_at(row.values, other)
             weights = jnp.exp(row.scores(queries, block - other, keys) - normaliser[:, None])
             for_weights = product("kbd,kqd->kbq", values, cotangent)
             for_scores = (weights * (for_weights - mean[:, None])).astype(dtype)
 
             def added(total: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
-                return _put(total, _at(total, other) + product("kbq,kqd->kbd", left, right), other)
+                return _put(
+                    total, entry_at(total, other) + product("kbq,kqd->kbd", left, right), other
+                )
 
             return (
                 own + product("kdb,kbq->kdq", keys.swapaxes(1, 2), for_scores),
@@ -138,5 +140,4 @@ def _gradient(kept: Any, cotangents: jax.Array) -> tuple[_Row]:
 
 
 _attend.defvjp(_keeping, _gradient)
-_at = partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 _put = partial(jax.lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)

@@ -6,18 +6,16 @@ G queries share each key-value head.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from adaroll_jax.model.attention import HIDDEN, KeyValues, Span, between, plain_attention
-from adaroll_jax.model.products import product
+from adaroll_jax.model.products import entry_at, product
 
 # (queries [R, H, D], the pool, the table, the ends) → the queries' shape. An idle row ends at 0.
 PagedKernel = Callable[[jax.Array, KeyValues, jax.Array, jax.Array], jax.Array]
-_at = partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
 
 def over_the_pool(
@@ -76,7 +74,7 @@ def _of_one_row(pool: KeyValues, queries: jax.Array, pages: jax.Array, end: jax.
 
     def add_page(place: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         earlier_peak, total, mixed = sums
-        keys, values = (_at(x, _at(pages, place), 1).astype(jnp.float32) for x in pool)
+        keys, values = (entry_at(x, entry_at(pages, place), 1).astype(jnp.float32) for x in pool)
         # A query at a time: XLA can put a product with a vector in that kernel, but no other.
         scores = jnp.stack(
             [product("kd,kpd->kp", x, keys) for x in jnp.unstack(queries, axis=1)], 1

@@ -10,6 +10,8 @@ PRECISION = jax.lax.Precision.HIGHEST
 
 _einsum = partial(jnp.einsum, precision=PRECISION, preferred_element_type=jnp.float32)
 matmul = partial(jnp.matmul, precision=PRECISION)
+# Takes one operand out of a stack, without the arithmetic that would wrap a negative index.
+entry_at = partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
 
 def product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:

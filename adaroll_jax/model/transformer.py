@@ -26,7 +26,7 @@ from adaroll_jax.model.kv_cache import KVCache, LayerCache
 from adaroll_jax.model.layer import Attending, Layer, probed
 from adaroll_jax.model.lora import LARGE_NAMES, Params, is_unstacked, join, layer_of, split
 from adaroll_jax.model.modules import Maker
-from adaroll_jax.model.products import product, times_transposed
+from adaroll_jax.model.products import entry_at, product, times_transposed
 from adaroll_jax.model.rope import Rope, Rotation
 
 
@@ -170,7 +170,7 @@ class Transformer(nnx.Module):
             branches = [partial(layer_of, large, shape, n) for n in alike]
             stacked, apart = small or {}, jax.lax.switch(place, branches)
         own = {
-            module: jax.tree.map(partial(_taken, index=at), stacked[module])
+            module: jax.tree.map(partial(entry_at, index=at), stacked[module])
             for module, at in places.items()
             if module in stacked
         }
@@ -197,9 +197,6 @@ class Transformer(nnx.Module):
         if few_rows:
             return times_transposed(hidden, table.astype(self.dtype))
         return product("...h,vh->...v", hidden, table.astype(self.dtype))
-
-
-_taken = partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
 
 @jax.custom_vjp
