@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from adaroll_jax.agents.api import Message, Request
 from adaroll_jax.data.messages import read_messages, read_tools
 from adaroll_jax.data.settings import RowSettings
-from adaroll_jax.model.chat import Turn, check_variables
+from adaroll_jax.model.chat import Turn, check_variables, system_message
 from adaroll_jax.model.dialogue import Dialogue
 from adaroll_jax.model.tokenizer import Tokenizer
 
@@ -28,6 +28,7 @@ class Chat(NamedTuple):
     setup: str  # its tools and its template's variables, as JSON
     dialogue: Dialogue
     text: str  # the prompt
+    system: str  # as the prompt has it
 
 
 class Prompter:
@@ -50,7 +51,7 @@ class Prompter:
         shown = dialogue.as_shown(self._escaped(turns))
         shown = dialogue.introduced(shown, self._data.system_prompt)
         text = dialogue.prompt(shown) if self._has_template else self._as_sampled(shown, own_stops)
-        return Chat(turns, setup, dialogue, text)
+        return Chat(turns, setup, dialogue, text, system_message(shown))
 
     def encode(self, chat: Chat, context: int) -> list[int]:
         """Of a text that is far too long for the `context`, only a start that is too long."""
@@ -63,9 +64,9 @@ class Prompter:
     def following(self, chat: Chat, last_token: int, turns: Sequence[Turn]) -> list[int] | None:
         """The tokens between a reply and the next, if these turns come between them.
 
-        None if the template writes them otherwise in this chat, as a system message may tell it to.
+        None if the template writes them otherwise in this chat.
         """
-        text = chat.dialogue.after_a_reply(self._escaped(turns))
+        text = chat.dialogue.after_a_reply(self._escaped(turns), chat.system)
         is_alike = chat.text.endswith(text.removeprefix(chat.dialogue.closing))
         return chat.dialogue.encode_after(last_token, text) if is_alike else None
 

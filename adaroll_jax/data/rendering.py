@@ -8,7 +8,7 @@ from adaroll_jax.base.errors import InputError, warn_of
 from adaroll_jax.data.identity import as_json
 from adaroll_jax.data.question import Question
 from adaroll_jax.data.settings import RowSettings, filled
-from adaroll_jax.model.chat import Turn
+from adaroll_jax.model.chat import Turn, system_message
 from adaroll_jax.model.dialogue import Dialogue
 from adaroll_jax.model.tokenizer import Tokenizer
 
@@ -86,6 +86,11 @@ class Renderer:
         is_apart = whole[: len(prompt)] == prompt  # or else a token spans the two
         tokens = whole[len(prompt) :] if is_apart else self.tokenizer.encode_piece(literal)
         return [*tokens, self.dialogue(question).end_of_reply]
+
+    def between(self, question: Question, last_token: int, turns: Sequence[Turn]) -> list[int]:
+        """The tokens from one of an episode's replies to the next."""
+        dialogue = self.dialogue(question)
+        return dialogue.between(last_token, turns, system_message(self._turns(question, dialogue)))
 
     def literal(self, value: Any, origin: str) -> Any:
         """A row's text, or each text inside its tool call."""

@@ -35,6 +35,10 @@ class Turn(NamedTuple):
         return {**self.as_text(), **(self.more or {})}
 
 
+def system_message(turns: Sequence[Turn]) -> str:
+    return turns[0].content if turns[0].role == "system" else ""
+
+
 _END_OF_CONTENT = "\ufdd1"  # Unicode keeps this for a program's own use
 _CLOCK = re.compile(r"""strftime_now(?:\((['"])(.*?)\1\))?""")
 _DATE = datetime.datetime(2025, 7, 1)
@@ -66,9 +70,13 @@ class ChatTemplate:
         offering._variables = self._variables | {"tools": list(schemas)}
         return offering
 
-    def after_a_reply(self, turns: Sequence[Turn] = ()) -> str:
-        """What follows the assistant's last word: its turn's end, or all up to its next reply."""
-        return self._around([HELLO], "Hello", turns)[1]
+    def after_a_reply(self, turns: Sequence[Turn] = (), system: str = "") -> str:
+        """What follows the assistant's last word: its turn's end, or all up to its next reply.
+
+        The chat's `system` message can change that, as SmolLM3's /no_think does.
+        """
+        opening = [Turn("system", system.replace(_END_OF_CONTENT, ""))] if system else []
+        return self._around([*opening, HELLO], "Hello", turns)[1]
 
     def _around(
         self, earlier: Sequence[Turn], reply: str, later: Sequence[Turn] = ()

@@ -63,15 +63,15 @@ class Dialogue:
                 shown += form.results([turn.content for turn in group])
         return shown
 
-    def between(self, last_token: int, turns: Sequence[Turn]) -> list[int]:
+    def between(self, last_token: int, turns: Sequence[Turn], system: str = "") -> list[int]:
         """What follows a reply that ended with `last_token`. The turns' content stays text.
 
         Only the new turns are rendered, so the tokens that were sampled are never encoded again.
         """
         escaped = [Turn(x.role, self.tokenizer.as_foreign_text(x.content)) for x in turns]
-        return self.encode_after(last_token, self.after_a_reply(escaped))
+        return self.encode_after(last_token, self.after_a_reply(escaped, system))
 
-    def after_a_reply(self, turns: Sequence[Turn]) -> str:
+    def after_a_reply(self, turns: Sequence[Turn], system: str) -> str:
         """The text from a reply's last word to the next reply, for turns that have been marked."""
         shown = []
         for are_results, group in itertools.groupby(turns, lambda turn: turn.role == "tool"):
@@ -81,7 +81,7 @@ class Dialogue:
                 shown += self.as_shown(list(group))
         if self._template is None:
             return "".join(f"\n\n{x.content}" for x in shown)
-        return self._template.after_a_reply(shown)
+        return self._template.after_a_reply(shown, system)
 
     def encode_after(self, last_token: int, text: str) -> list[int]:
         ids, stops = self.tokenizer.encode_piece(text), self.tokenizer.stop_ids

@@ -160,13 +160,13 @@ class Driver:
         rollout, sequence = active.rollout, active.rollout.sequences[-1]
         if self._is_at_a_limit(active):
             return False
-        dialogue = self.task.renderer.dialogue(rollout.question)
-        tokens = dialogue.between(int(sequence.tokens[-1]), turns)
+        renderer = self.task.renderer
+        tokens = renderer.between(rollout.question, int(sequence.tokens[-1]), turns)
         if len(sequence.tokens) + len(tokens) >= self.most_tokens:
             return False
         rollout.sequences[-1] = sequence.with_context(tokens)
         rollout.transcript += turns
-        rollout.in_thinking = dialogue.tokenizer.opens_thinking(tokens)
+        rollout.in_thinking = renderer.tokenizer.opens_thinking(tokens)
         self._ask_for_reply(active)
         return True
 

@@ -108,7 +108,7 @@ NO_THINKING = {"role": "system", "content": "/no_think"}
     ("family", "changes", "opening", "later", "reply", "sequences"),
     [
         ("qwen2_5", {}, [], user("two"), "xy", 1),
-        ("smollm3", {}, [NO_THINKING], user("two"), "xy", 2),
+        ("smollm3", {}, [NO_THINKING], user("two"), "xy", 1),
         ("qwen2_5", {}, [], {"role": "tool", "content": "2"}, "xy", 2),
         ("qwen3", {}, [], user("two"), "So <think>hm</think>xy", 2),
         ("qwen2_5", {"Data.chat": False}, [], user("two"), "xy", 1),

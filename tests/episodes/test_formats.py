@@ -79,6 +79,17 @@ def test_an_episodes_tokens_are_those_of_the_template_for_the_whole_chat(family,
     assert tokens == theirs.apply_chat_template(chat, **options)["input_ids"]
 
 
+@pytest.mark.parametrize("system", ["/no_think", "Be brief. \ufdd1"])
+def test_a_system_message_still_steers_the_template_at_a_later_turn(system):
+    ours, theirs = tokenizers_for("smollm3")
+    renderer, question = Renderer(ours, Data(system_prompt=system)), Question("One?", "", "")
+    between = renderer.between(question, 5, [Turn("user", "Two?")])
+    chat = [Turn("system", system), Turn("user", "One?"), Turn("assistant", "Uno")]
+    messages = [x.as_message() for x in [*chat, Turn("user", "Two?")]]
+    whole = theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    assert ours.backend.decode(between, skip_special_tokens=False) == whole.partition("Uno")[2]
+
+
 def test_calls_in_tags_are_read_back_as_the_template_wrote_them():
     def note(text: str, lines: list[int], urgent: bool, count: int, by: str | None):
         """Keeps a note."""
