@@ -96,7 +96,7 @@ class Study(NamedTuple):
 
 
 # Groups of 4 did better than groups of 8 on the tuning seeds of tiny, rambling and explained.
-PAIR, THREE = ["uniform-4", "auto"], ["uniform-8", "uniform-4", "auto"]
+PAIR = ["uniform-4", "auto"]
 SMOLLM2 = {
     "Model.lora_rank": 8,
     "Data.chat": False,
@@ -118,7 +118,7 @@ RAMBLING = TINY | {
 # On 5 tuning seeds at the RATES, groups of 8 ended at a pass@1 of 0.506, 0.507 and 0.470, groups of
 # 4 at 0.513, 0.531 and 0.510, and "auto" at 0.545, 0.549 and 0.560. It is run at GRPO's best rate,
 # and at its own.
-RAMBLING_RATES = dict.fromkeys(THREE, 7e-4) | {"auto+faster": 1.4e-3}
+RAMBLING_RATES = dict.fromkeys(PAIR, 7e-4) | {"auto+faster": 1.4e-3}
 RAMBLING_RATES |= dict.fromkeys(["baseline-only", "allocation-only"], 7e-4)
 SHORT = TINY | {"Run.steps": 100}
 DECIDED = {"Data.reward": {"right": f"{ROWS}:unless_decided"}}

@@ -11,7 +11,7 @@ from adaroll_solver.allocation.beliefs import Beliefs
 from adaroll_solver.allocation.protocol import OPENED, State
 from adaroll_solver.allocation.recent import Recent
 from adaroll_solver.allocation.sizing import GENERATED_TOKEN_COST
-from adaroll_solver.allocation.skipping import training_chances
+from adaroll_solver.allocation.skipping import training_chances, unless_expected
 from adaroll_solver.allocation.uniform import Uniform
 from adaroll_solver.bamdp.visits import Costs, group_sizes
 from adaroll_solver.errors import InputError
@@ -208,4 +208,5 @@ def _credit(
     # The last term is for rewards that lie close together, and far from their baselines.
     misses = np.sqrt(np.nanmean((outcomes.reward - baselines) ** 2))
     scale = max(abs(success - failure) / 2, rewards.std(), misses / 2)
-    return baselines, (1 - noise / np.maximum(strength, 1 + beliefs.strength)) / scale
+    weights = (1 - noise / np.maximum(strength, 1 + beliefs.strength)) / scale
+    return unless_expected(outcomes, baselines, weights), weights

@@ -8,7 +8,7 @@ import pytest
 from scipy import special
 
 from adaroll_solver import Beta, Outcomes, Tally, TrainingSet
-from adaroll_solver.allocation import likeness
+from adaroll_solver.allocation import likeness, skipping
 from adaroll_solver.allocation.auto import Auto
 from adaroll_solver.allocation.recent import Recent
 from adaroll_solver.bamdp import visits
@@ -138,6 +138,38 @@ def test_equal_rewards_teach_nothing_and_a_second_reward_does(rate):
     tidy = np.random.default_rng(1).integers(2, size=1024)
     advantages = second_step(LONG, lambda success: success + 0.1 * tidy, [rate])[1]
     assert advantages[tidy == 0].mean() < -0.3 < 0.3 < advantages[tidy == 1].mean()
+
+
+def test_dropping_expected_outcomes_nearly_halves_the_update_and_keeps_the_signal(monkeypatch):
+    rates = np.random.default_rng(0).beta(0.35, 0.5, 10**4)
+
+    def trained_and_quality():
+        """With noise of one size in every reply, quality is the squared signal over the noise."""
+        allocator, questions = Auto(batch_size=8, group_size=8), TrainingSet(len(rates))
+        sums = np.zeros(3)
+        for tally, outcomes, _, feedback in steps(
+            allocator, questions, by_chance(rates), 60, logprobs=LONG
+        ):
+            advantages = (outcomes.reward - feedback.baselines) * feedback.weights
+            assert (advantages * (outcomes.success - 0.5) >= 0).all()
+            surprise = outcomes.reward - rates[tally.questions[outcomes.group_id]]
+            chances, is_used = feedback.chances, advantages != 0
+            noise = (advantages[is_used] ** 2 / chances[is_used]).sum()
+            sums += chances[is_used].sum(), advantages @ surprise, noise
+        return np.array([sums[0], sums[1] ** 2 / sums[2]])
+
+    dropping = trained_and_quality()
+    monkeypatch.setattr(skipping, "SMALL_ADVANTAGE", 0)
+    trained, quality = dropping / trained_and_quality()
+    assert trained < 0.6
+    assert quality > 0.88
+
+
+def test_a_small_second_reward_is_still_learnt_where_failure_is_expected():
+    tidy = np.random.default_rng(1).random(1024) < 0.1
+    outcomes, advantages = second_step(LONG, lambda success: success + 0.02 * tidy, [0.01, 0.5])
+    is_dead = (np.bincount(outcomes.group_id, outcomes.success) == 0)[outcomes.group_id]
+    assert advantages[is_dead & ~tidy].mean() < 0 < advantages[is_dead & tidy].mean()
 
 
 def test_a_question_with_no_grade_is_closed():
