@@ -40,7 +40,7 @@ class Experience(NamedTuple):
         """[rollouts, D]: as `Allocator.measure` takes them, from the first minibatch."""
         scores = np.zeros((rollouts, projections.shape[1]), np.float32)
         for example, projection in zip(self.minibatches[0], projections, strict=False):
-            scores[example.rollout] += projection if example.advantage.sum() < 0 else -projection
+            scores[example.rollout] -= np.sign(example.advantage.sum()) * projection
         return scores
 
 

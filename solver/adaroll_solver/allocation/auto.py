@@ -209,4 +209,5 @@ def _credit(
     misses = np.sqrt(np.nanmean((outcomes.reward - baselines) ** 2))
     scale = max(abs(success - failure) / 2, rewards.std(), misses / 2)
     weights = (1 - noise / np.maximum(strength, 1 + beliefs.strength)) / scale
-    return unless_expected(outcomes, baselines, weights), weights
+    surprises = (outcomes.success - noise * beliefs.chances(step, asked, outcomes)) * weights
+    return unless_expected(outcomes, baselines, surprises), weights

@@ -8,8 +8,8 @@ from adaroll_solver.allocation.protocol import Outcomes
 LEAST_SCORE = 0.05
 # A rollout whose gradient is below this share of the step's typical one may be skipped.
 SMALL_GRADIENT = 0.5
-# An advantage below this share of the step's typical one is dropped. On pass rates like SmolLM2's,
-# the update then has about as many rollouts as GRPO's.
+# An outcome is expected if its advantage is below this share of the step's typical one. On pass
+# rates like SmolLM2's, about as many rollouts are then trained on as under GRPO.
 SMALL_ADVANTAGE = 0.7
 
 
@@ -29,26 +29,22 @@ def training_chances(advantages: np.ndarray, logprobs: np.ndarray | None) -> np.
     return np.minimum(gradients / (SMALL_GRADIENT * _typical(gradients)), 1)
 
 
-def unless_expected(outcomes: Outcomes, baselines: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The `baselines`, but an outcome that they all but foresaw has no advantage.
+def unless_expected(outcomes: Outcomes, baselines: np.ndarray, surprises: np.ndarray) -> np.ndarray:
+    """The `baselines`, except that expected failures, or successes, are compared with each other.
 
-    If a question's successes, or its failures, have a small mean advantage, they are compared only
-    with each other, as in a group of GRPO's that is all right or all wrong. That depends on no
-    reply's text, so the question's gradient keeps its direction. It costs their small share of the
-    signal, where skipping them at random would multiply their noise.
+    `surprises` [N] are the advantages that success alone would give. An expected outcome holds a
+    small share of the signal, and to skip it at random would multiply its noise. Which are expected
+    depends on no reply's text, so each question's gradient keeps its direction.
     """
-    advantages = np.nan_to_num((outcomes.reward - baselines) * weights)
-    if not advantages.any():
+    sizes, baselines = np.abs(np.nan_to_num(surprises)), baselines.copy()
+    if not sizes.any():
         return baselines
-    is_graded = ~np.isnan(outcomes.reward)
-    alike = 2 * outcomes.group_id + (outcomes.success == 1)
-
-    def mean(values: np.ndarray) -> np.ndarray:
-        counts = np.maximum(np.bincount(alike, is_graded), 1)
-        return (np.bincount(alike, np.nan_to_num(values)) / counts)[alike]
-
-    is_small = np.abs(mean(advantages)) < SMALL_ADVANTAGE * _typical(np.abs(advantages))
-    return np.where(is_small & is_graded, mean(outcomes.reward), baselines)
+    is_expected = sizes < SMALL_ADVANTAGE * _typical(sizes)
+    for success in (0, 1):
+        alike = is_expected & (outcomes.success == success)
+        if len(rewards := outcomes.reward[alike]):
+            baselines[alike] = rewards[0] + (rewards - rewards[0]).mean()  # exact if all are equal
+    return baselines
 
 
 def _typical(sizes: np.ndarray) -> float:

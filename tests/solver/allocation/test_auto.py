@@ -165,11 +165,19 @@ def test_dropping_expected_outcomes_nearly_halves_the_update_and_keeps_the_signa
     assert quality > 0.88
 
 
-def test_a_small_second_reward_is_still_learnt_where_failure_is_expected():
+@pytest.mark.parametrize("logprobs", [SHORT, LONG])
+def test_a_small_second_reward_is_still_learnt_where_failure_is_expected(logprobs):
     tidy = np.random.default_rng(1).random(1024) < 0.1
-    outcomes, advantages = second_step(LONG, lambda success: success + 0.02 * tidy, [0.01, 0.5])
+    outcomes, advantages = second_step(logprobs, lambda won: won + 0.02 * tidy, [0.01, 0.5])
     is_dead = (np.bincount(outcomes.group_id, outcomes.success) == 0)[outcomes.group_id]
     assert advantages[is_dead & ~tidy].mean() < 0 < advantages[is_dead & tidy].mean()
+
+
+@pytest.mark.parametrize("logprobs", [SHORT, LONG])
+def test_a_rare_large_penalty_does_not_make_every_success_look_expected(logprobs):
+    is_fined = np.arange(1024) % 50 == 0
+    outcomes, advantages = second_step(logprobs, lambda won: won - 3 * is_fined * (1 - won), [0.5])
+    assert (advantages[outcomes.success == 1] > 0).mean() > 0.9
 
 
 def test_a_question_with_no_grade_is_closed():
