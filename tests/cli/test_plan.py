@@ -12,9 +12,10 @@ from adaroll_jax.devices.plan import advice
 from adaroll_jax.devices.targets import find_target
 from adaroll_jax.grpo.experience import Shapes
 from adaroll_jax.model.base_model import shapes_of
-from adaroll_jax.model.known_shapes import TINY_CONFIG
+from adaroll_jax.model.known_shapes import QWEN_3_4B, TINY_CONFIG
 from adaroll_jax.model.mesh import make_mesh
 from adaroll_jax.model.network import Network
+from adaroll_jax.model.settings import Model
 from adaroll_jax.sampling.paged.engine import PagedEngine
 from adaroll_jax.sampling.paged.sizes import Sizes
 from adaroll_jax.sampling.prompts import PromptShape
@@ -59,6 +60,16 @@ def test_a_preset_is_planned_at_its_models_published_size_with_no_download(
     # Adam keeps two more of each weight that learns, and two counters.
     expected = 4 * (published + 3 * adapters if adapters else 3 * published) + 8
     assert LargestStep(config, network).state_bytes == expected
+
+
+def test_a_teacher_is_counted_at_its_published_size_in_bfloat16():
+    config = load_config("qwen3-0.6b-gsm8k-lora", ["Model.dtype = 'bfloat16'"])
+    mesh, memory = make_mesh(config.mesh), find_target("l4").memory
+    student = Network(shapes_of(config.model.source), config.model, mesh, memory)
+    teacher = Network(QWEN_3_4B, Model(dtype="bfloat16"), mesh, memory, is_frozen=True)
+    alone, taught = LargestStep(config, student), LargestStep(config, student, None, teacher)
+    assert taught.teacher_bytes == pytest.approx(2 * 4_022_468_096, rel=1e-3)
+    assert alone.sizes.room - taught.sizes.room == taught.teacher_bytes
 
 
 def test_a_slices_name_counts_its_cores():

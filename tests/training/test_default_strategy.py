@@ -68,6 +68,7 @@ def test_the_update_tells_it_when_right_replies_are_alike(llama_folder, tmp_path
 
     def likeness(lag):
         changes = ["Sampling.max_new_tokens = 1", "Sampling.top_k = 2", f"Run.lag = {lag}"]
+        changes += ["Allocation.batch_size = 16"]
         config = quick_config(llama_folder, AUTO, NO_EVALUATION, "Run.steps = 2", *changes)
         return train(config, tmp_path / str(lag), rewards=exact).metrics[-1]["likeness"]
 

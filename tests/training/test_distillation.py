@@ -1,7 +1,10 @@
 """Runs that learn from a teacher."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -13,8 +16,9 @@ from adaroll_jax.runs.folder import RunFolder
 from adaroll_jax.runs.stored_model import saved_step
 from adaroll_jax.study.report import write_report
 from adaroll_jax.training.trainer import Trainer
+from tests.episodes import test_tokens as episodes
 from tests.models import load, write_model
-from tests.quick_runs import ROWS, by_chance, quick_config, untimed
+from tests.quick_runs import ROWS, by_chance, quick_config, quick_settings, untimed
 
 PROMPTS = [{"prompt": row["question"]} for row in ROWS]
 
@@ -128,6 +132,29 @@ def test_adapters_learn_under_a_lag_and_can_teach(llama_folder, teacher, tmp_pat
         for source in (tmp_path / "run", tmp_path / "adapter", llama_folder)
     }
     assert len(checksums) == 2
+
+
+def test_in_an_episode_the_kl_is_that_of_the_students_own_tokens(
+    llama_folder, teacher, tmp_path, unsaved
+):
+    config = quick_config(llama_folder, *episodes.SETTINGS, "Run.steps = 1", "Run.eval_every = 0")
+    task = {"data": episodes.ROWS, "environment": episodes.ThreeTurns}
+    (row,) = train(config, tmp_path, teacher=teacher, **task).metrics
+    assert (row["turns"], row["trained_tokens"]) == (3, row["tokens"])
+    assert row["teacher_kl"] > 0.01
+
+
+@pytest.mark.slow
+def test_a_mesh_learns_from_a_teacher_what_one_device_does(llama_folder, teacher, tmp_path):
+    changes = ["Run.steps = 1", "Run.eval_every = 0", f"Teacher.source = {str(teacher)!r}"]
+    changes += ["Sampling.halvings = 0"]
+    (alone,) = train(quick_config(llama_folder, *changes), tmp_path / "alone").metrics
+    words = [sys.executable, "-m", "adaroll_jax", "train", "tiny", "--workdir", tmp_path / "mesh"]
+    words += [f"--gin_param={x}" for x in quick_settings(llama_folder, *changes, "Mesh.tensor = 2")]
+    subprocess.run(words, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}, check=True)
+    (divided,) = RunFolder(tmp_path / "mesh").metrics.rows()
+    for name in ("teacher_kl", "grad_norm"):
+        assert divided[name] == pytest.approx(alone[name], rel=1e-4)
 
 
 def test_in_bfloat16_it_is_held_narrow_and_is_the_same_teacher(llama_folder, teacher):
