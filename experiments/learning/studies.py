@@ -115,9 +115,8 @@ RAMBLING = TINY | {
     "Sampling.max_new_tokens": 14,
     "Run.steps": 100,
 }
-# On 5 tuning seeds at the RATES, groups of 8 ended at a pass@1 of 0.506, 0.507 and 0.470, groups of
-# 4 at 0.513, 0.531 and 0.510, and "auto" at 0.545, 0.549 and 0.560. It is run at GRPO's best rate,
-# and at its own.
+# On 5 tuning seeds at the RATES, groups of 8 ended at a pass@1 of 0.506, 0.507 and 0.470, and
+# groups of 4 at 0.513, 0.531 and 0.510. "auto" is run at GRPO's best rate, and at twice that.
 RAMBLING_RATES = dict.fromkeys(PAIR, 7e-4) | {"auto+faster": 1.4e-3}
 RAMBLING_RATES |= dict.fromkeys(["baseline-only", "allocation-only"], 7e-4)
 SHORT = TINY | {"Run.steps": 100}
@@ -150,8 +149,8 @@ STUDIES = {
     # Tuning cannot choose: every arm ends above 0.99 at each rate from 3.5e-4 to 2.8e-3.
     "flipped": Study("tiny", FLIPPED, PAIR, range(10, 15), dict.fromkeys(PAIR, 1.4e-3)),
     "formatted": Study("tiny", FORMATTED, PAIR, range(10, 15), RAMBLING_RATES),
-    "impossible": Study("tiny", IMPOSSIBLE, PAIR, range(10, 15), RATES),
-    "five-rows": Study("tiny", FIVE_ROWS, PAIR, range(10, 15), RATES),
+    "impossible": Study("tiny", IMPOSSIBLE, PAIR, range(10, 15), (*RATES, 2.8e-3)),
+    "five-rows": Study("tiny", FIVE_ROWS, PAIR, range(10, 25), (*RATES, 2.8e-3, 5.6e-3)),
     "lag": Study(
         "tiny",
         TINY,
@@ -198,9 +197,8 @@ STUDIES = {
         },
         ["uniform-4", "auto"],
         seeds=3,
-        # On a tuning seed at 2e-4, 4e-4 and 8e-4, groups of 4 ended at a pass@1 of 0.535, 0.529
-        # and 0.426, and "auto" at 0.449, 0.504 and 0.396. Groups of 8 ended at 0.508, at 4e-4.
-        # But at 4e-4, "auto" peaked by step 8 on seeds 0 and 1, and ended at 0.367 and 0.467.
+        # On a tuning seed at 1e-4, 2e-4, 4e-4 and 8e-4, groups of 4 ended at a pass@1 of 0.439,
+        # 0.535, 0.529 and 0.426. Groups of 8 ended at 0.508, at 4e-4. "auto" gets GRPO's rate.
         rates=dict.fromkeys(PAIR, 2e-4),
     ),
 }
