@@ -87,10 +87,9 @@ class Renderer:
         tokens = whole[len(prompt) :] if is_apart else self.tokenizer.encode_piece(literal)
         return [*tokens, self.dialogue(question).end_of_reply]
 
-    def between(self, question: Question, last_token: int, turns: Sequence[Turn]) -> list[int]:
-        """The tokens from one of an episode's replies to the next."""
-        dialogue = self.dialogue(question)
-        return dialogue.between(last_token, turns, system_message(self._turns(question, dialogue)))
+    def system_message(self, question: Question) -> str:
+        """Some templates read it again at each turn of an episode."""
+        return system_message(self._turns(question, self.dialogue(question)))
 
     def literal(self, value: Any, origin: str) -> Any:
         """A row's text, or each text inside its tool call."""

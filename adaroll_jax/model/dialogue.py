@@ -63,7 +63,7 @@ class Dialogue:
                 shown += form.results([turn.content for turn in group])
         return shown
 
-    def between(self, last_token: int, turns: Sequence[Turn], system: str = "") -> list[int]:
+    def between(self, last_token: int, turns: Sequence[Turn], system: str) -> list[int]:
         """What follows a reply that ended with `last_token`. The turns' content stays text.
 
         Only the new turns are rendered, so the tokens that were sampled are never encoded again.

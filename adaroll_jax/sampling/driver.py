@@ -31,6 +31,7 @@ class _Active:
 
     rollout: Rollout
     episode: Episode | None
+    system: str  # the episode's system message
     replies: int = 0
     answer: Callable[[], Answer] | None = None  # on the process that works it out
 
@@ -63,13 +64,13 @@ class Driver:
 
     def start(self, index: int, group: int, number: int) -> None:
         """A rollout of the task's question `index`."""
-        question, episode = self.task.questions[index], None
+        question, episode, system = self.task.questions[index], None, ""
         rollout = Rollout(question, [TokenSequence(self.task.prompts[index])], group, number)
         rollout.in_thinking = question.opens_thinking
         if harness := self.task.harness:
             episode = Episode(harness, self.task.renderer.dialogue(question).call_format, question)
-            rollout.environment = episode.own
-        self._active.add(active := _Active(rollout, episode))
+            rollout.environment, system = episode.own, self.task.renderer.system_message(question)
+        self._active.add(active := _Active(rollout, episode, system))
         self._ask_for_reply(active)
 
     def advance(self) -> list[Rollout]:
@@ -160,13 +161,13 @@ class Driver:
         rollout, sequence = active.rollout, active.rollout.sequences[-1]
         if self._is_at_a_limit(active):
             return False
-        renderer = self.task.renderer
-        tokens = renderer.between(rollout.question, int(sequence.tokens[-1]), turns)
+        dialogue = self.task.renderer.dialogue(rollout.question)
+        tokens = dialogue.between(int(sequence.tokens[-1]), turns, active.system)
         if len(sequence.tokens) + len(tokens) >= self.most_tokens:
             return False
         rollout.sequences[-1] = sequence.with_context(tokens)
         rollout.transcript += turns
-        rollout.in_thinking = renderer.tokenizer.opens_thinking(tokens)
+        rollout.in_thinking = dialogue.tokenizer.opens_thinking(tokens)
         self._ask_for_reply(active)
         return True
 

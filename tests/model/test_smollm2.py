@@ -113,5 +113,5 @@ def test_it_calls_the_examples_calculator_and_reports_the_result(smollm2, refere
         return tokenizer.decode_reply(ids)
 
     assert dialogue.call_format.calls(reply()) == [Call("multiply", {"a": 612, "b": 407})]
-    tokens += dialogue.between(tokens[-1], [Turn("tool", str(612 * 407))])
+    tokens += dialogue.between(tokens[-1], [Turn("tool", str(612 * 407))], "")
     assert calculator.right(reply(), 612 * 407)
