@@ -179,7 +179,7 @@ STUDIES = {
         },
         ["until-solved", "auto"],
         seeds=3,
-        rates={"until-solved": 2e-4, "auto": 2e-4},  # chosen on a tuning seed
+        rates={"until-solved": 2e-4, "auto": 2e-4},  # until-solved's best on a tuning seed
     ),
     "explained": Study(
         "smollm2-arithmetic",

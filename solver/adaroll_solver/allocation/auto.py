@@ -182,7 +182,8 @@ def _by_question(tally: Tally, outcomes: Outcomes) -> tuple[np.ndarray, np.ndarr
     success, reward, tokens = (
         x[order] for x in (outcomes.success, outcomes.reward, outcomes.tokens)
     )
-    return asked, order, Outcomes(question[order], success, reward, tokens)
+    logprobs = None if outcomes.logprobs is None else outcomes.logprobs[order]
+    return asked, order, Outcomes(question[order], success, reward, tokens, logprobs)
 
 
 def _credit(
@@ -191,7 +192,7 @@ def _credit(
     """The baselines and the weights [N]. `noise` is its share of a right reply's gradient.
 
     With all noise, the advantage is r − m, where m has seen every outcome, this one included. With
-    none, a failure only adds variance and cost, so the baseline is a failure's reward.
+    none, the baseline is a failure's reward, and a failure is charged for its confidence.
     """
     beliefs, recent = Beliefs.of(state), Recent.of(state)
     rewards = outcomes.reward[~np.isnan(outcomes.reward)]
@@ -201,7 +202,8 @@ def _credit(
     failure, success = recent.mean_rewards
     if not recent.totals[0].all():  # one of the two has not been seen
         failure = success = rewards.mean()
-    baselines = failure + noise * (beliefs.baselines(step, asked, outcomes) - failure)
+    expected = beliefs.expected(step, asked, outcomes)
+    baselines = failure + noise * (expected.reward - failure)
     graded = np.bincount(outcomes.group_id, ~np.isnan(outcomes.success))
     strength = (beliefs.posterior(step, asked)[1] + graded)[outcomes.group_id]
     # On GRPO's scale, where a group that is half right has advantages of ±1, whatever the reward's.
@@ -209,5 +211,20 @@ def _credit(
     misses = np.sqrt(np.nanmean((outcomes.reward - baselines) ** 2))
     scale = max(abs(success - failure) / 2, rewards.std(), misses / 2)
     weights = (1 - noise / np.maximum(strength, 1 + beliefs.strength)) / scale
-    surprises = (outcomes.success - noise * beliefs.chances(step, asked, outcomes)) * weights
-    return unless_expected(outcomes, baselines, surprises), weights
+    surprises = (outcomes.success - noise * expected.success) * weights
+    baselines = unless_expected(outcomes, baselines, surprises)
+    return baselines + (1 - noise) * (success - failure) * _confident_errors(outcomes), weights
+
+
+def _confident_errors(outcomes: Outcomes) -> np.ndarray:
+    """[N]: the probability π of each wrong reply, and 0 for any other.
+
+    To charge that makes the objective p − ½·Σπ² over the wrong replies, so that the model does not
+    settle on one of them. Of two answers, the less likely then weighs at most twice as much as the
+    other, so a label still wins outright if it has two thirds of the rows. A failure that earns
+    more than another is spared, since a charge could reverse the order of their rewards.
+    """
+    if outcomes.logprobs is None:
+        return np.zeros(len(outcomes.success))
+    is_wrong = (outcomes.success == 0) & (outcomes.reward == np.nanmin(outcomes.reward))
+    return is_wrong * np.nan_to_num(np.exp(outcomes.logprobs.sum(axis=1, dtype=float)))

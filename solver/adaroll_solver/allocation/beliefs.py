@@ -33,6 +33,13 @@ class Counts(NamedTuple):
     rewards: np.ndarray
 
 
+class Expected(NamedTuple):
+    """For each rollout [N], given every outcome but its own."""
+
+    reward: np.ndarray
+    success: np.ndarray
+
+
 @dataclass(frozen=True)
 class Beliefs:
     """An estimate of every question's pass rate and mean reward.
@@ -99,8 +106,8 @@ class Beliefs:
         mean /= strength
         return mean, strength
 
-    def baselines(self, step: int, questions: np.ndarray, outcomes: Outcomes) -> np.ndarray:
-        """[N]: a rollout's expected reward, given all but its own outcome.
+    def expected(self, step: int, questions: np.ndarray, outcomes: Outcomes) -> Expected:
+        """Each rollout's expected reward, and its chance of success.
 
         `questions` has a distinct question for each group. Group sizes must have been fixed before
         sampling: a sibling that was drawn because of an outcome would give that outcome away.
@@ -118,14 +125,9 @@ class Beliefs:
         prior = self._prior_rewards(new, outcomes)
         shift = (_of_others(surprise) - prior * _of_others(weight)) / (_of_others(weight) + 1)
         leaning = self.strength / (self.strength + known.attempts)
-        expected = self._mean_reward(known, prior[group]) + leaning * shift[group]
-        return np.where(graded, expected, np.nan)
-
-    def chances(self, step: int, questions: np.ndarray, outcomes: Outcomes) -> np.ndarray:
-        """[N]: a rollout's chance of success, given all but its own outcome."""
-        earlier, (new, own) = self.faded(questions, step), _new_counts(questions, outcomes)
-        known = Counts(*((np.array(earlier) + new)[:, outcomes.group_id] - own))
-        return (self.mean * self.strength + known.successes) / (self.strength + known.attempts)
+        reward = self._mean_reward(known, prior[group]) + leaning * shift[group]
+        success = (self.mean * self.strength + known.successes) / (self.strength + known.attempts)
+        return Expected(np.where(graded, reward, np.nan), success)
 
     def _prior_rewards(self, new: Counts, outcomes: Outcomes) -> np.ndarray:
         """For each group, the prior's pass rate in the units of the other groups' rewards."""

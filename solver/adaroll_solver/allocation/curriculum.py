@@ -79,10 +79,9 @@ class CurriculumAllocator(Allocator):
         self, state: State, questions: TrainingSet, tally: Tally, outcomes: Outcomes
     ) -> tuple[State, Feedback]:
         beliefs = Beliefs.of(state)
-        baselines = beliefs.baselines(tally.step, tally.questions, outcomes)
+        baselines, chances = beliefs.expected(tally.step, tally.questions, outcomes)
         weights = None
         if self.focus <= 1:  # or else the model sharpens on what it half knows, and can collapse
-            chances = beliefs.chances(tally.step, tally.questions, outcomes)
             weights = max(beliefs.mean, LEAST_CHANCE) / np.maximum(chances, LEAST_CHANCE)
         beliefs = beliefs.observe(tally.step, tally.questions, outcomes)
         length, rate = state["rollout_tokens"], max(LENGTH_RATE, 1 / tally.step)

@@ -105,10 +105,12 @@ def test_questions_open_in_plain_grpos_order_and_a_step_keeps_to_one_epoch(size,
     assert set(range(size, ends[-1], size)) - set(range(5)) <= set(ends)
 
 
-def second_step(logprobs, reward=lambda success: success, rates=(0.1, 0.9)):
-    """Its outcomes and advantages."""
+def second_step(logprobs, reward=lambda success: success, rates=(0.1, 0.9), alike=None):
+    """Its outcomes and advantages. `alike` is a likeness that has been measured."""
     allocator, questions = Auto(batch_size=128, group_size=8), TrainingSet(10**4)
     state, rng = allocator.init(questions), np.random.default_rng(0)
+    if alike:
+        state["likeness"] = 1e9 * np.array([1, alike])
     for step in (1, 2):
         state = allocator.plan(state, questions, tally := Tally(questions.size, step))
         group = tally.fill(tally.planned, 1024)
@@ -119,11 +121,34 @@ def second_step(logprobs, reward=lambda success: success, rates=(0.1, 0.9)):
     return outcomes, (outcomes.reward - feedback.baselines) * feedback.weights
 
 
-def test_short_failures_are_not_trained_on_and_long_ones_are():
-    for logprobs, low, high in [(SHORT, -0.01, 0), (LONG, -0.5, -0.15)]:
-        outcomes, advantages = second_step(logprobs)
-        assert low <= advantages[outcomes.success == 0].mean() <= high
-        assert advantages[outcomes.success == 1].mean() > 0.15
+def test_a_short_failure_is_charged_its_probability_and_a_long_one_its_baseline():
+    for probability in (0.02, 0.3, 0.9):
+        outcomes, advantages = second_step([math.log(probability)], alike=1)
+        lost, won = (advantages[outcomes.success == x] for x in (0, 1))
+        assert lost == pytest.approx(-probability * won.mean(), rel=0.01)
+    outcomes, advantages = second_step(LONG)
+    assert -0.5 < advantages[outcomes.success == 0].mean() < -0.15
+    assert advantages[outcomes.success == 1].mean() > 0.15
+
+
+@pytest.mark.parametrize(("flipped", "end"), [(0.3, 1.0), (0.4, 0.8)])
+def test_a_label_with_two_thirds_of_the_rows_wins_outright(flipped, end):
+    """One logit chooses between two answers. It rests where kept·(2 − p) = flipped·(1 + p)."""
+    allocator, questions = Auto(batch_size=128, group_size=8), TrainingSet(10**5, rollout_tokens=1)
+    state, rng, p, path = allocator.init(questions), np.random.default_rng(0), 0.5, []
+    labels = rng.random(questions.size) >= flipped
+    for step in range(1, 61):
+        state = allocator.plan(state, questions, tally := Tally(questions.size, step))
+        group, said = tally.fill(tally.planned, 1024), rng.random(1024) < p
+        won = 1.0 * (said == labels[tally.questions[group]])
+        logprobs = np.log(np.where(said, p, 1 - p))[:, None]
+        outcomes = Outcomes(group, won, won, np.ones(1024), logprobs)
+        state, feedback = allocator.update(state, questions, tally, outcomes)
+        advantages = (won - feedback.baselines) * feedback.weights
+        path.append(
+            p := np.clip(p + 0.15 * np.mean(advantages * (said - p)) / p / (1 - p), 0, 0.98)
+        )
+    assert np.mean(path[35:]) == pytest.approx(end, abs=0.05)
 
 
 @pytest.mark.parametrize("logprobs", [SHORT, LONG])

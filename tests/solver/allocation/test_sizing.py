@@ -30,5 +30,5 @@ def test_the_mean_reward_is_kept_beside_the_pass_rate_and_is_the_baseline():
     for step in range(1, 30):
         beliefs = beliefs.observe(step, questions, outcomes)
     np.testing.assert_allclose(beliefs.posterior(30)[0], 0.5, atol=0.01)
-    low, high = beliefs.baselines(30, questions, outcomes).reshape(2, 8)
+    low, high = beliefs.expected(30, questions, outcomes).reward.reshape(2, 8)
     assert -0.5 < low.mean() <= low.max() < 1 < 2 < high.min() <= high.mean() < 3.5
