@@ -100,7 +100,7 @@ class Collector:
             self._has_warned = True
             logger.warning(
                 "Every group is one rollout, and the allocator gives no baselines. An advantage "
-                "that compares a group's rollouts is then 0, so nothing may be learnt."
+                "that compares a group's rollouts is then 0, so the rewards may teach nothing."
             )
         shapes = Shapes(
             sampler.prompts, strategy.most_groups, strategy.most_rollouts, sampler.most_tokens

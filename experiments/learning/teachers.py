@@ -6,14 +6,13 @@ The teacher is SmolLM2-360M, fine-tuned on other sums to give its answer first. 
 seldom reaches one within the limit.
 
 GRPO's accuracy is that study's stored one, and a few of its steps are timed again. The other two
-arms get a quarter of its rollouts, and their times include the teacher's work. It resumes.
+arms get an eighth of its rollouts, and their times include the teacher's work. It resumes.
 """
 
 import argparse
 import json
 import os
 import random
-import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 
 from adaroll_jax import Config, LanguageModel, Result, Reuse, load_model, train
 from adaroll_jax.base.timing import CompileTimer
+from adaroll_jax.study.run_log import RunLog
 from adaroll_jax.study.statistics import estimate
 from adaroll_jax.study.wording import describe
 from adaroll_jax.training.trainer import Trainer
@@ -31,9 +31,12 @@ from experiments.learning.studies import STUDIES
 from experiments.tables import print_table
 
 GRPO = STUDIES["explained"].config("uniform-4").replace({"Run.eval_every": 0})
-ROLLOUTS = GRPO.allocation.budget // 4  # in a step
-RATE = 1e-3  # of both arms, and not tuned
-TIMED_STEPS = 3
+ROLLOUTS = GRPO.allocation.budget // 8  # in a step
+# On a tuning seed at 3e-5, 1e-4, 3e-4 and 1e-3, the student ended at a pass@1 of 0.225, 0.512,
+# 0.479 and 0.066.
+DISTILLING_RATE = 1e-4
+FINE_TUNING_RATE = 1e-3  # not tuned
+TIMED_STEPS = 4
 WORKED = (
     "{0} {1} {2} = {3}. I started from the first number, which is {0}, and then applied the "
     "operation with the second number, which is {2}."
@@ -41,8 +44,8 @@ WORKED = (
 Trained = tuple[Result, float]  # with its seconds, apart from compiling
 
 
-def seconds_of(result: Result) -> list[float]:
-    return [row["seconds"] - row["compile_seconds"] for row in result.metrics]
+def seconds_of(run: Path) -> float:
+    return float(RunLog.read(run).spent("seconds")[-1])
 
 
 def make_teacher(folder: Path) -> str:
@@ -63,7 +66,7 @@ def supervised(batch_size: int) -> dict[str, Any]:
     return {
         "WarmStart.epochs": 1,
         "WarmStart.batch_size": batch_size,
-        "WarmStart.learning_rate": RATE,
+        "WarmStart.learning_rate": FINE_TUNING_RATE,
         "Run.steps": 0,
     }
 
@@ -75,10 +78,9 @@ def distilled(config: Config, teacher: str, folder: Path, reuse: Reuse) -> Train
         "Allocation.batch_size": ROLLOUTS,
         "Allocation.group_size": 1,
         "Allocation.min_group": 1,
-        "Optimizer.learning_rate": RATE,
+        "Optimizer.learning_rate": DISTILLING_RATE,
     }
-    result = train(config.replace(changes), folder, reuse=reuse)
-    return result, sum(seconds_of(result))
+    return train(config.replace(changes), folder, reuse=reuse), seconds_of(folder)
 
 
 def fine_tuned(config: Config, teacher: str, folder: Path, reuse: Reuse) -> Trained:
@@ -131,8 +133,8 @@ def main() -> None:
     )
 
     grpo = json.loads((RESULTS / "explained.json").read_text())[0]["arms"]["uniform-4"]
-    timed = train(GRPO.replace({"Run.steps": TIMED_STEPS}), workdir / "grpo", reuse=reuse)
-    seconds = statistics.mean(seconds_of(timed)) * GRPO.run.steps
+    train(GRPO.replace({"Run.steps": TIMED_STEPS}), workdir / "grpo", reuse=reuse)
+    seconds = seconds_of(workdir / "grpo") * GRPO.run.steps / TIMED_STEPS
     print(f"GRPO ends at a pass@1 of {describe(grpo['pass@1'], '.3f')}, after {seconds:.0f} s")
 
     def row(arm: str) -> list[str]:
