@@ -10,7 +10,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # torch's idle threads would spin on the other worker's core
 os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
-if importlib.metadata.version("jaxlib").startswith("0.10."):  # its older emitters compile faster
+if HAS_OLDER_EMITTERS := importlib.metadata.version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 import contextlib
@@ -114,8 +114,14 @@ def seen(run):
 
 @pytest.fixture(scope="module")
 def optimised():
+    """As users compile. The older emitters are the quicker only while nothing is optimised."""
+    from adaroll_jax.model import network
+
     jax.config.update("jax_disable_most_optimizations", False)
-    yield
+    with pytest.MonkeyPatch.context() as patch:
+        if HAS_OLDER_EMITTERS:
+            patch.setitem(network._CPU_OPTIONS, "xla_cpu_use_fusion_emitters", True)
+        yield
     jax.config.update("jax_disable_most_optimizations", True)
 
 
