@@ -8,10 +8,15 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Small models spend their time compiling. Tests that compute for long ask for `optimised`.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
 os.environ["OMP_NUM_THREADS"] = "1"  # torch's idle threads would spin on the other worker's core
 os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
 if HAS_OLDER_EMITTERS := importlib.metadata.version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+# Each worker keeps to its own cores, so that XLA's threads do not wait for a busy one.
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: workers] or cores)
 
 import contextlib
 import gc
@@ -29,7 +34,7 @@ def _compile_each_program_once(tmp_path_factory):
     """Many tests build the same trainer, and compiling is most of their time."""
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
-    shared = {"compilation_cache_dir": str(folder), "persistent_cache_min_compile_time_secs": 0.1}
+    shared = {"compilation_cache_dir": str(folder), "persistent_cache_min_compile_time_secs": 0.02}
     for name, value in shared.items():
         jax.config.update(f"jax_{name}", value)
         os.environ[f"JAX_{name.upper()}"] = str(value)  # for child processes

@@ -66,13 +66,18 @@ class StoredWeights:
     ) -> None:
         """The `adapter` is merged into the weights, or else becomes the network's own."""
         self._network, self._adapter, self._merging = network, adapter, merging
-        self._readers = open_tensors(files)
-        for name, stored in self._readers.items():
+        self._files = [file.absolute() for file in files]
+        self._open()
+
+    def _open(self) -> dict[str, Any]:
+        """The readers are not kept, since every page that they have read would stay resident."""
+        readers = open_tensors(self._files)
+        for name, stored in readers.items():
             if (dtype := stored.get_dtype()) not in ("F32", "BF16", "F16", "F64"):
                 raise InputError(f"its {name} is quantised ({dtype}); use the unquantised model")
 
-        shapes = {name: tuple(x.get_shape()) for name, x in self._readers.items()}
-        expected = stored_shapes(network)
+        shapes = {name: tuple(x.get_shape()) for name, x in readers.items()}
+        expected = stored_shapes(self._network)
         for name, shape in expected.items():
             if name not in shapes:
                 raise InputError(f"its weights lack {name}")
@@ -84,16 +89,17 @@ class StoredWeights:
         # A tied model may store its head all the same, and old files hold RoPE's frequencies.
         if extra := sorted(n for n in unused if not n.endswith(("lm_head.weight", ".inv_freq"))):
             raise InputError(f"its weights hold {extra[0]}, which its config.json has no place for")
-        if adapter:
-            adapter.check(shapes)
+        if self._adapter:
+            self._adapter.check(shapes)
+        return readers
 
     def load(self, seed: int = 0) -> Params:
         """The weights, on the network's mesh. `seed` draws the adapters, if it has any."""
-        network = self._network
+        network, readers = self._network, self._open()
 
         def read(path: KeyPath, leaf: Any, sharding: jax.sharding.Sharding) -> jax.Array:
             """A host reads only what its devices hold."""
-            piece = partial(self._read_piece, path, leaf)
+            piece = partial(self._read_piece, readers, path, leaf)
             return jax.make_array_from_callback(leaf.shape, sharding, piece)
 
         layout = network.param_shapes, network.param_shardings
@@ -102,7 +108,9 @@ class StoredWeights:
         base = jax.tree.map_with_path(read, *map(_base, layout))
         return lora.join(network.new_adapters(seed), base) if network.lora else base
 
-    def _read_piece(self, whole_path: KeyPath, leaf: Any, index: tuple[slice, ...]) -> np.ndarray:
+    def _read_piece(
+        self, readers: dict[str, Any], whole_path: KeyPath, leaf: Any, index: tuple[slice, ...]
+    ) -> np.ndarray:
         path = whole_path[:3]
         names = _names(path, self._network)
         if self._adapter and path[-1].key in lora.ADAPTER_NAMES:
@@ -113,7 +121,7 @@ class StoredWeights:
         leading: Any = (*index[: names.ndim], ...)
         names, within = names[leading], index[names.ndim :]
         within = within[::-1] if _is_transposed(path) else within
-        parts = [self._readers[x][within] for x in names.flat]
+        parts = [readers[x][within] for x in names.flat]
         if self._adapter and self._merging:
             parts = [self._adapter.merged(*x, within) for x in zip(names.flat, parts, strict=True)]
         parts = [part.T if _is_transposed(path) else part for part in parts]

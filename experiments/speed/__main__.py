@@ -21,6 +21,7 @@ from experiments.tables import print_table, spread
 LONG = {"new_tokens": 4096, "micro_batch": 1}  # on the model of long_model.py
 # As in the preset smollm2-gsm8k-distil.
 DISTIL = {"questions": 32, "group_size": 1, "new_tokens": 128, "strategy": "auto"}
+DISTIL |= {"micro_batch": 2}
 # How each entrant's Job differs from the standard one. The others are timed against the first.
 RACES: dict[str, dict[str, dict[str, Any]]] = {
     # On two cores TRL is as fast with 2 as with 4 and smaller, and slower with 8 or a static cache.
@@ -36,7 +37,7 @@ RACES: dict[str, dict[str, dict[str, Any]]] = {
         "ours, at ten times the limit": LONG | {"micro_batch": None, "new_tokens": 40_960},
         "TRL": LONG | {"worker": "trl"},
     },
-    "teacher": {"ours": DISTIL, "TRL": DISTIL | {"worker": "trl", "micro_batch": 2}},
+    "teacher": {"ours": DISTIL, "TRL": DISTIL | {"worker": "trl"}},
     "scaling": {"32 rollouts": {}, "320 rollouts": {"questions": 40}},
 }
 

@@ -30,7 +30,7 @@ class Sampled(NamedTuple):
         success: 1 or 0 for each rollout, or NaN for one that could not be graded.
         reward: the number to maximise, such as a sum of several rewards. By default, `success`.
         tokens: the length of each reply.
-        logprob: the log-probability of each whole reply.
+        logprob: the log-probability of each whole reply. That of a failure may be NaN.
     """
 
     success: ArrayLike
@@ -135,9 +135,9 @@ class _AroundASampler:
             logprobs = numbers(
                 "logprob", sampled.logprob, shape=shape, at_least=-LARGEST, at_most=0, or_nan=True
             )
-            if np.isnan(logprobs[~np.isnan(success)]).any():
-                raise InputError("logprob may be NaN only for a rollout that could not be graded")
-            logprobs = np.nan_to_num(logprobs)[:, None]
+            if np.isnan(logprobs[success == 1]).any():
+                raise InputError("logprob may be NaN only for a rollout that did not succeed")
+            logprobs = logprobs[:, None]
         return Outcomes(group_id, success, reward, tokens, logprobs)
 
     def _settings(self) -> dict[str, Any]:

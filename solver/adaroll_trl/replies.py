@@ -8,7 +8,7 @@ from trl import GRPOTrainer
 
 
 class Replies(NamedTuple):
-    """As in `Outcomes`, but in the order of sampling. A failure's `logprobs` may be left at 0."""
+    """As in `Outcomes`, but in the order of sampling. A failure's `logprobs` may be NaN."""
 
     tokens: np.ndarray  # [N]
     logprobs: np.ndarray | None  # [N, T]
@@ -40,7 +40,7 @@ def measure(
 def _logprobs_of_successes(
     trainer: GRPOTrainer, batch: dict[str, Any], won: np.ndarray
 ) -> torch.Tensor:
-    result = torch.zeros_like(batch["completion_ids"], dtype=torch.float32)
+    result = torch.full_like(batch["completion_ids"], torch.nan, dtype=torch.float32)
     # A sharded model needs the same number of passes in every process.
     count = int(trainer.accelerator.gather(result.new_tensor([won.sum()])).max())
     if not count:
@@ -57,4 +57,5 @@ def _logprobs_of_successes(
         )[0].float()
     finally:
         trainer.model.train()
+    result[~won] = torch.nan  # those that only filled a pass depend on the number of processes
     return result

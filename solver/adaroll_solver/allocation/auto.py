@@ -212,8 +212,8 @@ def _credit(
     scale = max(abs(success - failure) / 2, rewards.std(), misses / 2)
     weights = (1 - noise / np.maximum(strength, 1 + beliefs.strength)) / scale
     surprises = (outcomes.success - noise * expected.success) * weights
-    baselines = unless_expected(outcomes, baselines, surprises)
-    return baselines + (1 - noise) * (success - failure) * _confident_errors(outcomes), weights
+    penalties = (1 - noise) * max(success - failure, 0) * _confident_errors(outcomes)
+    return unless_expected(outcomes, baselines, surprises) + penalties, weights
 
 
 def _confident_errors(outcomes: Outcomes) -> np.ndarray:

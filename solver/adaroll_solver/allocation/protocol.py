@@ -155,7 +155,7 @@ class Outcomes(NamedTuple):
         reward: the real number that the objective maximises, or NaN if the rollout is ungraded.
         tokens: how many tokens the rollout generated.
         logprobs: [N, T], the log-probability of each token that was sampled, and 0 elsewhere. It is
-            None if the trainer does not know them.
+            None if the trainer does not know them, and NaN for a rollout where it does not.
         is_graded: whether `success` is only a guess: it comes from a reward that the user did not
             name for it, and whose values are more than one for success and one for failure.
     """

@@ -131,6 +131,14 @@ def test_a_short_failure_is_charged_its_probability_and_a_long_one_its_baseline(
     assert advantages[outcomes.success == 1].mean() > 0.15
 
 
+def test_a_penalty_never_becomes_a_bonus_where_success_pays_less():
+    def reward(won):
+        return np.where(won, 0, np.where(np.arange(1024) % 50, 1, -1))
+
+    confident, unsure = (second_step([x], reward, alike=1)[1] for x in (-0.1, -9))
+    assert confident == pytest.approx(unsure)
+
+
 @pytest.mark.parametrize(("flipped", "end"), [(0.3, 1.0), (0.4, 0.8)])
 def test_a_label_with_two_thirds_of_the_rows_wins_outright(flipped, end):
     """One logit chooses between two answers. It rests where kept·(2 − p) = flipped·(1 + p)."""

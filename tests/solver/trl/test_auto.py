@@ -44,6 +44,8 @@ def test_short_replies_get_more_questions(llama_folder, tmp_path, config):
     config = {"max_completion_length": 1, "max_steps": 3, "reward_weights": [0, 1]} | config
     trainer = train(llama_folder, tmp_path, runs.DEFAULT, [short, right], config, rows=ROWS)
     assert logged(trainer, "adaroll/questions") == [4, 4, 16]
+    advantages = np.array(trainer._logs["advantages"])
+    assert advantages.min() > -0.5 * advantages.max()  # no failure passes for a certain one
 
 
 def test_a_checkpoint_from_when_it_switched_between_rules_resumes(llama_folder, tmp_path, caplog):
