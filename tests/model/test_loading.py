@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -142,3 +143,11 @@ def test_a_cut_or_missing_file_is_named(folder, name):
     (folder / name).unlink()
     with pytest.raises(InputError, match=name):
         load(folder)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it needs Linux")
+def test_a_loaded_model_keeps_none_of_its_files_in_memory(llama_folder, tmp_path):
+    folder = shutil.copytree(llama_folder, tmp_path / "model")
+    model, _ = load(folder)
+    assert model.folder.path == folder
+    assert str(folder) not in Path("/proc/self/maps").read_text()
