@@ -83,8 +83,8 @@ def test_an_episodes_tokens_are_those_of_the_template_for_the_whole_chat(family,
 def test_a_system_message_still_steers_the_template_at_a_later_turn(system):
     ours, theirs = tokenizers_for("smollm3")
     renderer, question = Renderer(ours, Data(system_prompt=system)), Question("One?", "", "")
-    system = renderer.system_message(question)
-    between = renderer.dialogue(question).between(5, [Turn("user", "Two?")], system)
+    found = renderer.system_message(question)
+    between = renderer.dialogue(question).between(5, [Turn("user", "Two?")], found)
     chat = [Turn("system", system), Turn("user", "One?"), Turn("assistant", "Uno")]
     messages = [x.as_message() for x in [*chat, Turn("user", "Two?")]]
     whole = theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
