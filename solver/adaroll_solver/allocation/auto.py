@@ -182,7 +182,8 @@ def _by_question(tally: Tally, outcomes: Outcomes) -> tuple[np.ndarray, np.ndarr
     success, reward, tokens = (
         x[order] for x in (outcomes.success, outcomes.reward, outcomes.tokens)
     )
-    logprobs = None if outcomes.logprobs is None else outcomes.logprobs[order]
+    if (logprobs := outcomes.logprobs) is not None:  # [N, 1], so that no table of tokens is copied
+        logprobs = logprobs.sum(axis=1, dtype=float, keepdims=True)[order]
     return asked, order, Outcomes(question[order], success, reward, tokens, logprobs)
 
 
